@@ -1,8 +1,10 @@
 """Records launches, and runs them again with one barrier, fence or wait deleted."""
 
+import contextlib
 import linecache
 import os
 import time
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
@@ -10,9 +12,10 @@ from unittest import mock
 import numpy as np
 
 import lanewise as lw
-from lanewise.ir.source import PACKAGE, Location
+from lanewise.ir.source import Location
 from lanewise.runtime import simulation
 from lanewise.sim.checker.grids import Footprint
+from lanewise.sim.checker.phases import Phases
 from lanewise.sim.memory import HostArray
 from lanewise.sim.program import Program
 from lanewise.sim.scheduler import DEFAULT_MAX_STEPS, Simulation
@@ -64,16 +67,38 @@ class Launch:
         return found
 
     def findings_without(self, ops):
-        forms = {op: op.attrs["form"] for op in ops}
-        for op, form in forms.items():
-            results = [node.dtype.numpy for node in op.results]  # a wait passes at once
-            model = lambda machine, results=results, **operands: np.ones(1, *results)  # noqa: E731
-            op.attrs["form"] = replace(form, model=model, until=None, syncs=(), members=None, together=0)
-        try:
+        with deleted(ops):
             return self.findings()
-        finally:
-            for op, form in forms.items():
-                op.attrs["form"] = form
+
+    def most_in_flight(self):
+        """The most phases of mbarriers for which one thread has asked for bytes, and has not learnt that they came."""
+        asked, most, count = defaultdict(set), [0], Phases.count
+
+        def counting(phases, barriers, lanes, site, tx, ends):
+            expects = np.broadcast_to(tx, lanes.shape) > 0
+            for barrier, lane in zip(barriers[expects], lanes[expects], strict=True):
+                others = np.array(sorted(asked[lane] - {barrier}), np.int64)
+                most.append(1 + len(phases._unaware(np.full(len(others), lane), others, phases._end[others])))
+                asked[lane].add(barrier)
+            count(phases, barriers, lanes, site, tx, ends)
+
+        with mock.patch.object(Phases, "count", counting):
+            self.findings()
+        return max(most)
+
+
+@contextlib.contextmanager
+def deleted(ops):
+    forms = {op: op.attrs["form"] for op in ops}
+    for op, form in forms.items():
+        results = [node.dtype.numpy for node in op.results]  # a wait passes at once
+        model = lambda machine, results=results, **operands: np.ones(1, *results)  # noqa: E731
+        op.attrs["form"] = replace(form, model=model, until=None, syncs=(), members=None, together=0)
+    try:
+        yield
+    finally:
+        for op, form in forms.items():
+            op.attrs["form"] = form
 
 
 def _synchronises(form):
@@ -107,4 +132,4 @@ def recorded(target, call, constant=()):
 def spelled(site):
     """Its file and its text, which outlast its number."""
     text = linecache.getline(site.file, site.line).split("  #")[0].strip()
-    return f"{Path(site.file).relative_to(PACKAGE).as_posix()}: {text}"
+    return f"{Path(site.file).name}: {text}"

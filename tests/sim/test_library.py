@@ -6,25 +6,18 @@ A sample of the deletions is tried, and with LANEWISE_TEST_ALL=1 all of them. Ne
 import importlib
 import pkgutil
 import random
-from collections import Counter
 
 import pytest
 from sim.expectations import how_many
-from sim.mutation import recorded, spelled
-from sim.workloads import WORKLOADS
+from sim.mutation import deleted, recorded, spelled
+from sim.workloads import HOPPER, WORKLOADS, normal
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.ops.decode import plans as decode_plans
+from lanewise.runtime.arrays import describe
 
-# Lines that no library kernel needs by the checker's rules, and why they are there.
-UNNEEDED = {
-    "tiles/conversion.py: group.sync()": "the first of two guards scratch that is still in use, as a caller's may be",
-    'tiles/pipelines.py: barriers.fence_proxy_async("shared")': "copies reach a new mbarrier as ordinary accesses do",
-    'tiles/tensor_memory.py: tcgen05.tcgen05_fence("before_thread_sync")': "for callers that end on a load or a store",
-    'tiles/tensor_memory.py: tcgen05.tcgen05_fence("after_thread_sync")': "the manual pairs it with the one before",
-    "tiles/tensor_memory.py: tcgen05.tcgen05_relinquish_alloc_permit(cta_group=self._cta_group)": "it orders nothing",
-    "ops/decode/weights.py: self.ring.wait()": "the feeder's; it only limits the bytes in flight",
-}
+THROTTLE = "weights.py: self.ring.wait()"  # the one wait that is for speed and not for order; the last test holds it
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +44,19 @@ def test_every_deletion_is_flagged(launches):
     for launch in sorted(launches, key=lambda launch: launch.seconds):
         for site, instructions in launch.sites().items():
             places.setdefault(site, []).append((launch, instructions))
-    sites = sorted(places)
+    sites = [site for site in sorted(places) if spelled(site) != THROTTLE]
     assert len(sites) > 80
     sites = how_many(random.Random(0).sample(sites, 20), sites)
-    survivors = Counter(
-        spelled(site) for site in sites if not any(launch.findings_without(ops) for launch, ops in places[site])
-    )
-    assert not survivors - Counter(list(UNNEEDED)), "delete these lines, or add a workload that needs them"
+    survivors = [site for site in sites if not any(launch.findings_without(ops) for launch, ops in places[site])]
+    assert not survivors, f"delete these lines, or add a workload that needs them: {list(map(spelled, survivors))}"
+
+
+def test_the_throttle_orders_nothing_but_holds_the_queue_to_its_plan():
+    (launch,) = recorded(*WORKLOADS["projection of constant weights"])
+    (waits,) = [ops for site, ops in launch.sites().items() if spelled(site) == THROTTLE]
+    x, weight = (describe("", normal(*shape)) for shape in ((1, 4096), (1, 64, 4096)))
+    plan, _ = decode_plans.choose(x, weight, False, True, HOPPER)
+    assert launch.most_in_flight() == plan.in_flight < plan.stages
+    with deleted(waits):
+        assert launch.most_in_flight() == plan.stages
+        assert not launch.findings()

@@ -11,8 +11,10 @@ import ml_dtypes
 import numpy as np
 from machines import aligned
 
-from lanewise import ops
+import lanewise as lw
+from lanewise import nv, ops
 from lanewise.ir.targets import TARGETS
+from lanewise.layout import blocked
 from lanewise.ops.attention import plans as attention_plans
 from lanewise.ops.gemm import plans, tilings
 
@@ -35,6 +37,37 @@ def product(m, n, k, tile, cluster=(1, 1), splits=1, dtype=np.float16, **options
 def attention(heads, queries, keys, plan=attention_plans.TWO, **options):
     with mock.patch.object(attention_plans, "choose", lambda *_: plan):
         ops.int8_attention(normal(1, heads, queries, 64), normal(1, 1, keys, 64), normal(1, 1, keys, 64), **options)
+
+
+# Two callers of the tile library, which rely on more of what it promises than the operators do.
+
+
+@lw.kernel
+def transpose_tiles(x, y):
+    """Each trip fills the scratch that the one before has read."""
+    scratch = lw.shared(x.dtype, (32, 32))
+    for i in range(x.shape[0]):
+        tile = lw.block.load(x[i].tile((32, 32)))
+        lw.convert_layout(tile.T, blocked((32, 32), lw.block.size), scratch=scratch).store(y[i].tile((32, 32)))
+
+
+@lw.kernel
+def product_from_tensor_memory(a, b, c):
+    """Only the second allocation comes between every warp's stores of `a` and the one thread that multiplies it."""
+    team, done, stage = lw.block, lw.Barrier(1), lw.shared(b.dtype, (32, 64), swizzle=128)
+    team.load(b.tile(stage.shape)).store(stage)
+    nv.fence_proxy_async("shared")
+    with lw.tensor_memory(team, 32, last=False) as first:
+        left = first.view(a.dtype)
+        team.load(a.tile(left.shape), left.layout_for(team)).store(left)
+        with lw.tensor_memory(team, 32) as second:
+            acc = lw.Accumulator(team, lw.f32, (128, 32), using=nv.tcgen05_mma, inputs=a.dtype, at=second)
+            if team.leader:
+                lw.mma(acc, left, stage.T, accumulate=False)
+                nv.tcgen05_commit(done)
+            done.wait(0)
+            nv.tcgen05_fence("after_thread_sync")
+            acc.load().store(c.tile((128, 32)))
 
 
 # The target, the call, and any parameters that a dependent launch may read before its wait.
@@ -66,6 +99,11 @@ WORKLOADS = {
     "projection of many rows": (
         HOPPER,
         lambda: ops.rms_norm_linear(normal(16, 64), None, normal(64, 64), residual=normal(16, 64)),
+    ),
+    "conversions on one scratch": (AMPERE, lambda: transpose_tiles[1, 128](normal(2, 32, 32), normal(2, 32, 32))),
+    "two allocations": (
+        BLACKWELL,
+        lambda: product_from_tensor_memory[1, 128](normal(128, 64), normal(32, 64), normal(128, 32)),
     ),
     "attention": (HOPPER, lambda: attention(2, 64, 768)),
     "attention, causal": (HOPPER, lambda: attention(4, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),

@@ -76,7 +76,7 @@ def _managing(verb: str, group: int, tail: str, operands: dict[str, Register | M
         operands,
         model=model,
         until=(lambda machine, **_: machine.tensor_memory.peer_has_kept_up()) if group == 2 else None,
-        syncs=(Sync("fence", on="tcgen05.allocation"),),
+        syncs=(Sync("fence", on="tcgen05.allocation"),) if verb in ("alloc", "dealloc") else (),
         together=WARP,
         cta_group=group,
     )
@@ -114,7 +114,7 @@ def tcgen05_dealloc(address: Any, columns: int, *, cta_group: int | None = None)
 
 @instruction(TARGETS)
 def tcgen05_relinquish_alloc_permit(*, cta_group: int = 1) -> Form:
-    """A whole warp promises that its block will allocate no more."""
+    """A whole warp promises that its block will allocate no more. This orders no memory."""
 
     def model(machine: Machine) -> None:
         for row in _warps(machine):

@@ -12,11 +12,10 @@ from lanewise.frontend.functions import where
 from lanewise.frontend.interpreter import device
 from lanewise.frontend.ranges import unroll
 from lanewise.frontend.tensor import Tensor
-from lanewise.frontend.trace import current
 from lanewise.frontend.values import Fixed
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import i32, u64
-from lanewise.isa import barriers, mbarrier
+from lanewise.isa import mbarrier
 from lanewise.isa.cluster import mapa
 from lanewise.tiles import groups
 from lanewise.tiles.groups import Group
@@ -62,13 +61,12 @@ class Barrier:
 
 @device
 def _initialise(cells: Tensor, count: Any) -> None:
+    """No proxy fence follows: by the PTX manual, bulk copies and commits reach an mbarrier in the generic proxy."""
     if threads.thread_rank() == 0:
         for i in unroll(len(cells)):
             mbarrier.mbarrier_init(cells.at(i), count)
         if groups.cluster.blocks > 1:
             mbarrier.fence_mbarrier_init()
-        elif current().target.matches("sm_90+"):
-            barriers.fence_proxy_async("shared")  # for every space, it would be a barrier across the whole GPU
 
 
 class _Cursor:
