@@ -100,7 +100,7 @@ def project(x: Any, gamma: Any, weight: Any, residual: Any, y: Any, eps: float, 
     if PLAN.pdl and not PLAN.loads_early:
         nv.griddepcontrol_wait()
     spread = PLAN.row_layout(16 // x.dtype.itemsize)
-    gain = None if gamma is None else team.load(gamma.tile(PLAN.staged), spread)
+    gain = None if gamma is None else team.load(gamma.tile(PLAN.staged, 0), spread)
     if not PLAN.stages:
         weights.fetch(lw.block_idx.y, 0)
     if PLAN.loads_early:

@@ -78,7 +78,7 @@ class InRing:
 
     def take(self, chunk: Any) -> lw.Tile:
         stage = self.stages[self.ring.wait(), :, : self._length(chunk)]
-        return self.team.load(stage.tile((AT_ONCE, self.plan.width)), self.plan.layout(AT_ONCE))
+        return self.team.load(stage.tile((AT_ONCE, self.plan.width), (0, 0)), self.plan.layout(AT_ONCE))
 
     def release(self, tile: Any, chunk: Any) -> None:
         self.ring.release()
