@@ -65,7 +65,7 @@ def rms_norm_rows(
     head = read(0)
     if STAGE:  # in registers, so many weights would cost the SM a block
         stage = lw.shared(weight.dtype, (SHARE.steps, lw.block.size, SHARE.run))[:, lw.block.rank]
-        lw.copy(weight[None].tile((1, width)).partition(layout, team.rank).T, stage, using=nv.cp_async)
+        lw.copy(weight[None].tile((1, width), (0, 0)).partition(layout, team.rank).T, stage, using=nv.cp_async)
         nv.cp_async_commit_group()
     else:
         gain = gains(0)

@@ -96,7 +96,7 @@ def settle(parts: Any, centres: Any, v_scales: Any, *, PDL: lw.Const) -> None:
     head, channel = lw.block_idx.x, lw.thread_idx.x
     follow(PDL)
     neutral = 0, 0, math.inf, -math.inf
-    found = [parts[head, :, i, channel].tile(CHUNKS).load(fill=x) for i, x in enumerate(neutral)]
+    found = [parts[head, :, i, channel].tile(CHUNKS, 0).load(fill=x) for i, x in enumerate(neutral)]
     total, number, least, most = sum(found[0]), sum(found[1]), min(found[2]), max(found[3])
     centres[head, channel] = total / max(number, 1.0)
     step = max((most - least) / 254, 0.0)

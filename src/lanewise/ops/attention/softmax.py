@@ -116,7 +116,7 @@ def _drops(scores: lw.Tile, gain: Any, room: Any, mask: Any, pieces: int) -> tup
     """
     n, found = RUN // pieces, []
     for i in range(pieces):
-        window = None if mask is None else mask.tile(n, i)
+        window = None if mask is None else mask.tile((n,), i)
         logits = _masked_logits(scores.tile(n, i), gain, room - RUN * gain.coords(1) - i * n, window)
         found.append(nv.pin(logits.regs))
         if i < pieces - 1:
