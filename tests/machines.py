@@ -105,7 +105,7 @@ class Gpu:
 
         def allocate(shape, dtype, like):
             """A mirror belongs to no library that could make another."""
-            is_mirror = isinstance(like.source, _Mirror)
+            is_mirror = isinstance(like._source, _Mirror)
             return arrays.allocate(shape, dtype, arrays.describe("", torch.empty(0).cuda()) if is_mirror else like)
 
         with mock.patch.object(operators, "allocate", allocate):

@@ -149,7 +149,7 @@ def test_the_quantised_operands_have_the_shapes_that_tracing_expects(shape, dtyp
         return ops.prequantize_int8_attention(q, k, k, attn_mask=mask, is_causal=is_causal)
 
     real = []
-    Survey(lambda: real.extend(getattr(field, "source", field) for field in quantise("cpu")))
+    Survey(lambda: real.extend(getattr(field, "_source", field) for field in quantise("cpu")))
     assert outline(quantise("meta")) == outline(real)
 
 

@@ -129,7 +129,7 @@ def _tensor_type(array: Array) -> TensorType:
 
 
 def _is_huge(array: Array) -> bool:
-    span = (array.span[1] - array.span[0]) // array.dtype.itemsize
+    span = (array._span[1] - array._span[0]) // array.dtype.itemsize
     return max(span, array.size, *array.shape, *map(abs, array.strides)) >= NARROW_LIMIT
 
 

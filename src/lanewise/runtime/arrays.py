@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.ir.types import BY_HOST_NAME, DType
-from lanewise.runtime import dlpack, driver, hip
+from lanewise.runtime import dlpack, driver, hip, torch_internals
 
 # The exact types whose launches are remembered; filled in once the caller has imported PyTorch.
 TORCH_TYPES: set[type] = set()
@@ -20,33 +22,40 @@ TORCH_TYPES: set[type] = set()
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """An array as the host sees it. Kernels take it in place of the array itself."""
+    """An array as an `@lw.operator` sees it: its layout, and none of its elements. Kernels take it for the array.
 
-    source: Any  # the caller's object
+    Operators receive these, and `lw.empty` makes them. The constructor is not for users.
+    """
+
+    _source: Any = field(repr=False)  # the caller's object
     address: int
+    """Of the first element. A replayed call may have another, with the same remainder modulo 16."""
     dtype: DType
+    """The type of its elements."""
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
-    device: int | None  # None for host memory
+    """Its extent along each axis."""
+    strides: tuple[int, ...]
+    """In elements. They may be zero or negative."""
+    device: int | None
+    """The index of its GPU, or None on the host."""
     writable: bool = True
-    stream: int | None = None  # on which its library is using it, unless that is PyTorch
-    export: Any = field(default=None, repr=False)  # keeps a DLPack export alive
-    identity: object = field(default_factory=object, repr=False)  # shared by a description and its views
+    """Whether a kernel may write to it."""
+    _stream: int | None = field(default=None, repr=False)  # on which its library is using it, unless that is PyTorch
+    _capsule: Any = field(default=None, repr=False)  # keeps a DLPack export alive
+    _identity: object = field(default_factory=object, repr=False)  # shared by a description and its views
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
-    def place(self) -> str:
-        return "the host" if self.device is None else f"GPU {self.device}"
-
-    @property
-    def span(self) -> tuple[int, int]:
+    def _span(self) -> tuple[int, int]:
         """The address of its lowest byte, and the one past its highest."""
         if not self.size:
             return self.address, self.address
@@ -55,17 +64,17 @@ class Array:
         return self.address + below, self.address + above + self.dtype.itemsize
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Array:
-        """Another view from the same first element, within the same span."""
-        view = replace(self, shape=tuple(shape), strides=tuple(strides))
+        """Another view from the same first element, which must stay between this one's lowest and highest bytes."""
+        view = replace(self, shape=tuple(map(operator.index, shape)), strides=tuple(map(operator.index, strides)))
         if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0:
             raise ValueError(f"shape {view.shape} needs extents of 0 or more and a stride each; found {view.strides}")
-        if view.span[0] < self.span[0] or view.span[1] > self.span[1]:
+        if view._span[0] < self._span[0] or view._span[1] > self._span[1]:
             raise ValueError(f"shape {view.shape} with strides {view.strides} reaches outside the array")
         return view
 
     def overlaps(self, other: Array) -> bool:
         """Whether the two share a byte. Where that is too hard to decide, they count as sharing one."""
-        if self.device != other.device or max(self.span[0], other.span[0]) >= min(self.span[1], other.span[1]):
+        if self.device != other.device or max(self._span[0], other._span[0]) >= min(self._span[1], other._span[1]):
             return False
         try:
             return bool(np.shares_memory(self._outline(), other._outline(), max_work=100_000))  # type: ignore[arg-type]
@@ -110,20 +119,19 @@ def _from_bytes(name: str, source: Any, kind: np.dtype[Any], address: int, shape
 
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
     TORCH_TYPES.update((torch.Tensor, torch.nn.Parameter))
-    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if wraps or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+    if torch_internals.is_traced():  # the trace would hold the allocations and none of the launches
+        raise TypeError(f"{name} is being traced by PyTorch, which cannot see a launch; use lw.with_custom_op")
+    if torch_internals.is_wrapper(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{name} is a sparse, nested, lazily negated or wrapper tensor; pass a plain dense one")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}, which is neither the host nor an NVIDIA or AMD GPU")
     dtype = _dtype(name, str(tensor.dtype).removeprefix("torch."))
-    return Array(
-        tensor,
-        tensor.data_ptr(),
-        dtype,
-        tuple(tensor.shape),
-        tensor.stride(),
-        tensor.device.index if tensor.is_cuda else None,
-    )
+    device = tensor.device.index if tensor.is_cuda else None
+    array = Array(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device)
+    end = tensor.storage_offset() * dtype.itemsize + array._span[1] - array.address
+    if array.size and (not array.address or end > tensor.untyped_storage().nbytes()):
+        raise ValueError(f"{name} has no memory for its elements; its storage may have been freed, as FSDP does")
+    return array
 
 
 def _require_cuda(name: str) -> None:
@@ -143,7 +151,7 @@ def _from_cuda_interface(name: str, source: Any, interface: dict[str, Any]) -> A
         device = source.__dlpack_device__()[1]
     else:
         device = driver.device_of(address) if address else 0
-    return replace(array, device=device, writable=not read_only, stream=interface.get("stream"))
+    return replace(array, device=device, writable=not read_only, _stream=interface.get("stream"))
 
 
 def _from_dlpack(name: str, source: Any) -> Array:
@@ -151,13 +159,13 @@ def _from_dlpack(name: str, source: Any) -> Array:
         _require_cuda(name)
     elif kind not in dlpack.HOST_DEVICES:
         raise ValueError(f"{name} is on a device that is neither the host nor an NVIDIA GPU")
-    found, writable, capsule = dlpack.export(source)
+    found, writable, capsule = dlpack.export(name, source)
     shape = tuple(found.shape[: found.ndim]) if found.ndim else ()
     strides = tuple(found.strides[: found.ndim]) if found.strides else row_major(shape)
     address, dtype = found.data + found.byte_offset, _dtype(name, found.type_name)
-    array = Array(source, address, dtype, shape, strides, None, writable, export=capsule)
+    array = Array(source, address, dtype, shape, strides, None, writable, _capsule=capsule)
     on_gpu = found.device_type in dlpack.CUDA_DEVICES
-    return replace(array, device=found.device_id, stream=dlpack.LEGACY_STREAM) if on_gpu else array
+    return replace(array, device=found.device_id, _stream=dlpack.LEGACY_STREAM) if on_gpu else array
 
 
 def _from_jax(name: str, source: Any, jax: Any) -> Array:
@@ -172,12 +180,22 @@ def is_jax(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("jax"), "Array", ()))
 
 
+def _is_cupy(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _cuda_interface(source: Any) -> Any:
+    """CuPy reports the stream of the current device, which need not be the array's."""
+    with source.device if _is_cupy(source) else nullcontext():
+        return getattr(source, "__cuda_array_interface__", None)
+
+
 def is_torch(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def all_plain_torch(arrays: Mapping[str, Array]) -> bool:
-    return all(type(array.source) in TORCH_TYPES for array in arrays.values())
+    return all(type(array._source) in TORCH_TYPES for array in arrays.values())
 
 
 def is_array_type(kind: type) -> bool:
@@ -194,13 +212,13 @@ def describe(name: str, source: Any) -> Array | None:
     if is_torch(source):
         array = _from_torch(name, source, sys.modules["torch"])
     elif isinstance(source, np.ndarray):
-        if type(source).__name__ == "MaskedArray":
+        if isinstance(source, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise TypeError(f"{name} is a masked array; pass its .filled() or .data")
         array = _from_bytes(name, source, source.dtype, source.ctypes.data, source.shape, source.strides)
         array = array if source.flags.writeable else replace(array, writable=False)
     elif is_jax(source):
         array = _from_jax(name, source, sys.modules["jax"])
-    elif interface := getattr(source, "__cuda_array_interface__", None):
+    elif interface := _cuda_interface(source):
         array = _from_cuda_interface(name, source, interface)
     elif hasattr(source, "__dlpack__"):
         array = _from_dlpack(name, source)
@@ -213,13 +231,18 @@ def describe(name: str, source: Any) -> Array | None:
     return array
 
 
+def _place(array: Array) -> str:
+    return "the host" if array.device is None else f"GPU {array.device}"
+
+
 def common_device(arrays: Mapping[str, Array]) -> int | None:
     if not arrays:
         return None
     (first_name, first), *rest = arrays.items()
     for name, array in rest:
         if array.device != first.device:
-            raise ValueError(f"{first_name} is on {first.place} but {name} is on {array.place}; move them to one place")
+            places = f"{first_name} is on {_place(first)} but {name} is on {_place(array)}"
+            raise ValueError(f"{places}; move them to one place")
     return first.device
 
 
@@ -227,13 +250,13 @@ def allocate(shape: tuple[int, ...], dtype: DType, like: Array) -> Array:
     """A new row-major array of the same library and device as `like`."""
     if dtype not in BY_HOST_NAME.values():
         raise TypeError(f"dtype must be a type that arrays can have, such as lw.f32; found {dtype!r}")
-    source = like.source
+    source = like._source
     if is_torch(source):
         torch = sys.modules["torch"]
         new = torch.empty(shape, dtype=getattr(torch, dtype.numpy.name), device=source.device)
     elif isinstance(source, np.ndarray):
         new = np.empty(shape, dtype.numpy)
-    elif type(source).__module__.partition(".")[0] == "cupy":
+    elif _is_cupy(source):
         with source.device:
             new = sys.modules["cupy"].empty(shape, dtype.numpy)
     elif is_jax(source):

@@ -51,7 +51,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def export(source: Any) -> tuple[Description, bool, Any]:
+def export(name: str, source: Any) -> tuple[Description, bool, Any]:
     """The array's description, whether writes reach it, and the capsule that keeps both valid."""
     options = {"stream": LEGACY_STREAM} if source.__dlpack_device__()[0] in CUDA_DEVICES else {}
     try:
@@ -62,4 +62,6 @@ def export(source: Any) -> tuple[Description, bool, Any]:
     if _name(capsule) == b"dltensor":
         return Description.from_address(address), True, capsule
     managed = _Versioned.from_address(address)
+    if (major := managed.version[0]) != 1:  # the rest may then be laid out otherwise
+        raise TypeError(f"{name} comes in version {major} of DLPack; Lanewise reads version 1")
     return managed.tensor, not managed.flags & 0b11, capsule  # read-only, or a copy

@@ -83,7 +83,7 @@ class _Operator:
 
     def _check_gradients(self, arrays: dict[str, Array]) -> bool:
         """Whether this call is allowed only because gradients are off."""
-        tracked = [name for name, array in arrays.items() if getattr(array.source, "requires_grad", False)]
+        tracked = [name for name, array in arrays.items() if getattr(array._source, "requires_grad", False)]
         if tracked and sys.modules["torch"].is_grad_enabled():
             raise ValueError(
                 f"{tracked[0]} requires a gradient, which {self._name} does not give; call it under torch.no_grad()"
@@ -98,7 +98,7 @@ class _Operator:
             whole = recording.whole(result)
             if (result.shape, result.strides) != (whole.shape, whole.strides):
                 raise ValueError(f"{self._name} returns a view; return the array that it was taken from")
-            return result.source
+            return result._source
         if not isinstance(result, numbers.Number | str | DType | None):
             raise TypeError(
                 f"{self._name} returns a {type(result).__name__}; "

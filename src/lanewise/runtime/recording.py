@@ -44,7 +44,7 @@ class Recording:
     def _place(self, array: Array) -> int | None:
         """The number of the array that this is a view of. A replay could not find one that came from elsewhere."""
         for place, known in enumerate(self._arrays):
-            if isinstance(known, Array) and known.identity is array.identity:
+            if isinstance(known, Array) and known._identity is array._identity:
                 return place
         self.replayable = False
         return None
@@ -57,16 +57,16 @@ class Recording:
     def note_allocation(self, array: Array) -> None:
         new = len(self._arrays)
         self._arrays.append(array)
-        if not is_torch(array.source):
+        if not is_torch(array._source):
             self.replayable = False
             return
-        self._steps.append(f"a{new} = {allocation(array.source, self._constant)}; p{new} = a{new}.data_ptr()")
+        self._steps.append(f"a{new} = {allocation(array._source, self._constant)}; p{new} = a{new}.data_ptr()")
 
     def note_write(self, array: Array) -> None:
         """Tell autograd of a change to the caller's tensor, so that it refuses to use the old values."""
         place = self._place(array)
-        if place is not None and place < self._given and is_torch(array.source):
-            sys.modules["torch"].autograd.graph.increment_version(array.source)
+        if place is not None and place < self._given and is_torch(array._source):
+            sys.modules["torch"].autograd.graph.increment_version(array._source)
             self._written.add(place)
 
     def note_launch(
@@ -82,7 +82,7 @@ class Recording:
     def _overlap_guard(self, i: int, j: int) -> str:
         """Arrays that were apart must be apart again, and the others must overlap just as they did."""
         a, b = self._arrays[i], self._arrays[j]
-        (a_low, a_high), (b_low, b_high), distance = a.span, b.span, a.address - b.address
+        (a_low, a_high), (b_low, b_high), distance = a._span, b._span, a.address - b.address
         if a_low < b_high and b_low < a_high:
             return f"p{i} - p{j} == {distance}"
         just_below, just_above = distance + b_low - a_high, distance + b_high - a_low

@@ -117,7 +117,7 @@ def target_of(array: Any) -> Target:
 
 
 def _in_place(array: Array) -> Bytes:
-    low, high = array.span
+    low, high = array._span
     if low == high:
         return np.zeros(0, np.uint8)
     return np.frombuffer(memoryview((ctypes.c_uint8 * (high - low)).from_address(low)), np.uint8)
@@ -126,7 +126,7 @@ def _in_place(array: Array) -> Bytes:
 def _downloaded(arrays: dict[str, Array], device: driver.Device, stream: int) -> dict[str, Bytes]:
     """Host copies of device arrays. Those that overlap there overlap here."""
     extents: list[list[int]] = []
-    for low, high in sorted(array.span for array in arrays.values()):
+    for low, high in sorted(array._span for array in arrays.values()):
         if extents and low <= extents[-1][1]:
             extents[-1][1] = max(extents[-1][1], high)
         else:
@@ -135,10 +135,10 @@ def _downloaded(arrays: dict[str, Array], device: driver.Device, stream: int) ->
     for low, high in extents:
         data = np.zeros(high - low, np.uint8)
         for name, array in arrays.items():
-            if low <= array.span[0] <= high:
-                copies[name] = data[array.span[0] - low : array.span[1] - low]
+            if low <= array._span[0] <= high:
+                copies[name] = data[array._span[0] - low : array._span[1] - low]
                 if array.size:  # one by one: neighbours may be separate allocations
-                    device.download(copies[name], array.span[0], stream)
+                    device.download(copies[name], array._span[0], stream)
     return copies
 
 
@@ -167,7 +167,7 @@ def _for_simulator(array: Array, data: Bytes, is_mapped: bool) -> HostArray:
     strides = (*(stride * array.dtype.itemsize for stride in array.strides[:-1]), array.dtype.itemsize)
     geometry = (array.shape, strides) if is_mapped else ()
     element = functools.partial(_index_at, array.shape, array.strides, array.dtype.itemsize)
-    return HostArray(data, array.address - array.span[0], array.address, geometry, element, _owner(array.source))
+    return HostArray(data, array.address - array._span[0], array.address, geometry, element, _owner(array._source))
 
 
 def run_simulated(
@@ -204,6 +204,6 @@ def run_simulated(
         run._footprints[stream] = simulation.checker.grids.footprints()
     for name in variant.written:
         if gpu and arrays[name].size:
-            gpu.upload(arrays[name].span[0], data[name], stream)
+            gpu.upload(arrays[name]._span[0], data[name], stream)
     if run.strict and simulation.findings:
         raise HazardError(simulation.findings)

@@ -27,12 +27,22 @@ def tensor_guard(tensors: list[Any]) -> Callable[..., bool] | None:
         return None
 
 
+def _allocates_like(empty_strided: Any, tensor: Any) -> bool:
+    """Whether the private allocator still takes the arguments that we know."""
+    try:
+        with sys.modules["torch"].cuda.device(tensor.device):
+            made = empty_strided((0, 2), (4, 1), tensor.dtype)
+        return (made.shape, made.stride(), made.dtype, made.device) == ((0, 2), (4, 1), tensor.dtype, tensor.device)
+    except (TypeError, RuntimeError, AttributeError):
+        return False
+
+
 def allocation(tensor: Any, name_of: Callable[[Any], str]) -> str:
     """The quickest expression that makes another tensor like this row-major one. `name_of` names what it needs."""
     shape, torch = tuple(tensor.shape), sys.modules["torch"]
     public = f"{name_of(functools.partial(torch.empty, shape, dtype=tensor.dtype, device=tensor.device))}()"
     on_current_device, current_device = _private("_dynamo.guards._empty_strided_cuda"), _private("_cuda_getDevice")
-    if not (tensor.device.type == "cuda" and on_current_device and current_device):
+    if not (tensor.device.type == "cuda" and current_device and _allocates_like(on_current_device, tensor)):
         return public
     quick = f"{name_of(on_current_device)}({shape}, {tensor.stride()}, {name_of(tensor.dtype)})"
     if torch.cuda.device_count() == 1:
@@ -44,7 +54,24 @@ def allocation(tensor: Any, name_of: Callable[[Any], str]) -> str:
 def interceptors(autocast: bool) -> tuple[Callable[[], Any], ...]:
     """Tests for what wants to see every op of this thread: dispatch modes, tracing, `torch.func` and autocast."""
     names = ["_len_torch_dispatch_stack", "_is_tracing", "_are_functorch_transforms_active"]
-    return tuple(_private(name) or (lambda: True) for name in names + ["_is_any_autocast_enabled"] * autocast)
+    tests = [_private(name) or (lambda: True) for name in names + ["_is_any_autocast_enabled"] * autocast]
+    # The modes of a pre-dispatch trace have a stack of their own.
+    is_included, key = _private("_dispatch_tls_is_dispatch_key_included"), _private("DispatchKey.PreDispatch")
+    return *tests, functools.partial(is_included, key) if is_included and key is not None else lambda: True
+
+
+def is_traced() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is writing down this thread's ops."""
+    proxy_mode = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
+    return bool(sys.modules["torch"].jit.is_tracing() or (proxy_mode and proxy_mode()))
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether its elements are elsewhere, as a DTensor's are, or those of a tensor under `torch.func`."""
+    if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+        return True
+    tests = map(_private, ("_functorch.is_functorch_wrapped_tensor", "_functorch.is_legacy_batchedtensor"))
+    return any(test(tensor) for test in tests if test)
 
 
 def may_have_tangents() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lanewise.ops import norm, norm_backward
-from lanewise.ops.pytorch.op import Op, into
+from lanewise.ops.pytorch.op import Op, into, resolved
 
 
 def _like(x: Any) -> Any:
@@ -35,7 +35,8 @@ _BACKWARD = Op(
 def _gradients(ctx: Any, grad: Any, grad_sum: Any, needs_weight: bool) -> Any:
     if torch.is_grad_enabled():
         raise RuntimeError("Lanewise's norms have no second derivative, so they cannot be used with create_graph=True")
-    return _BACKWARD(grad, *ctx.saved_tensors, ctx.eps, ctx.offset, grad_sum, 0 if needs_weight else 1)
+    frozen = 0 if needs_weight else 1
+    return _BACKWARD(resolved(grad), *ctx.saved_tensors, ctx.eps, ctx.offset, resolved(grad_sum), frozen)
 
 
 def _norm(x: Any, weight: Any, eps: float, offset: float, rounds: bool) -> Any:

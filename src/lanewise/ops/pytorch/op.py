@@ -34,7 +34,8 @@ class Op:
         self.custom = torch.library.custom_op(
             f"lanewise::{self.name}", direct, mutates_args=(), schema=schema.removeprefix(self.name)
         )
-        self.custom.register_fake(fake)
+        self._fake = fake
+        self.custom.register_fake(self._outline)
         self.custom.register_autograd(backward or self._refuse, setup_context=save or self._refuse_inputs)
         self.untracked = untracked = lw.with_custom_op(direct, self.custom, autocast=False)
 
@@ -54,6 +55,15 @@ class Op:
             return self.untracked(*inputs)
         return self.tracked.apply(*inputs) if self.has_gradients else self._refuse_inputs(None, inputs, None)
 
+    def _outline(self, *inputs: Any) -> Any:
+        """PyTorch comes here once any input is on the meta device, and a real result would then hold no values."""
+        pairs = zip(self.parameters, inputs, strict=True)
+        (first, device), *rest = [(name, x.device) for name, x in pairs if isinstance(x, torch.Tensor)]
+        for name, other in rest:
+            if other != device:
+                raise ValueError(f"{first} is on {device} but {name} is on {other}; move them to one place")
+        return self._fake(*inputs)
+
     def _refuse_inputs(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         pairs = zip(self.parameters, inputs, strict=True)
         self._refuse(next((name for name, value in pairs if getattr(value, "requires_grad", False)), "an input"))
@@ -63,6 +73,11 @@ class Op:
             f"{name} requires a gradient, which {self.name} does not give; "
             "call it under torch.no_grad() or torch.inference_mode()"
         )
+
+
+def resolved(grad: Any) -> Any:
+    """Autograd may hand over a gradient that is only marked as negated, as the imaginary part of a conjugate is."""
+    return grad.resolve_neg() if grad is not None and grad.is_neg() else grad
 
 
 def into(out: Any, result: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from lanewise.ops.checks import require_dtype
 from lanewise.ops.decode import host as decode
 from lanewise.ops.gemm import host as gemm
-from lanewise.ops.pytorch.op import OURS, THEIRS, Op, autocast, into
+from lanewise.ops.pytorch.op import OURS, THEIRS, Op, autocast, into, resolved
 
 
 def _product(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any) -> Any:
@@ -54,7 +54,7 @@ def _product_gradients(ctx: Any, grad: Any) -> tuple[Any, ...]:
     grad = grad if b.ndim > 1 else grad[..., None]
     grad = grad if a.ndim > 1 else grad[..., None, :]
     of_bias = grad.sum(tuple(range(grad.ndim - 1)), dtype=torch.float32).to(bias.dtype) if needs_bias else None
-    grad = grad.to(a.dtype) if needs_a or needs_b else grad
+    grad = resolved(grad).to(a.dtype) if needs_a or needs_b else grad
     of_a = _summed_product(grad, right.mT, left.shape).reshape(a.shape) if needs_a else None
     if not needs_b:
         of_b = None
