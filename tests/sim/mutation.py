@@ -93,7 +93,7 @@ def deleted(ops):
     for op, form in forms.items():
         results = [node.dtype.numpy for node in op.results]  # a wait passes at once
         model = lambda machine, results=results, **operands: np.ones(1, *results)  # noqa: E731
-        op.attrs["form"] = replace(form, model=model, until=None, syncs=(), members=None, together=0)
+        op.attrs["form"] = replace(form, model=model, until=None, syncs=(), members=None, together=0, gathers="")
     try:
         yield
     finally:
@@ -112,7 +112,7 @@ def recorded(target, call, constant=()):
     launches, earlier, run, simulated = [], [], Simulation.run, simulation.run_simulated
 
     def launch(variant, grid, arguments, gpu, stream, pdl):
-        spans = [array.span for name, array in arguments.arrays.items() if pdl and name not in constant]
+        spans = [array._span for name, array in arguments.arrays.items() if pdl and name not in constant]
         earlier[:] = [Footprint(*span, True, "another", variant.function.location, lambda: True) for span in spans]
         settings._footprints[stream] = earlier
         simulated(variant, grid, arguments, gpu, stream, pdl)

@@ -38,6 +38,48 @@ def test_warps_at_different_barriers_are_both_named():
     assert findings(meet[1, 64], 1) == []
 
 
+@pytest.mark.parametrize(("threads", "staying"), [(64, 64), (64, 40), (40, 40), (96, 65)])
+def test_a_numbered_barrier_counts_a_warp_whole_however_few_of_it_run(threads, staying):
+    @lw.kernel
+    def rotate(y, count):
+        stage, t = lw.shared(lw.i32, 96), lw.thread_idx.x
+        if t >= len(y):
+            return
+        stage[t] = t
+        if t % 2:  # a warp's threads may come from different lines
+            nv.bar_sync(1, count)
+        else:
+            nv.bar_sync(1, count)
+        y[t] = stage[(t + 1) % len(y)]
+
+    y = np.zeros(staying, np.int32)
+    assert findings(rotate[1, threads], y, lw.cdiv(staying, 32) * 32) == []
+    np.testing.assert_array_equal(y, np.roll(np.arange(staying), -1))
+
+
+@pytest.mark.parametrize(
+    "barrier", [lambda: nv.bar_sync(1, 32), lambda: nv.bar_arrive(1, 32), lambda: nv.barrier_cluster_arrive()]
+)
+def test_halves_of_two_warps_do_not_make_one(barrier):
+    @lw.kernel
+    def meet():
+        if lw.lane_idx < 16:
+            barrier()
+        lw.sync_threads()
+
+    (finding,) = findings(meet[1, 64])
+    assert finding.kind == "deadlock" and "thread 0 of block 0 and 31 more wait" in finding.message
+    assert "for the rest of the warp" in finding.message
+
+
+def test_a_warp_cannot_split_between_numbered_barriers():
+    @lw.kernel
+    def meet():
+        nv.bar_arrive(1 + lw.lane_idx // 16, 32)  # <-
+
+    assert "different numbered barriers" in flagged("divergence", meet, meet[1, 32])
+
+
 def test_block_barrier_against_a_spin():
     @lw.kernel
     def knot(flag, EARLY: lw.Const):

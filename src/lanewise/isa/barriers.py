@@ -67,12 +67,17 @@ def _named(verb: str, barrier: Any, count: Any) -> Form:
         model=model,
         until=until if waits else None,
         syncs=(arrive, wait) if waits else (arrive,),
+        gathers="numbered",
     )
 
 
 @instruction()
 def bar_sync(barrier: Any = 0, count: Any = None) -> Form:
-    """Wait at one of the block's 16 barriers for `count` threads; by default at barrier 0 for all still running."""
+    """Wait at one of the block's 16 barriers for `count` threads; by default at barrier 0 for all still running.
+
+    A barrier counts whole warps. A thread first waits for the others of its warp that are still running, and the warp
+    then counts as 32.
+    """
     if count is not None:
         return _named("sync", barrier, count)
     require(isinstance(barrier, int) and barrier == 0, "a barrier other than 0 needs a count of threads")
@@ -81,7 +86,7 @@ def bar_sync(barrier: Any = 0, count: Any = None) -> Form:
 
 @instruction()
 def bar_arrive(barrier: Any, count: Any) -> Form:
-    """Count towards a barrier of `count` threads, and go on without waiting."""
+    """Count towards a barrier of `count` threads, as `bar_sync` does, and go on without waiting for other warps."""
     return _named("arrive", barrier, count)
 
 
@@ -103,7 +108,8 @@ def _alignment(aligned: bool) -> tuple[str, int]:
 def barrier_cluster_arrive(*, order: str = "release", aligned: bool = False) -> Form:
     """Arrive at the cluster's barrier, with `order` "release" or "relaxed". Every thread arrives, and later waits.
 
-    `aligned` promises that all 32 lanes of the warp are here together, which can save an instruction.
+    A thread first waits for the others of its warp that are still running. `aligned` promises that all 32 are here
+    together, which can save an instruction.
     """
     require_one_of("order", order, ("release", "relaxed"))
     modifier, together = _alignment(aligned)
@@ -112,6 +118,7 @@ def barrier_cluster_arrive(*, order: str = "release", aligned: bool = False) -> 
         model=lambda machine: machine.arrive("cluster"),
         syncs=(Sync("arrive", "cluster", order, "cluster"),),
         together=together,
+        gathers="" if aligned else "cluster arrival",
     )
 
 
@@ -124,6 +131,7 @@ def barrier_cluster_wait(*, aligned: bool = False) -> Form:
         until=lambda machine: machine.all_arrived("cluster"),
         syncs=(Sync("wait", "cluster", "acquire", "cluster"),),
         together=together,
+        gathers="" if aligned else "cluster wait",
     )
 
 

@@ -146,7 +146,7 @@ class Machine(Protocol):
         """Whether every running thread of the scope has arrived as often as this one."""
 
     def arrive_named(self, barrier: Array, count: Array) -> None:
-        """Arrive at a numbered barrier of the block, which completes after `count` threads."""
+        """Arrive at a numbered barrier of the block, which completes after `count` threads, in whole warps."""
 
     def named_complete(self, barrier: Array) -> Array:
         """Whether the use of the barrier that this lane last arrived at is complete."""

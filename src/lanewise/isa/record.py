@@ -94,6 +94,7 @@ class Form:
     syncs: tuple[Sync, ...] = ()
     members: str | None = None  # the operand with the mask of the warp's lanes that execute it together
     together: int = 0  # or this many threads, a whole warp or warpgroup, all execute it at once
+    gathers: str = ""  # or a warp's running lanes first await one another, at any lines that have this kind of barrier
     polls: bool = False  # its result can change with what other threads do
     volatile: bool = False  # it has an effect that is not declared as an access or an ordering
     elementwise: bool = False  # vector operands repeat it for each element

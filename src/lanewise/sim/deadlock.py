@@ -46,6 +46,10 @@ class Deadlock:
             reason = f"for all {form.together} threads that execute this together"
         self._add(op.location, lanes, "wait", reason)
 
+    def behind_their_warp(self, op: Op, lanes: Array) -> None:
+        self._add(op.location, lanes, "wait", "for the rest of the warp, since this barrier counts whole warps")
+        self._fixes.append("have every running thread of the warp arrive, or use an mbarrier, which counts threads")
+
     def in_loop(self, loop: Op, lanes: Array) -> None:
         touch = self._machine.last_poll(lanes[:1], loop)
         if touch is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from lanewise.ir.nodes import Array, Dim3, Function, Node
 
 _EXITED = np.iinfo(np.int64).max
+_COUNTED = "counted"  # the scope in which a lane keeps the number of its arrivals at numbered barriers
 
 
 def _coordinates(index: Any, shape: Dim3) -> tuple[Any, Any, Any]:
@@ -23,7 +25,7 @@ def _spell(index: Any, shape: Dim3) -> str:
 class Lanes:
     """`slots` places for a block, each with a lane for every thread. Clusters take adjacent slots."""
 
-    def __init__(self, function: Function, grid: Dim3, slots: int) -> None:
+    def __init__(self, function: Function, grid: Dim3, slots: int, gatherings: Collection[str]) -> None:
         self.function, self.grid, self.slots = function, grid, slots
         self.count = slots * function.threads
         self.warp_size = function.target.warp_size
@@ -35,8 +37,11 @@ class Lanes:
         self.seats = slots * block_seats
         self.warp = self.seat // self.warp_size
         self._widths = {"warp": self.warp_size, "cta": block_seats, "cluster": block_seats * function.cluster_size}
+        self._widths |= dict.fromkeys((*sorted(gatherings), _COUNTED) if gatherings else (), self.warp_size)
         self._arrivals = {scope: np.full(self.seats, _EXITED) for scope in self._widths}
         self._named = np.zeros((2, slots * function.target.named_barriers), np.int64)  # uses completed; arrivals since
+        self._is_gathering = np.zeros(self.count, bool)
+        self._partly_at = np.full(self.seats // self.warp_size, -1)  # the barrier that some of a warp's lanes are at
         self._awaited = np.zeros(self.count, np.int64)
         self.block_index = np.zeros((3, slots), np.int32)
         self._counts: Any = tuple(n // c for n, c in zip(grid, function.cluster, strict=True))  # of clusters
@@ -126,20 +131,32 @@ class Lanes:
         running = others[others != _EXITED]
         return int((running >= arrivals[seat]).sum()), len(running)
 
-    # A numbered barrier completes after so many arrivals, whoever makes them.
+    def gather(self, kind: str, lanes: Array) -> Array:
+        """Whether all the running lanes of each one's warp have come to a barrier of this kind. Ask until they have."""
+        self.arrive(kind, lanes[~self._is_gathering[lanes]])
+        passed = self.all_arrived(kind, lanes)
+        self._is_gathering[lanes] = ~passed
+        return passed
+
+    # A numbered barrier completes after so many warps, whichever they are. A warp arrives with its last running lane.
 
     def _barrier(self, lanes: Array, barrier: Array) -> Any:
         return self.slot[lanes] * self.function.target.named_barriers + barrier
 
-    def arrive_named(self, lanes: Array, barrier: Array, count: Array) -> Array:
-        """Returns whether each arrival completes a use."""
+    def arrive_named(self, lanes: Array, barrier: Array, count: Array) -> tuple[Array, Array]:
+        """Returns whether each arrival completes a use, and whether it is at another barrier than its warp's."""
+        warps = self.warp[lanes]
+        self._partly_at[warps] = np.where(self._partly_at[warps] < 0, barrier, self._partly_at[warps])
+        strays = self._partly_at[warps] != barrier
+        self.arrive(_COUNTED, lanes)
+        is_last = self.all_arrived(_COUNTED, lanes) & np.append(warps[1:] != warps[:-1], True)
+        self._partly_at[warps[is_last]] = -1
         which, (uses, arrived) = self._barrier(lanes, barrier), self._named
-        before = arrived[which] + turns(which)
+        before = arrived[which] + self.warp_size * turns(which, is_last)
         self._awaited[lanes] = uses[which] + before // count + 1
-        total = arrived[which] + np.bincount(which, minlength=len(uses))[which]
+        total = arrived[which] + self.warp_size * np.bincount(which[is_last], minlength=len(uses))[which]
         uses[which], arrived[which] = uses[which] + total // count, total % count
-        completes: Array = (before + 1) % count == 0
-        return completes
+        return is_last & ((before + self.warp_size) // count > before // count), strays
 
     def named_arrivals(self, lane: int, barrier: int) -> int:
         return int(
@@ -151,11 +168,12 @@ class Lanes:
         return passed
 
 
-def turns(keys: Array) -> Array:
-    """For each key, how many equal ones come before it."""
+def turns(keys: Array, counted: Array | None = None) -> Array:
+    """For each key, how many equal ones come before it: of all, or of those that are `counted`."""
     order = np.argsort(keys, kind="stable")
+    before = np.arange(len(keys)) if counted is None else np.cumsum(counted[order]) - counted[order]
     result = np.empty(len(keys), np.int64)
-    result[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    result[order] = before - before[np.searchsorted(keys[order], keys[order])]
     return result
 
 

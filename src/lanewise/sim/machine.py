@@ -160,7 +160,10 @@ class Machine:
         limit, warp = self.lanes.function.target.named_barriers, self.lanes.warp_size
         if (barrier >= limit).any() or (count % warp).any() or not count.all():
             self.report("barrier", f"a barrier's number must be below {limit}, and its count a multiple of {warp}")
-        completes = self.lanes.arrive_named(self.active, barrier % limit, np.maximum(count, 1))
+        completes, strays = self.lanes.arrive_named(self.active, barrier % limit, np.maximum(count, 1))
+        if strays.any():
+            message = "the threads of a warp arrive at different numbered barriers, but those count whole warps"
+            self.among(strays).report("divergence", message)
         if self.checker:
             self.checker.arrived_named(self.op, self.active, barrier % limit, count, completes)
 

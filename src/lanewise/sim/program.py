@@ -28,7 +28,7 @@ class Block:
 def _can_wait(op: Op) -> bool:
     form = op.attrs.get("form")
     return (op.kind == "loop" and not op.attrs["counted"]) or (
-        form is not None and bool(form.until or form.members or form.together)
+        form is not None and bool(form.until or form.members or form.together or form.gathers)
     )
 
 
@@ -42,6 +42,7 @@ class Program:
         self._link()
         self._function = function
         self.returns = {op for op in function.body.walk() if op.kind == "exit" and self._is_return(op)}
+        self.gatherings = {op.attrs["form"].gathers for op in function.body.walk() if op.kind == "call"} - {""}
         loops = [op for op in function.body.walk() if op.kind == "loop"]
         open_ended = [loop for loop in loops if not loop.attrs["counted"]]
         inside = {loop: list(loop.regions[0].walk()) for loop in loops}
@@ -102,7 +103,7 @@ class Program:
                 self.targets[op] = self._start()
             elif op.kind != "exit":
                 form = op.attrs.get("form")
-                if form and (form.members or form.together):
+                if form and (form.members or form.together or form.gathers):
                     self._start(("members", op))
                 self.blocks[-1].ops.append(op)
                 if form and form.until:

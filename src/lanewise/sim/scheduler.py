@@ -86,7 +86,7 @@ class Simulation:
         self._random = np.random.default_rng(seed) if seed else None
         self._clusters, self._started = math.prod(grid) // function.cluster_size, 0
         slots = min(self._clusters, _resident_clusters(function, program)) * function.cluster_size
-        self._lanes = Lanes(function, grid, slots)
+        self._lanes = Lanes(function, grid, slots, program.gatherings)
         self._registers = Registers(self._lanes.count)
         self._memory = Memory(function, self._lanes, self._report)
         self._memory.compares_writes = program.has_open_loops
@@ -182,7 +182,9 @@ class Simulation:
             lanes = _merged(lanes, self._parked.pop(pc))
         self._machine.active = lanes
         self._location, form = op.location, op.attrs["form"]
-        if kind == "members" and form.together:
+        if kind == "members" and form.gathers:
+            may_go = self._lanes.gather(form.gathers, lanes)
+        elif kind == "members" and form.together:
             may_go = self._machine.assembled(form.together)
         elif kind == "members":
             members = op.operands[list(form.operands).index(form.members)]
@@ -282,7 +284,10 @@ class Simulation:
         heads = {pc: op for op, pc in self._program.targets.items() if op.kind == "loop"}
         deadlock = Deadlock(self._machine, self._registers, self.checker)
         for pc, lanes in sorted(self._parked.items()):
-            if gate := self._program.blocks[pc].gate:
+            gate = self._program.blocks[pc].gate
+            if gate and gate[0] == "members" and gate[1].attrs["form"].gathers:
+                deadlock.behind_their_warp(gate[1], lanes)
+            elif gate:
                 deadlock.at_gate(gate[1], lanes)
             else:
                 deadlock.in_loop(heads[pc], lanes)
