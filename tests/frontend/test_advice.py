@@ -33,6 +33,12 @@ def attempt(x, SLIP: lw.Const):
         (lambda x: accumulator().store(x.tile((32, 32))), "acc.load().store(view)"),
         (lambda x: accumulator().store(x[0].tile(32)), "acc.load().store(view)"),  # as long as its registers
         (lambda x: tile(x) - tile(x).max(1), "keepdims=True"),
+        (lambda x: tile(x).max(1) - tile(x).max(1, keepdims=True), "keepdims=True"),
+        (lambda x: tile(x).transpose(), ".permute"),
+        (lambda x: lw.block.store(tile(x), x), "tile.store(view)"),
+        (lambda x: lw.warp.zeros((4, 4)), ".full("),
+        (lambda x: lw.shared(lw.f32, 64, 64), "one tuple"),
+        (lambda x: lw.shared((64, 64), lw.f32), "the type comes first"),
         (lambda x: lw.thread_idx(), ".x, .y or .z"),
     ],
 )

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from machines import findings
 
 import lanewise as lw
+from lanewise import nv
 
 BASE = np.arange(6 * 7 * 8, dtype=np.int32).reshape(6, 7, 8)
 VIEWS = {
@@ -154,7 +155,7 @@ def test_accesses_are_as_wide_as_is_proven_safe(start, width):
         (lambda x: x[:4].store(lw.vector([1, 2])), "a vector of 4"),
         (lambda x: lw.shared(lw.f32, 4)[4], "outside axis 0"),
         (lambda x: lw.shared(lw.f32, x.shape[0]), "compile-time integer"),
-        (lambda x: lw.shared(np.float32, 4), "such as lw.f32"),
+        (lambda x: lw.shared(float, 4), "such as lw.f32"),
         (lambda x: lw.shared(lw.f32, 0), "must be positive"),
         (lambda x: lw.shared(lw.f32, 4, align=48), "power of two"),
         (lambda x: lw.shared(lw.e2m1, 4), "packed"),
@@ -169,3 +170,27 @@ def test_misuse_is_refused_at_its_line(misuse, message):
     with pytest.raises(lw.CompileError, match=message) as caught:
         caller[1, 32](np.zeros(8, np.float32))
     assert (caught.value.file, caught.value.line) == (__file__, misuse.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize("library", ["numpy", "numpy.dtype", "torch"])
+def test_a_type_may_be_named_as_the_host_libraries_name_it(library):
+    import ml_dtypes
+    import torch
+
+    wide, narrow, flag = {
+        "numpy": (np.float32, ml_dtypes.bfloat16, np.bool_),
+        "numpy.dtype": map(np.dtype, (np.float32, ml_dtypes.bfloat16, bool)),
+        "torch": (torch.float32, torch.bfloat16, torch.bool),
+    }[library]
+
+    @lw.kernel
+    def kernel(x):
+        assert (lw.shared(narrow, 4).dtype, lw.local(flag, 4).dtype) == (lw.bf16, lw.bool_)
+        assert x.view(narrow).dtype is lw.f32(0).view(narrow).dtype is lw.vector([1], narrow).dtype is lw.bf16
+        acc = lw.Accumulator(lw.warp, wide, (16, 8), using=nv.mma_sync, inputs=narrow)
+        assert (acc.dtype, acc.inputs) == (lw.f32, (lw.bf16, lw.bf16))
+        lw.warp.full(1.01, narrow, 32).store(x)
+
+    x = np.zeros(32, np.float32)
+    kernel[1, 32](x)
+    assert set(x) == {1 + 2**-7}

@@ -81,7 +81,7 @@ def test_vectors_are_carried_round_a_loop(machine):
         (lambda x: lw.vector(x[0:4]).__setitem__(0, 1), "cannot be changed"),
         (lambda x: lw.vector(x[0:3]).view(lw.f64), "cannot view"),
         (lambda x: lw.vector([]), "at least one"),
-        (lambda x: lw.vector([x[0]], np.float16), "a type such as"),
+        (lambda x: lw.vector([x[0]], "f16"), "a type such as"),
     ],
 )
 def test_refusals(use, message):

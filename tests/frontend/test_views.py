@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from machines import aligned, findings
+from machines import aligned, findings, ran_apart
 from numerics import assert_refused
 from tiles.dealing import numbered, random_layout, shuffled
 
@@ -104,7 +104,7 @@ def check_chain(run, seed, memory):
     x, loaded = aligned(numbered((13, 28) if memory == "global" else SHAPE)), np.zeros(1024, np.int32)
     steps, expected = [], x.copy()
     if memory == "global":
-        steps, expected = [lambda t, zero: t.tile(SHAPE)], window(x, SHAPE, (0, 0))
+        steps, expected = [lambda t, zero: t.tile(SHAPE, 0)], window(x, SHAPE, (0, 0))
     while len(steps) < 3 or expected.size > 64:
         step, result = random_step(rng, expected)
         if result.size <= 1024 and result.ndim <= 4:
@@ -160,7 +160,7 @@ def test_half_of_a_buffer_as_another_type_is_untouched_by_the_other_half(machine
     def kernel(x, y, octets):
         buffer = lw.shared(lw.i8, 2048)
         second = buffer[1024:].view(lw.i32).reshape(32, 8)
-        lw.block.load(x.tile((32, 8))).store(second)
+        lw.block.load(x.tile((32, 8), 0)).store(second)
         lw.block.full(-1, lw.i8, blocked(1024, 128, 8)).store(buffer[:1024])
         lw.block.sync()
         lw.block.load(second, blocked((32, 8), 128, order=(0, 1))).store(y)
@@ -176,9 +176,9 @@ def test_another_width_keeps_edges_and_swizzles(machine):
     @lw.kernel
     def kernel(x, narrow, wide):
         stage = lw.shared(lw.u16, shared_layout((8, 64), 16))
-        lw.warp.load(x.tile((8, 64))).store(stage)
+        lw.warp.load(x.tile((8, 64), 0)).store(stage)
         lw.warp.sync()
-        for i, view in enumerate((x.tile((8, 64)), stage)):
+        for i, view in enumerate((x.tile((8, 64), 0), stage)):
             lw.warp.load(view.view(lw.u8)).store(narrow[i])
             lw.warp.load(view.view(lw.u64)).store(wide[i])
 
@@ -226,11 +226,11 @@ def test_an_assumption_holds_only_on_the_path_that_made_it(machine):
         (lambda x, n: x.tile(4, 1)[n], "out-of-bounds"),
         (lambda x, n: x[:4].tile(2, n).load(), "out-of-bounds"),
         (lambda x, n: x.partition(Layout((2, 2)), 0).load(), "out-of-bounds"),
-        (lambda x, n: x.tile(4).partition(Layout((2, 2)), n).load(), "out-of-bounds"),
+        (lambda x, n: x.tile(4, 0).partition(Layout((2, 2)), n).load(), "out-of-bounds"),
         (lambda x, n: x.reshape(2, -1)[0, 0], "out-of-bounds"),
         (lambda x, n: x.broadcast_to((2, 4)).load(), "out-of-bounds"),
         (lambda x, n: x.view(lw.u32)[0], "misaligned"),
-        (lambda x, n: x.tile(8).view(lw.u32).load(), "misaligned"),
+        (lambda x, n: x.tile(8, 0).view(lw.u32).load(), "misaligned"),
         (lambda x, n: x[n : n + 2].view(lw.u32).load(), "misaligned"),
     ],
 )
@@ -252,17 +252,20 @@ def pieces():
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
+        (lambda x: x.tile((2, 2), 0), "has no tile of shape"),
         (lambda x: x.tile((2, 2)), "has no tile of shape"),
-        (lambda x: x.tile(0), "must be positive"),
+        (lambda x: x[:8].tile(4), "with no index must hold all"),
+        (lambda x: x[None].tile(64, 64), "could mean a shape"),
+        (lambda x: x.tile(0, 0), "must be positive"),
         (lambda x: x.tile(4, -1), "cannot be negative"),
-        (lambda x: x.tile(len(x)), "compile-time integer"),
+        (lambda x: x.tile(len(x), 0), "compile-time integer"),
         (lambda x: x[:8].reshape(3, -1), "cannot reshape"),
         (lambda x: x[:8].broadcast_to(4), "cannot broadcast"),
         (lambda x: x[:8].partition(Layout((2, 2)), 0), r"take a window with .tile\(\(4,\), index\)"),
         (lambda x: x[:8].partition(Layout(8), 0), "two modes"),
         (lambda x: x[:8].partition(Layout((2, 4), axes(2)), 0), "does not count along the 1 axes"),
-        (lambda x: x.tile(4).reshape(2, 2).T.view(lw.f64), "adjacent elements"),
-        (lambda x: x[:3].tile(4).view(lw.f64), "cuts through"),
+        (lambda x: x.tile(4, 0).reshape(2, 2).T.view(lw.f64), "adjacent elements"),
+        (lambda x: x[:3].tile(4, 0).view(lw.f64), "cuts through"),
         (lambda x: pieces()[:, 8:24], "cuts across the pieces"),
         (lambda x: pieces().permute(0, 0), "each of the 2 axes once"),
         (lambda x: lw.shared(lw.f32, (4, 6))[:, :3].reshape(3, 4), "no strides give"),
@@ -271,10 +274,26 @@ def pieces():
         (lambda x: x.at(0).store(1, mask=(x[0] > 0,)), "a mask must be a flag"),
         (lambda x: lw.where([False, False], x[:2].load(), 0), "the condition must be a flag"),
         (lambda x: lw.assume((x[0] > 0, "it is positive")), "an assumption must be a flag"),
-        (lambda x: x.view(lw.u8).tile(4).load(fill=300), "300 does not fit in u8"),
+        (lambda x: x.view(lw.u8).tile(4, 0).load(fill=300), "300 does not fit in u8"),
         (lambda x: lw.indices(-1), "cannot be negative"),
         (lambda x: lw.assume(1 > 2), "false while compiling"),
     ],
 )
 def test_misuse_is_refused(misuse, message):
     assert_refused(misuse, message)
+
+
+def test_a_window_with_no_index_must_hold_the_whole_view(machine, request):
+    """Nothing else would notice here, since the sum touches no element outside the window."""
+    if ran_apart(request):
+        return
+
+    @lw.kernel
+    def total(x, y):
+        y[lw.lane_idx] = lw.warp.load(x.tile((2, 64))).sum()
+
+    y = np.zeros(32, np.float32)
+    machine.run(total[1, 32], np.ones((1, 64), np.float32), y)
+    assert set(y) == {64}
+    with pytest.raises(Exception, match="assert|ASSERT" if machine.is_gpu else "axis 1 has 65 elements"):
+        machine.run(total[1, 32], np.ones((2, 65), np.float32), y)

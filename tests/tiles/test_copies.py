@@ -85,12 +85,12 @@ def test_an_asynchronous_copy_reads_up_to_an_edge_within_a_run_and_keeps_what_is
 def test_masks_fills_edges_broadcasting_and_conversion(machine, source):
     @lw.kernel
     def kernel(x, y, flags):
-        src, mask = x.tile((2, 4)), flags[:4].load() != 0
-        lw.copy(src, y[0].tile((2, 4)), mask=mask)
-        lw.copy(src, y[1].tile((2, 4)), mask=mask, fill=-2.5)
-        lw.copy(src[1], y[2].tile((2, 4)), mask=flags[0] != 0)
-        lw.copy(src.T, y[3].tile((4, 2)), fill=7)
-        lw.copy(lw.indices((2, 4))[1], y[4].tile((2, 4)), mask=mask, fill=9)
+        src, mask = x.tile((2, 4), 0), flags[:4].load() != 0
+        lw.copy(src, y[0].tile((2, 4), 0), mask=mask)
+        lw.copy(src, y[1].tile((2, 4), 0), mask=mask, fill=-2.5)
+        lw.copy(src[1], y[2].tile((2, 4), 0), mask=flags[0] != 0)
+        lw.copy(src.T, y[3].tile((4, 2), 0), fill=7)
+        lw.copy(lw.indices((2, 4))[1], y[4].tile((2, 4), 0), mask=mask, fill=9)
 
     x, y = numbered((2, 3), source), np.full((5, 3, 5), -1, np.float32)
     machine.run(kernel[1, 1], x, y, np.array([1, 0, 1, 1], np.int32))

@@ -35,7 +35,7 @@ def staged(x, shape, transposed, swizzle):
         n = 16 // x.dtype.itemsize
         stage = lw.shared(x.dtype, Layout((rows, (n, columns // n)), (n, (1, rows * n))))
     stage = stage.T if transposed else stage
-    lw.block.load(x.tile(shape), blocked(shape, lw.block.size)).store(stage)
+    lw.block.load(x.tile(shape, 0), blocked(shape, lw.block.size)).store(stage)
     return stage
 
 

@@ -94,7 +94,7 @@ def test_each_part_of_a_block_reduces_by_itself_in_a_loop(machine, size):
         part = lw.block.split(size)
         scratch = lw.shared(lw.i32, (part.count, 2))[part.index]
         for row in range(part.index, len(x), part.count):
-            total = part.load(x[row].tile(100)).sum(scratch=scratch)
+            total = part.load(x[row].tile(100, 0)).sum(scratch=scratch)
             if part.rank == size - 1:
                 y[row] = total
 
@@ -120,7 +120,7 @@ def test_narrow_types_are_summed_in_32_bits(machine):
 def test_nan_wins_wherever_it_is_and_an_overhang_never_does(machine, dtype):
     @lw.kernel
     def kernel(x, y):
-        tile, scratch = lw.block.load(x[lw.block.index].tile(100), blocked(128, 64)), lw.shared(lw.f32, 2)
+        tile, scratch = lw.block.load(x[lw.block.index].tile(100, 0), blocked(128, 64)), lw.shared(lw.f32, 2)
         most, least = tile.max(scratch=scratch), tile.min(scratch=scratch)
         if lw.block.leader:
             y[lw.block.index, :2] = lw.vector([most, least])
@@ -146,7 +146,7 @@ def test_every_thread_gets_the_same_bits_of_a_sum_of_products(machine):
     @lw.kernel
     def kernel(x, y):
         for i, n in enumerate((128, 384)):
-            a, b = (lw.block.load(x[j].tile(n), blocked(n, 128)) for j in lw.unroll(2))
+            a, b = (lw.block.load(x[j].tile(n, 0), blocked(n, 128)) for j in lw.unroll(2))
             y[i, lw.block.rank] = (a * b).sum(scratch=lw.shared(lw.f32, 4))
 
     x, y = np.random.default_rng(0).standard_normal((2, 384), np.float32), np.zeros((2, 128), np.float32)
@@ -163,7 +163,7 @@ def test_a_tuple_of_tiles_reduces_together(machine, blocks):
 
     @lw.kernel
     def argmax(x, values, places):
-        scratch, tile = lw.Mailbox(lw.f32, 48), lw.cluster.load(x.tile((3, 200)), blocked((3, 256), 64 * blocks, 2))
+        scratch, tile = lw.Mailbox(lw.f32, 48), lw.cluster.load(x.tile((3, 200), 0), blocked((3, 256), 64 * blocks, 2))
         found = lw.reduce((tile, lw.i64(tile.coords(1))), better, 1, scratch=scratch, identity=(-math.inf, 0))
         found[0].store(values)
         found[1].store(places)
@@ -223,7 +223,7 @@ def in_a_branch(tile):
 def test_misuse_is_refused(misuse, message):
     @lw.kernel
     def kernel(x):
-        misuse(lw.cluster.load(x.tile(100), blocked(128, 128)))
+        misuse(lw.cluster.load(x.tile(100, 0), blocked(128, 128)))
 
     with pytest.raises(lw.CompileError, match=message):
         kernel.configure(2, 64, cluster=2)(np.zeros(100, np.float32))

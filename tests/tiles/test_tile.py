@@ -18,9 +18,9 @@ WHOLE = blocked_by_warp((16, 32), (2, 2), (4, 8), (2, 1))
 def test_a_tile_of_any_shape_has_its_views_shape_and_elements(machine, shape, threads):
     @lw.kernel
     def kernel(x, y, count):
-        tile = lw.block.load(x.tile(shape), fill=-1)
+        tile = lw.block.load(x.tile(shape, 0), fill=-1)
         assert (tile.shape, tile.ndim, tile.dtype) == (shape, len(shape), lw.i32)
-        tile.store(y.tile(shape))
+        tile.store(y.tile(shape, 0))
         count[lw.block.rank] = (tile != 0).sum(scratch=lw.shared(lw.i32, 96))
 
     x, y, count = numbered([max(n - 1, 1) for n in shape]), np.zeros([n + 2 for n in shape], np.int32), np.zeros(96)
@@ -34,10 +34,10 @@ def test_a_view_of_one_row_gives_a_tile_of_one_row_as_a_view_of_two_gives_two(ma
     @lw.kernel
     def kernel(x, y):
         for rows in lw.unroll(1, 4):
-            tile = lw.block.load(x.tile((rows, 32)), WHOLE)
+            tile = lw.block.load(x.tile((rows, 32), 0), WHOLE)
             assert tile.shape == (rows, 32)
             tile.sum(0, scratch=lw.shared(lw.i32, 64)).store(y[rows - 1])
-            (tile * 2).store(y[3 * rows :].tile((rows, 32)))
+            (tile * 2).store(y[3 * rows :].tile((rows, 32), 0))
 
     x, y = numbered((3, 32)), np.zeros((12, 32), np.int32)
     machine.run(kernel[1, 64], x, y)
@@ -48,7 +48,7 @@ def test_a_view_of_one_row_gives_a_tile_of_one_row_as_a_view_of_two_gives_two(ma
 def test_with_no_layout_adjacent_threads_take_adjacent_16_bytes(machine, transposed):
     @lw.kernel
     def kernel(x, table):
-        dump(lw.block.load(x.tile((32, 32))), table)
+        dump(lw.block.load(x.tile((32, 32), 0)), table)
 
     x, table = aligned(numbered((32, 32))), np.zeros((128, 8), np.int32)
     machine.run(kernel[1, 128], x.T if transposed else x, table)
@@ -71,7 +71,7 @@ def check_pieces(run, seed, memory, threads):
     def kernel(x, table):
         stage = PIECES[memory]()
         for i, layout in enumerate(layouts[:2]):
-            tile = lw.block.load(x.tile((24, 48)), layout)
+            tile = lw.block.load(x.tile((24, 48), 0), layout)
             (tile if i == 0 else -tile).store(stage, mask=i == 0 or tile % 3 == 0)
             lw.block.sync()
         rows = lw.block.load(lw.indices((24, 48))[0], layouts[2])
@@ -96,7 +96,7 @@ def test_index_tiles_of_sliced_layouts_broadcast(machine):
         tile = lw.block.load(x, WHOLE, mask=columns <= rows, fill=-rows)
         tile.store(y[1], mask=rows % 3 != 0)
         lw.where(tile.coords(0) == tile.coords(-1), tile, columns).store(y[2])
-        (lw.block.load(x[:, 0].tile(16)[:, None], tile) * lw.block.load(x[0].tile(32), tile)).store(y[3])
+        (lw.block.load(x[:, 0].tile(16, 0)[:, None], tile) * lw.block.load(x[0].tile(32, 0), tile)).store(y[3])
 
     x, y, (i, j) = numbered((16, 32)), np.zeros((4, 16, 32), np.int32), np.indices((16, 32))
     machine.run(kernel[1, 64], x, y)
@@ -112,7 +112,7 @@ def test_operators_are_numpys(machine):
 
     @lw.kernel
     def kernel(x, y):
-        a, b = lw.warp.load(x[0].tile(50)), lw.warp.load(x[1].tile(50))
+        a, b = lw.warp.load(x[0].tile(50, 0)), lw.warp.load(x[1].tile(50, 0))
         for i, form in enumerate(forms):
             form(a, b).store(y[i])
         (max(a, b, lw.i32(x[1, 0])) * min(a, 0) + lw.cdiv(a, b)).store(y[-2])
@@ -129,7 +129,7 @@ def test_operators_are_numpys(machine):
 def test_fast_exp_and_division_agree_with_the_exact_ones(machine):
     @lw.kernel
     def kernel(x, y):
-        a, b = lw.block.load(x[0].tile(1024)), lw.block.load(x[1].tile(1024))
+        a, b = lw.block.load(x[0].tile(1024, 0)), lw.block.load(x[1].tile(1024, 0))
         for i, fast in enumerate((False, True)):
             lw.exp(a, fast=fast).store(y[i, 0])
             lw.divide(a, b, fast=fast).store(y[i, 1])
@@ -231,10 +231,10 @@ def test_random_rearrangements_are_numpys_and_move_no_data(machine, threads):
 def test_tiles_are_carried_through_loops_and_branches(machine, trips):
     @lw.kernel
     def kernel(x, y, trips):
-        last, scratch = lw.block.load(x[0].tile((15, 30)), WHOLE), lw.shared(lw.i32, 32)
+        last, scratch = lw.block.load(x[0].tile((15, 30), 0), WHOLE), lw.shared(lw.i32, 32)
         state = lw.block.full(0, lw.i32, last), last.max(1, keepdims=True)
         for i in range(trips):
-            tile = lw.block.load(x[i + 1].tile((15, 30)), last)
+            tile = lw.block.load(x[i + 1].tile((15, 30), 0), last)
             if i != 1:
                 last = tile
             state = state[0] + last, lw.maximum(state[1], tile.max(1, keepdims=True, scratch=scratch))
@@ -317,7 +317,7 @@ def test_random_tiles_broadcast_or_say_how_to_mend_them():
 def test_a_view_that_turns_out_larger_than_the_tile_is_a_finding():
     @lw.kernel
     def kernel(x, y):
-        lw.warp.load(x, blocked(30, 32, 2)).tile(40).store(y)
+        lw.warp.load(x, blocked(30, 32, 2)).tile(40, 0).store(y)
 
     for x, y in ((np.zeros(99), np.zeros(8)), (np.zeros(8), np.zeros(41))):
         assert [finding.kind for finding in findings(kernel[1, 32], x, y)] == ["out-of-bounds"]
@@ -335,7 +335,7 @@ def some(*shape):
         (lambda x: lw.warp.load(x[:32], blocked(64, 64)), "is for 64 threads"),
         (lambda x: lw.warp.load(x[:32], (32,)), "two modes"),
         (lambda x: lw.warp.load(lw.shared(lw.f32, 4)[:0], blocked(32, 32)), "cannot be empty"),
-        (lambda x: lw.warp.load(x.tile(1 << 30)), "the limit is 1024"),
+        (lambda x: lw.warp.load(x.tile(1 << 30, 0)), "the limit is 1024"),
         (lambda x: some(128).store(x, mask=lw.vector([True, False])), "a mask or a fill"),
         (lambda x: some(32).store(x, mask=None), "a mask must be a flag"),
         (lambda x: lw.warp.load(x[:32], mask=[False]), "a mask must be a flag"),
@@ -365,3 +365,47 @@ def some(*shape):
 )
 def test_misuse_is_refused(misuse, message):
     assert_refused(misuse, message)
+
+
+@pytest.mark.parametrize("shape", [100, (7, 33), (16, 64), (5, 9, 1)])
+def test_a_tile_made_from_a_shape_combines_with_one_loaded_in_that_shape(shape):
+    @lw.kernel
+    def kernel(x):
+        loaded, made = lw.block.load(x.tile(shape)), lw.block.full(2, x.dtype, shape)
+        assert (made.shape, made.layout) == (loaded.shape, loaded.layout)
+        (made * loaded).store(x)
+
+    x = np.ones(shape, np.float16)
+    kernel[1, 64](x)
+    assert (x == 2).all()
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_python_number_fills_the_tile_that_it_joins(machine, trips):
+    @lw.kernel
+    def kernel(x, y, trips):
+        highest, state, last = -math.inf, (0, 1), 5
+        for i in range(trips):
+            tile = lw.block.load(x[i].tile(100))
+            highest, state = lw.maximum(highest, tile), (state[0] + tile, state[1] * 2)
+            if i == 1:
+                last = tile
+        for row, result in enumerate((highest, state[0] * state[1], last)):
+            result.store(y[row])
+
+    x, y = np.random.default_rng(0).integers(-9, 9, (3, 100)).astype(np.float32), np.empty((3, 100), np.float32)
+    machine.run(kernel[1, 64], x, y, trips)
+    expected = x[:trips].max(0, initial=-math.inf), x[:trips].sum(0) * 2**trips, x[1] if trips else np.full(100, 5)
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_a_python_number_does_not_join_a_tile_of_a_narrow_type():
+    @lw.kernel
+    def kernel(x):
+        total = 0
+        for i in range(len(x)):
+            total += lw.warp.load(x[i].tile(32))
+        total.store(x[0])
+
+    with pytest.raises(lw.CompileError, match="work in 32 bits"):
+        kernel[1, 32](np.ones((300, 32), np.float16))

@@ -14,6 +14,10 @@ _FIXES = {
     r"(operand type|not supported between).*'Tensor'": (
         "a tensor is a view of memory: index one element, or read it by .load() or by a group's load"
     ),
+    r"'(Tile|Tensor)' object has no attribute '(transpose|trans|t|swapaxes)'": "use .T or .permute(...)",
+    r"'(Group|_OfGrid)' object has no attribute 'store'": "a tile stores itself: tile.store(view)",
+    r"'(Group|_OfGrid)' object has no attribute '(zeros|ones)'": "use .full(value, dtype, shape)",
+    r"^(shared|local)\(\) takes 2 positional": "give the shape as one tuple, and any options by name",
     r"'Axes' object is not callable": "take its .x, .y or .z",
 }
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lanewise.frontend import modes
-from lanewise.frontend.tensor import Shuffle, Tensor, require_storable
+from lanewise.frontend.tensor import Shuffle, Tensor, storable
 from lanewise.frontend.trace import builder
 from lanewise.frontend.values import Value
 from lanewise.frontend.views import static_shape
@@ -88,7 +88,7 @@ def _index_at(layout: Layout, shuffle: Shuffle | None, skew: int, itemsize: int,
 
 
 def _allocate(space: str, dtype: DType, shape: Any, swizzle: int | None, align: int) -> Tensor:
-    require_storable(dtype)
+    dtype = storable(dtype)
     if not isinstance(align, int) or align not in [2**n for n in range(11)]:
         raise CompileError(f"align must be a power of two up to 1024; found {align!r}")
     shuffle, skew = None, 0

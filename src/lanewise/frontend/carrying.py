@@ -90,6 +90,22 @@ def _is_frozen_dataclass(x: Any) -> bool:
     return parameters is not None and bool(parameters.frozen)
 
 
+def _is_python_number(x: Any) -> bool:
+    return is_numeric(x) and is_weak(x) and not isinstance(x, Vector)
+
+
+def _spread_like(tile: Any, number: Any) -> Any:
+    """A stand-in for a tile that has `number` everywhere. It emits nothing: each path converts its own number."""
+    return _assembled(tile, vars(tile) | {"regs": number})
+
+
+def _assembled(like: Any, fields: dict[str, Any]) -> Any:
+    made = object.__new__(type(like))  # not a copy: that would keep cached properties
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
 def _joint_type(items: list[Any]) -> tuple[DType, bool]:
     """Stricter than arithmetic: nothing that has a type of its own may change it, except that integers widen."""
     strong = {x.dtype for x in items if not is_weak(x)}
@@ -158,12 +174,17 @@ class Merger:
                 return self._fields(path, arrivals, first, force and isinstance(first, Composite))
         if alike:
             return first
+        like = next((x for x in present if isinstance(x, Composite)), None)
+        if like is not None and {_is_python_number(x) for x in present if not isinstance(x, Composite)} == {True}:
+            if like.regs.dtype.bits < 32 and like.regs.dtype is not bool_:
+                raise self._mismatch(path, present, "work in 32 bits, as in lw.f32(tile), or start from group.full")
+            return self.merge(path, [_spread_like(like, x) if _is_python_number(x) else x for x in arrivals], force)
         fix = (
             "only numbers, tuples of equal length and frozen dataclasses can differ between paths; "
             "keep other changing state in lw.local"
         )
-        if any(isinstance(x, Composite) for x in present):
-            fix = "make it a tile on every path, as in group.full(0, lw.f32, layout)"
+        if like is not None:
+            fix = "make it a Python number, or a tile as in group.full(0, lw.f32, layout), on every path"
         raise self._mismatch(path, present, fix)
 
     def _view(self, path: str, arrivals: Sequence[Any], present: list[Any]) -> Any:
@@ -193,10 +214,7 @@ class Merger:
         }
         if all(value is getattr(first, name) for name, value in fields.items()):
             return first
-        merged = object.__new__(type(first))  # not a copy: that would keep cached properties
-        for name, value in fields.items():
-            object.__setattr__(merged, name, value)
-        return merged
+        return _assembled(first, fields)
 
     def _slot(self, path: str, arrivals: Sequence[Any], present: list[Any]) -> Value:
         try:

@@ -13,6 +13,7 @@ from lanewise.frontend.values import (
     Value,
     Vector,
     apply,
+    as_dtype,
     as_flags,
     calculate,
     coerce,
@@ -31,8 +32,7 @@ from lanewise.ir.types import DType, bool_, f32
 
 def vector(items: Iterable[Any] | View, dtype: DType | None = None) -> Any:
     """A per-lane vector of numbers and of the elements of other vectors, or of all of a small tensor's elements."""
-    if dtype is not None and not isinstance(dtype, DType):
-        raise CompileError(f"dtype must be a type such as lw.f32; found {dtype!r}")
+    dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(items, View):
         items = [items.load()]
     parts = [items] if isinstance(items, Vector) else list(items)

@@ -53,7 +53,7 @@ class Elements:
             raise CompileError(
                 f"a lane loads or stores from 1 to {MAX_VECTOR} elements at once, a number known while compiling; "
                 f"found {view!r}",
-                "index single elements, take a slice such as t[i:i + 8], or share it out with t.partition",
+                "index single elements, take a slice such as t[i:i + 8], or share it out by t.partition or group.load",
             )
         self.view, self.count = view, view.size
         strides = [stride for mode in view.modes for _, stride in mode]

@@ -13,7 +13,7 @@ from lanewise.frontend import modes, runs
 from lanewise.frontend.modes import Modes, Terms
 from lanewise.frontend.runs import Condition, Edge, Elements, Mask
 from lanewise.frontend.trace import builder
-from lanewise.frontend.values import Composite, Fixed, Value, coerce, known, length_of, lift, settle, wrap
+from lanewise.frontend.values import Composite, Fixed, Value, as_dtype, coerce, known, length_of, lift, settle, wrap
 from lanewise.frontend.views import Limit, View
 from lanewise.ir.facts import alignment
 from lanewise.ir.nodes import Node
@@ -107,7 +107,7 @@ class Tensor(View):
 
     def view(self, dtype: DType) -> Tensor:
         """The same bytes as another type. As in NumPy, a change of width rescales the last axis."""
-        require_storable(dtype)
+        dtype = storable(dtype)
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
             return replace(self, dtype=dtype)
@@ -247,10 +247,10 @@ def _divided(size: Any, ratio: int) -> Any:
     return size // ratio
 
 
-def require_storable(dtype: Any) -> None:
-    if not isinstance(dtype, DType):
-        raise CompileError(f"expected a type such as lw.f32; found {dtype!r}")
+def storable(given: Any) -> DType:
+    dtype = as_dtype(given)
     if dtype.bits < 8:
         raise CompileError(
             f"{dtype} is packed two to a byte", f"keep it in memory as u8, and use .view(lw.{dtype}) on values"
         )
+    return dtype

@@ -19,7 +19,7 @@ from lanewise.ir.builder import constant
 from lanewise.ir.facts import fits
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import DType, bool_, f32, f64, i32, i64, u32, u64
+from lanewise.ir.types import BY_HOST_NAME, DType, bool_, f32, f64, i32, i64, u32, u64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 FORMAT_MARK = "\ufdd0"  # a noncharacter; see text.py
@@ -32,6 +32,22 @@ def plain(x: Any) -> Any:
 
 def is_numeric(x: Any) -> bool:
     return isinstance(x, (Value, int, float, np.generic))
+
+
+def as_dtype(given: Any) -> DType:
+    """One of our types, named as we, NumPy, ml_dtypes or PyTorch name it."""
+    if isinstance(given, DType):
+        return given
+    if isinstance(given, np.dtype):
+        name = given.name if given.isnative else ""
+    elif isinstance(given, type) and issubclass(given, np.generic):
+        name = given.__name__.removesuffix("_")  # NumPy 1 has `bool_`
+    else:
+        name = str(given).removeprefix("torch.") if type(given).__module__ == "torch" else ""
+    if name not in BY_HOST_NAME:
+        fix = "the type comes first, and then the shape" if isinstance(given, int | tuple | list) else ""
+        raise CompileError(f"expected a type such as lw.f32; found {given!r}", fix)
+    return BY_HOST_NAME[name]
 
 
 def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Value, Any], Any], Callable[[Value, Any], Any]]:
@@ -64,8 +80,8 @@ class Value:
 
     def view(self, dtype: DType) -> Any:
         """The same bits as another type. A scalar viewed as a narrower type is a vector, low bits first."""
-        bits = self.dtype.bits * max(self.length, 1)
-        if not isinstance(dtype, DType) or bool_ in (dtype, self.dtype) or bits % dtype.bits or bits % 8:
+        dtype, bits = as_dtype(dtype), self.dtype.bits * max(self.length, 1)
+        if bool_ in (dtype, self.dtype) or bits % dtype.bits or bits % 8:
             raise CompileError(f"cannot view {self!r} as {dtype!r}", "both must fill the same whole number of bytes")
         count = bits // dtype.bits
         return wrap(builder().bitcast(self.node, dtype, count if self.length or count > 1 else 0))

@@ -18,12 +18,14 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from lanewise.frontend import modes
 from lanewise.frontend.modes import Mode, Modes, Terms
 from lanewise.frontend.slices import as_index, resolve
+from lanewise.frontend.text import device_assert
 from lanewise.frontend.trace import builder
 from lanewise.frontend.values import Value, known, lift, settle
 from lanewise.ir.source import CompileError
 from lanewise.layout import Layout
 
 Self = TypeVar("Self", bound="View")
+Shape = int | Sequence[int]  # known while compiling
 Part = Callable[[Modes], tuple[Sequence[Mode], Terms]]
 
 
@@ -43,6 +45,10 @@ def static_shape(shape: Any) -> tuple[int, ...]:
     if min(extents, default=1) < 1:
         raise CompileError(f"every extent must be positive; found {extents}")
     return extents
+
+
+def window_index(index: Any, extents: tuple[int, ...]) -> tuple[Any, ...]:
+    return (0,) * len(extents) if type(index) is int and index == 0 else as_tuple(index)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -157,13 +163,21 @@ class View:
 
         return view._part(part)
 
-    def tile(self: Self, shape: Any, index: Any = None) -> Self:
-        """Window number `index` of those of `shape`, by default the first. They cut the last axes.
+    def tile(self: Self, shape: Shape, index: Any = None) -> Self:
+        """Window number `index` of those of `shape`, which cut the last axes. At any rank, 0 is the first.
 
-        It remembers this view's edge: past that, `load` gives its fill value and `store` does nothing.
+        It remembers this view's edge: past that, `load` gives its fill value and `store` does nothing. With no index
+        it is the whole view, padded to `shape`. That it fits is asserted, on the GPU too.
         """
+        if self.ndim > 1 and type(shape) is int and type(index) is int and index:
+            raise CompileError(
+                f"tile({shape}, {index}) could mean a shape, or a length and an index, of {self!r}",
+                f"write .tile(({shape}, {index}), (i, j)) for the one, or .tile(({shape},), {index}) for the other",
+            )
         extents = static_shape(shape)
-        index = (0,) * len(extents) if index is None else tuple(map(as_index, as_tuple(index)))
+        if index is None and len(extents) <= self.ndim:
+            self._assert_fits(extents)
+        index = tuple(map(as_index, window_index(0 if index is None else index, extents)))
         if len(index) != len(extents) or len(extents) > self.ndim:
             raise CompileError(f"{self!r} has no tile of shape {extents} with the index {index}")
         first = self.ndim - len(extents)
@@ -186,6 +200,15 @@ class View:
             view = view._with_edge(axis, start, n, modes.size(self.modes[axis]))
         return view
 
+    def _assert_fits(self, extents: tuple[int, ...]) -> None:
+        """Unlike a finding, this holds on the GPU: a row that is too long tends to appear only at full size."""
+        for axis, most in enumerate(extents, self.ndim - len(extents)):
+            n, fix = self.shape[axis], "take a larger window, or pass an index to take one of several"
+            if isinstance(n, Value):
+                device_assert(n <= most, f"axis {axis} has {n} elements, but its window holds only {most}; {fix}")
+            elif n > most:
+                raise CompileError(f"a window of {extents} with no index must hold all of {self!r}", fix)
+
     def _with_edge(self: Self, axis: int, start: Any, count: int, parent: Any) -> Self:
         if isinstance(parent, int) and parent and parent % count == 0 and known(start) is None:
             return self._bounded(start, parent, axis)  # such windows divide the parent, so none overhangs it
@@ -204,7 +227,7 @@ class View:
         reach = modes.reach((threads, *values), self.ndim)
         self.require_within(reach, "the layout")
         rank = as_index(rank)
-        view = self if all(map(modes.same, self.shape, reach)) else self.tile(reach)
+        view = self if all(map(modes.same, self.shape, reach)) else self.tile(reach, 0)
         start = modes.coordinates(threads, rank, self.ndim)
 
         def part(own: Modes) -> tuple[Modes, Terms]:

@@ -11,7 +11,7 @@ from lanewise.frontend.assumptions import assume
 from lanewise.frontend.functions import maximum
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.frontend.values import Fixed, lift, plain
-from lanewise.frontend.views import View
+from lanewise.frontend.views import Shape, View
 from lanewise.ir.facts import is_power_of_two
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import UNSIGNED, DType
@@ -162,8 +162,12 @@ class Group(Fixed):
 
         return tile.load(self, view, layout, mask, fill)
 
-    def full(self, value: Any, dtype: DType, layout: Layout | Tile) -> Tile:
-        """A tile whose elements all equal the calling thread's `value`."""
+    def full(self, value: Any, dtype: DType, layout: Layout | Tile | Shape) -> Tile:
+        """A tile whose elements all equal the calling thread's `value`.
+
+        `layout` is a (thread, value) layout, a tile to match, or a shape. A shape gets the layout that `load` gives a
+        row-major view of that shape and type.
+        """
         from lanewise.tiles import tile
 
         return tile.full(self, value, dtype, layout)

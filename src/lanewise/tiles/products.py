@@ -9,7 +9,7 @@ from typing import Any
 from lanewise.frontend.allocation import local
 from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.trace import current
-from lanewise.frontend.values import Fixed, known, truth
+from lanewise.frontend.values import Fixed, as_dtype, known, truth
 from lanewise.frontend.views import static_shape
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, e2m1, u8, u32
@@ -139,16 +139,16 @@ class Accumulator(Fixed):
         at: Tensor | None = None,
         **options: Any,
     ) -> None:
-        self.group, self.dtype = group, dtype
+        self.group, self.dtype = group, as_dtype(dtype)
         self.shape: Any = static_shape(shape)
-        self.inputs = inputs if isinstance(inputs, tuple) else (inputs, inputs)
+        self.inputs = tuple(map(as_dtype, inputs if isinstance(inputs, tuple) else (inputs, inputs)))
         if using not in ENGINES:
             raise CompileError(f"using must be one of {', '.join(map(repr, ENGINES))}; found {using!r}")
         options = {name: value for name, value in options.items() if value is not None}
         if unknown := [name for name in options if name not in ENGINES[using].options]:
             raise CompileError(f"an accumulator using {using!r} has no option `{unknown[0]}`", "leave it out")
         fewest = 4 if using in (tcgen05_mma, mfma_scale) else 8
-        if [isinstance(x, DType) and fewest <= x.bits <= 32 for x in self.inputs] != [True, True]:
+        if [fewest <= x.bits <= 32 for x in self.inputs] != [True, True]:
             raise CompileError(f"inputs must be a type of {fewest} to 32 bits, or a pair of them; found {inputs!r}")
         if not isinstance(group, Group) or group.blocks > 1 or len(self.shape) != 2:
             raise CompileError(f"an accumulator takes a group within a block and (M, N); found {group!r} and {shape}")

@@ -14,8 +14,8 @@ import numpy as np
 from lanewise.frontend import modes
 from lanewise.frontend.functions import maximum, minimum, vector, where
 from lanewise.frontend.tensor import Tensor, converted
-from lanewise.frontend.values import Composite, Value, Vector, as_flags, coerce, is_numeric, known, wrap
-from lanewise.frontend.views import View, as_tuple, static_shape
+from lanewise.frontend.values import Composite, Value, Vector, as_dtype, as_flags, coerce, is_numeric, known, wrap
+from lanewise.frontend.views import Shape, View, as_tuple, static_shape, window_index
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, f32, i32, u32
 from lanewise.layout import Layout, blocked
@@ -25,6 +25,7 @@ from lanewise.tiles.scratch import advice
 from lanewise.tiles.spread import Spread, broadcast_shape, common, coordinates, count, spread_of, stays_within
 
 _ARRAYS = (Vector, View, list, np.ndarray)
+_KEEPDIMS = "if a reduction dropped an axis, give it keepdims=True; otherwise "
 
 
 def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Tile, Any], Any], Callable[[Tile, Any], Any]]:
@@ -92,7 +93,7 @@ class Tile(Composite):
             raise CompileError(f"{self!r} does not broadcast to the shape {spread.shape}")
         picks = self.spread.picks(spread)
         if picks is None:
-            hint = "if a reduction dropped an axis, give it keepdims=True; otherwise " * (self.ndim < spread.ndim)
+            hint = _KEEPDIMS * (self.ndim < spread.ndim)
             raise CompileError(
                 "these layouts give the same elements to different threads:\n"
                 f"    wanted: {spread}\n    found:  {self.spread}",
@@ -119,9 +120,10 @@ class Tile(Composite):
         if shape is None:
             raise CompileError(f"these tiles do not broadcast together:{listed}", "add axes, as in tile[:, None]")
         whole = replace(spread_of(blocked(shape, self.group.size), self.group.size), shape=shape)
+        hint = _KEEPDIMS * (len({spread.ndim for spread in spreads}) > 1)
         raise CompileError(
             f"no thread holds all the pairs of elements that broadcasting these tiles needs:{listed}",
-            "replace them in turn by " + " and ".join(tile._conversion_to(whole) for tile in tiles),
+            f"{hint}replace them in turn by " + " and ".join(tile._conversion_to(whole) for tile in tiles),
         )
 
     def elementwise(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
@@ -182,7 +184,7 @@ class Tile(Composite):
 
     def view(self, dtype: DType) -> Tile:
         """The same bits as another type of the same width."""
-        if getattr(dtype, "bits", None) != self.dtype.bits:
+        if as_dtype(dtype).bits != self.dtype.bits:
             raise CompileError(f"cannot view {self!r} as {dtype!r}", "to change the width, view its .regs")
         return self.map(lambda regs: regs.view(dtype))
 
@@ -234,10 +236,10 @@ class Tile(Composite):
         axes = [axis for axis, item in enumerate(items) if item is not None]
         return self._as(self.spread.relabelled(axes, [1 if item is None else next(sizes) for item in items]))
 
-    def tile(self, shape: Any, index: Any = None) -> Tile:
+    def tile(self, shape: Shape, index: Shape) -> Tile:
         """Window number `index` of those of `shape`, which cut the last axes. One that overhangs is cut short."""
         extents = static_shape(shape)
-        places = (0,) * len(extents) if index is None else tuple(map(operator.index, as_tuple(index)))
+        places = tuple(map(operator.index, window_index(index, extents)))
         whole = self.ndim - len(extents)
         if whole < 0 or len(places) != len(extents):
             raise CompileError(f"{self!r} has no window of shape {extents} with the index {places}")
@@ -305,10 +307,14 @@ def load(group: Group, view: View, layout: Layout | Tile | None, mask: Any, fill
     return Tile(regs, spread, group)
 
 
-def full(group: Group, value: Any, dtype: DType, layout: Layout | Tile) -> Tile:
-    if not isinstance(dtype, DType) or not is_numeric(value):
-        raise CompileError(f"full takes a number, a type such as lw.f32 and a layout; found {value!r} and {dtype!r}")
-    spread = spread_for(layout, group, 1)
+def full(group: Group, value: Any, dtype: DType, layout: Layout | Tile | Shape) -> Tile:
+    if not is_numeric(value):
+        raise CompileError(f"full takes a number, a type such as lw.f32, and a shape or a layout; found {value!r}")
+    dtype = as_dtype(dtype)
+    if isinstance(layout, Layout | Tile):
+        spread = spread_for(layout, group, 1)
+    else:
+        spread = transfers.for_shape(static_shape(layout), dtype, group.size)
     return Tile(wrap(coerce(dtype(value), dtype, count(spread.values))), spread, group)
 
 

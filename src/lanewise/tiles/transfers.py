@@ -16,6 +16,7 @@ from lanewise.frontend.values import Vector, known, lift
 from lanewise.frontend.views import View
 from lanewise.ir.facts import alignment
 from lanewise.ir.source import CompileError
+from lanewise.ir.types import DType
 from lanewise.layout import blocked
 from lanewise.tiles import fragments, tensor_memory_moves
 from lanewise.tiles.groups import Group
@@ -36,10 +37,23 @@ def coalesced(view: View, threads: int) -> Spread:
         return tensor_memory_moves.by_lanes(view, threads)
     strides = [known(mode[0][1]) for mode in view.modes]
     order = sorted(range(view.ndim), key=lambda axis: (strides[axis] not in (1, -1) or view.shape[axis] == 1, -axis))
-    run = WIDEST_ACCESS // (view.dtype.itemsize if isinstance(view, Tensor) else 4)
-    while run > 1 and (view.shape[order[0]] % run or run * threads > view.size):
+    return _in_runs(view.shape, view.dtype.itemsize if isinstance(view, Tensor) else 4, order, threads)
+
+
+def for_shape(shape: tuple[int, ...], dtype: DType, threads: int) -> Spread:
+    """The spread of a tile that is loaded from a row-major view."""
+    if not shape:
+        raise CompileError("a tile needs at least one axis", "use a scalar")
+    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, -axis))
+    spread = _in_runs(shape, dtype.itemsize, order, threads)
+    return spread if spread.shape == shape else spread.sliced_to(shape)
+
+
+def _in_runs(shape: tuple[int, ...], itemsize: int, order: list[int], threads: int) -> Spread:
+    run = WIDEST_ACCESS // itemsize
+    while run > 1 and (shape[order[0]] % run or run * threads > math.prod(shape)):
         run //= 2
-    return spread_of(blocked(view.shape, threads, vector=run, order=tuple(order)), threads, view.ndim)
+    return spread_of(blocked(shape, threads, vector=run, order=tuple(order)), threads, len(shape))
 
 
 def fitted(spread: Spread, view: Any) -> Spread:
@@ -72,7 +86,7 @@ def share(view: Any, spread: Spread, group: Group) -> Any:
     view = _broadcast(view, spread)
     if spread.shape != spread.extents:
         view.require_within(spread.shape, "the tile")
-        view = view.tile(spread.shape)
+        view = view.tile(spread.shape, 0)
     values = tuple(as_mode([digit], spread.ndim) for digit in reversed(spread.values or [Digit(1)]))
     return view.share(as_mode(spread.threads, spread.ndim), values, group.rank)
 

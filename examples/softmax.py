@@ -1,0 +1,82 @@
+"""A softmax over the last axis, with its gradient, as a PyTorch op. A block takes a row, and holds it in registers.
+
+`python examples/softmax.py` checks it on the GPU, or else in the simulator.
+"""
+
+import math
+
+import torch
+
+import lanewise as lw
+
+LONGEST_ROW = 32768
+
+
+@lw.kernel
+def forward(x, y, WIDTH: lw.Const):
+    row, scratch = lw.block.index, lw.shared(lw.f32, lw.warp.count)
+    scores = lw.f32(lw.block.load(x[row].tile(WIDTH), fill=-math.inf))
+    weights = lw.exp(scores - scores.max(scratch=scratch))
+    (weights / weights.sum(scratch=scratch)).store(y[row])
+
+
+@lw.kernel
+def backward(y, dy, dx, WIDTH: lw.Const):
+    row, scratch = lw.block.index, lw.shared(lw.f32, lw.warp.count)
+    weights = lw.f32(lw.block.load(y[row].tile(WIDTH)))
+    gradient = lw.f32(lw.block.load(dy[row].tile(WIDTH), weights))
+    (weights * (gradient - (weights * gradient).sum(scratch=scratch))).store(dx[row])
+
+
+def by_rows(kernel, x, *others):
+    rows, columns = x.shape
+    if columns > LONGEST_ROW:
+        raise ValueError(f"a row may have at most {LONGEST_ROW} elements; found {columns}")
+    result = lw.empty(x.shape, x.dtype, like=x)
+    if result.size:
+        width = 1 << (columns - 1).bit_length()  # a power of two, so that few kernels are compiled
+        kernel[rows, min(max(width // 16, 32), 1024)](x, *others, result, width)
+    return result
+
+
+@lw.operator
+def launch_forward(x):
+    return by_rows(forward, x)
+
+
+@lw.operator
+def launch_backward(y, dy):
+    return by_rows(backward, y, dy)
+
+
+@torch.library.custom_op("examples::softmax", mutates_args=())
+def softmax_op(x: torch.Tensor) -> torch.Tensor:
+    return launch_forward(x)
+
+
+@torch.library.custom_op("examples::softmax_backward", mutates_args=())
+def backward_op(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
+    return launch_backward(y, dy)
+
+
+def save(ctx, inputs, output):
+    ctx.save_for_backward(output)
+
+
+softmax_op.register_fake(lambda x: x.new_empty(x.shape))
+backward_op.register_fake(lambda y, dy: y.new_empty(y.shape))
+softmax_op.register_autograd(lambda ctx, dy: backward_op(*ctx.saved_tensors, dy), setup_context=save)
+softmax_of_matrix = lw.with_custom_op(launch_forward, softmax_op)
+
+
+def softmax(x):
+    """`torch.softmax(x, -1)`."""
+    return softmax_of_matrix(x.reshape(math.prod(x.shape[:-1]), x.shape[-1])).view(x.shape)
+
+
+if __name__ == "__main__":
+    x, dy = torch.randn(2, 4, 5, 1000, device="cuda" if torch.cuda.is_available() else "cpu")
+    ours, theirs = softmax(x.requires_grad_()), torch.softmax(x, -1)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, x, dy), torch.autograd.grad(theirs, x, dy))
+    print(f"the softmax and its gradient agree with PyTorch's on {x.device}")

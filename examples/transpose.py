@@ -1,0 +1,34 @@
+"""A transpose whose reads and writes are both coalesced: each block turns a square round in shared memory.
+
+`python examples/transpose.py` checks it in the simulator. On PyTorch's or CuPy's GPU arrays it runs there.
+"""
+
+import numpy as np
+
+import lanewise as lw
+
+SIDE = 64
+
+
+@lw.kernel
+def turn(x, y):
+    m, n = divmod(lw.block.index, lw.cdiv(x.shape[1], SIDE))
+    square = lw.block.load(x.tile((SIDE, SIDE), (m, n)))  # adjacent threads hold adjacent parts of a row
+    turned = lw.convert_layout(square.T, square, scratch=lw.shared(x.dtype, (SIDE, SIDE)))  # and now of a column
+    turned.store(y.tile((SIDE, SIDE), (n, m)))
+
+
+@lw.operator
+def transpose(x):
+    """A row-major copy of the matrix `x.T`."""
+    rows, columns = x.shape
+    y = lw.empty((columns, rows), x.dtype, like=x)
+    if y.size:
+        turn[lw.cdiv(rows, SIDE) * lw.cdiv(columns, SIDE), 256](x, y)
+    return y
+
+
+if __name__ == "__main__":
+    x = np.random.default_rng(0).standard_normal((100, 200), np.float32)
+    np.testing.assert_array_equal(transpose(x), x.T)
+    print("the transpose agrees with NumPy's")
