@@ -13,9 +13,8 @@ import typer
 from lanewise.cli.check import _as_main, _run
 from lanewise.ir.source import CompileError
 from lanewise.ir.targets import Target, find_target
-from lanewise.runtime.arguments import Arguments
 from lanewise.runtime.compiled import Variant
-from lanewise.runtime.kernel import Launch
+from lanewise.runtime.kernel import observing_variants
 from lanewise.runtime.simulation import simulate
 from lanewise.runtime.survey import Pending
 
@@ -60,19 +59,12 @@ def launches_of(script: Path, arguments: list[str] | None, target: Target, kerne
     A `Survey` would not do: its launches compute nothing, and a script may well test its results.
     """
     found: dict[tuple[Variant, bool], Pending] = {}
-    specialise = Launch._variant
 
-    def noted(self: Launch, arguments: Arguments, target: Target) -> Variant:
-        variant = specialise(self, arguments, target)
-        found.setdefault((variant, self._pdl), Pending(self, variant, arguments))
-        return variant
+    def note(pending: Pending) -> None:
+        found.setdefault((pending.variant, pending.launch.pdl), pending)
 
-    Launch._variant = noted  # type: ignore[method-assign]
-    try:
-        with simulate(target, strict=False, races=False):
-            run_script(script, arguments)
-    finally:
-        Launch._variant = specialise  # type: ignore[method-assign]
+    with observing_variants(note), simulate(target, strict=False, races=False):
+        run_script(script, arguments)
     if not found:
         fail(f"{script} launched no kernel")
     chosen = [pending for pending in found.values() if kernel in (None, pending.variant.function.name)]
@@ -87,7 +79,7 @@ def _identity(pending: Pending) -> object:
     launch = pending.launch
     if not pending.variant.still_valid():
         return pending.variant
-    return launch._kernel, launch.block, launch.cluster, launch._pdl, pending.arguments.key
+    return launch.kernel, launch.block, launch.cluster, launch.pdl, pending.arguments.key
 
 
 def require_current(variant: Variant) -> None:

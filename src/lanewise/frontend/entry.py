@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lanewise.frontend.interpreter import DeviceFunction, Frame, Raised
+from lanewise.frontend.spans import LOG, LOG_SHAPE, Label, Log
 from lanewise.frontend.tensor import strided
 from lanewise.frontend.tensor_map import MappedArray
 from lanewise.frontend.trace import Trace
@@ -74,8 +75,8 @@ def _bind(function: Function, arguments: Mapping[str, Any], wide: bool) -> dict[
 
 def trace_kernel(
     body: DeviceFunction, function: Function, arguments: Mapping[str, Any], wide: bool, fuse: bool
-) -> None:
-    """Fill in `function`. An argument that is not of the RUN_TIME_KINDS is a compile-time value."""
+) -> list[Label]:
+    """Fill in `function`, and list its spans. An argument that is not of the RUN_TIME_KINDS is a compile-time value."""
     trace = Trace(function)
     trace.wide = wide
     with _lock, trace.activate():
@@ -83,7 +84,10 @@ def trace_kernel(
         sys.setrecursionlimit(frames + _PYTHON_FRAMES)
         gc.disable()  # so many new objects would start a full collection, which beside PyTorch takes longer than we do
         try:
-            Frame(trace, body, _bind(function, arguments, wide), None).run()
+            variables = _bind(function, arguments, wide)
+            if LOG in variables:
+                trace.span_log = Log(variables.pop(LOG), variables.pop(LOG_SHAPE))
+            Frame(trace, body, variables, None).run()
             passes.optimise(function, fuse)
             verify(function)
         except Raised as raised:
@@ -92,3 +96,4 @@ def trace_kernel(
             sys.setrecursionlimit(frames)
             if collects:
                 gc.enable()
+    return list(trace.span_labels)

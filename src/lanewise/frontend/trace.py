@@ -17,6 +17,7 @@ from lanewise.ir.targets import DEFAULT_TARGET
 
 if TYPE_CHECKING:
     from lanewise.frontend.joins import Jump
+    from lanewise.frontend.spans import Label, Log
 
 _INTERNAL = tuple(PACKAGE + folder for folder in ("frontend", "ir", "isa"))
 _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch"}
@@ -47,6 +48,8 @@ class Trace:
         self.departures: list[Jump] = []  # to the end of the kernel
         self.births: dict[int, tuple[object, object]] = {}  # see mutation.py
         self.formatted: list[Any] = []  # see text.py
+        self.span_labels: dict[Label, int] = {}  # numbered as they are met
+        self.span_log: Log | None = None  # of a variant that times its spans
         self.library: dict[Any, Any] = {}  # what `tiles` keeps for one kernel, such as its barriers' numbers
 
     @property

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 import operator
 import struct
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, overload
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, SupportsIndex, cast, overload
 
 from lanewise.frontend.entry import RUN_TIME_KINDS, trace_kernel
 from lanewise.frontend.guards import guard
@@ -19,10 +21,11 @@ from lanewise.ir.source import CompileError, Location
 from lanewise.ir.targets import DEFAULT_TARGET, Target, find_target
 from lanewise.runtime import driver, overdue, streams
 from lanewise.runtime.arguments import Arguments, Const, classify, roles
-from lanewise.runtime.arrays import all_plain_torch, common_device, is_jax
+from lanewise.runtime.arrays import Array, all_plain_torch, common_device
 from lanewise.runtime.compiled import Compiled, Variant
 from lanewise.runtime.entry_points import (
     MISS,
+    Plan,
     Plans,
     describes_its_arrays,
     kernel_entry_point,
@@ -32,9 +35,14 @@ from lanewise.runtime.entry_points import (
 from lanewise.runtime.launcher import launch_attributes, make_plan
 from lanewise.runtime.recording import active_recording
 from lanewise.runtime.simulation import active_run, run_simulated, target_for
+from lanewise.runtime.span_logs import with_log
 from lanewise.runtime.survey import Pending, Survey
+from lanewise.runtime.timeline import VariantWithSpans, active_timer, require_timeable
+
+Shape = SupportsIndex | Sequence[SupportsIndex]  # along x, or along up to three axes
 
 _KEPT_PER_KEY = 4  # variants that differ only in what their guards watch
+_observers: list[Callable[[Pending], None]] = []
 
 
 def _dim3(name: str, value: Any, lowest: int, limits: Dim3) -> Dim3:
@@ -51,17 +59,28 @@ def _dim3(name: str, value: Any, lowest: int, limits: Dim3) -> Dim3:
     return x, y, z
 
 
+def _is_integers(shape: Any) -> bool:
+    return all(map(_is_integers, shape)) if isinstance(shape, tuple) else isinstance(shape, numbers.Integral)
+
+
 class Launch:
-    """A kernel with its grid and block. Call it with the kernel's arguments."""
+    """A kernel with its grid and block, as `kernel[grid, block]` and `configure` give it. Call it to launch."""
 
     __call__: Callable[..., None]  # generated for each kernel
 
-    def __init__(self, kernel: Kernel, grid: Any, block: Any, cluster: Any, stream: Any, pdl: bool) -> None:
+    def __init__(self, kernel: Kernel, grid: Shape, block: Shape, cluster: Shape, stream: Any, pdl: bool) -> None:
         limits = DEFAULT_TARGET
+        self.kernel: Kernel = kernel
+        """What it launches."""
+        self.grid: tuple[int, int, int] = _dim3("grid", grid, 0, limits.max_grid)
+        """In blocks."""
+        self.block: tuple[int, int, int] = _dim3("block", block, 1, limits.max_block)
+        """In threads."""
+        self.cluster: tuple[int, int, int] = _dim3("cluster", cluster, 1, (limits.max_cluster,) * 3)
+        """In blocks."""
+        self.pdl: bool = pdl
+        """Whether the kernel may start before the previous one has ended."""
         self._kernel, self._pdl = kernel, pdl
-        self.grid = _dim3("grid", grid, 0, limits.max_grid)
-        self.block = _dim3("block", block, 1, limits.max_block)
-        self.cluster = _dim3("cluster", cluster, 1, (limits.max_cluster,) * 3)
         if math.prod(self.block) > limits.max_threads:
             raise ValueError(f"a block of {math.prod(self.block)} threads is over the limit of {limits.max_threads}")
         if any(n % c for n, c in zip(self.grid, self.cluster, strict=True)):
@@ -73,40 +92,42 @@ class Launch:
 
     @functools.cached_property
     def _attributes(self) -> bytes:
-        return launch_attributes(self._pdl)
+        return launch_attributes(self.pdl)
 
     @functools.cached_property
     def _is_too_wide_for_hip(self) -> bool:
         return any(blocks * threads >= 2**32 for blocks, threads in zip(self.grid, self.block, strict=True))
 
     def compile(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
-        """Build for these arguments without running. With a `target`, host arrays will do, and no GPU is needed."""
-        bound = self._kernel._body.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        arguments = classify(self._kernel._roles, tuple(bound.arguments.values()))
+        """Build for these arguments without running. With a `target`, host arrays will do, and no GPU is needed.
+
+        Inside `lw.timeline` it builds the code that times the kernel's spans.
+        """
+        arguments = arguments_of(self, args, kwargs)
         chosen = find_target(target) if target else target_for(common_device(arguments.arrays))
-        return Compiled(self._variant(arguments, chosen))
+        variant = self._select(arguments, chosen)
+        if isinstance(variant, VariantWithSpans) and (timer := active_timer.get()):
+            require_timeable(variant.function)
+            variant = variant_of(self, with_log(arguments, timer.shape), chosen)
+        return Compiled(variant)
 
     def _variant(self, arguments: Arguments, target: Target) -> Variant:
-        if (blocks := math.prod(self.cluster)) > target.max_cluster:
-            raise ValueError(f"a cluster of {blocks} blocks is over the limit of {target.max_cluster} on {target.name}")
-        if self._pdl and not target.matches("sm_90+"):
-            raise ValueError(f"pdl=True needs sm_90 or later; found {target.name}")
-        if target.is_amd and arguments.maps:
-            raise ValueError(f"{next(iter(arguments.maps))} is a tensor map, which {target.name} does not have")
-        if target.is_amd and self._is_too_wide_for_hip:
-            raise ValueError(
-                f"on {target.name}, grid × block is below 2^32 on each axis; found {self.grid} × {self.block}"
-            )
-        return self._kernel._specialise(arguments, target, self.block, self.cluster)
+        return variant_of(self, arguments, target)
+
+    def _select(self, arguments: Arguments, target: Target) -> Variant:
+        variant = variant_of(self, arguments, target)
+        for observer in _observers:
+            observer(Pending(self, variant, arguments))
+        return variant
 
     def _first_call(self, key: Hashable, given: tuple[Any, ...]) -> None:
-        kernel = self._kernel
+        """Any call that no plan repeats."""
+        kernel = self.kernel
         if tracing():
             raise CompileError(f"a kernel cannot launch {kernel.__name__}", "make it a @lw.device helper and call it")
         arguments = classify(kernel._roles, given)
         device, arrays = common_device(arguments.arrays), arguments.arrays
-        variant = self._variant(arguments, target_for(device))
+        variant = self._select(arguments, target_for(device))
         for name in variant.written:
             if not arrays[name].writable:
                 raise ValueError(f"{kernel.__name__} writes to {name}, which is read-only")
@@ -114,33 +135,66 @@ class Launch:
                 arguments.maps[name].require_storable(kernel.__name__, name)
         if not all(self.grid):
             return
-        simulated = device is None or active_run.get() is not None
         if isinstance(recording := active_recording.get(), Survey):
             recording.launches.append(Pending(self, variant, arguments))
             return
+        simulated, timer = device is None or active_run.get() is not None, active_timer.get()
         if recording:
-            recording.replayable &= not simulated
+            recording.replayable &= not simulated and not timer
             for name in variant.written:
                 recording.note_write(arrays[name])
-        if device is None:
-            run_simulated(variant, self.grid, arguments, None, self._stream or 0, self._pdl)
+        gpu = None if device is None else driver.device(device)
+        with self._in_order(gpu, arrays.values(), simulated) as stream:
+            if timer and isinstance(variant, VariantWithSpans):
+                with timer.timing(variant, arguments, self.grid, gpu, stream, simulated) as timed:
+                    self._run_once(variant_of(self, timed, variant.function.target), timed, gpu, stream, simulated)
+            elif gpu is None or simulated:
+                self._run_once(variant, arguments, gpu, stream, simulated)
+            else:
+                self._run_and_remember(key, given, variant, arguments, gpu, stream)
+
+    @contextmanager
+    def _in_order(self, gpu: driver.Device | None, arrays: Collection[Array], simulated: bool) -> Iterator[int]:
+        """The stream to launch on, which takes its turn with the others that the arrays' libraries are using."""
+        if gpu is None:
+            yield self._stream or 0
             return
-        gpu, used = driver.device(device), streams.in_use(arrays.values())
+        used = streams.in_use(arrays)
         stream = self._stream if self._stream is not None else used[0] if used else 0
         # A stream that the caller names is theirs to order, but for a simulation's copies.
         others = [other for other in used if other != stream] if self._stream is None or simulated else []
         for other in others:
             gpu.order(other, stream)
-        if simulated:
-            run_simulated(variant, self.grid, arguments, gpu, stream, self._pdl)
-            return
-        self._launch(key, given, variant, arguments, gpu, stream)
-        for other in others:
-            gpu.order(stream, other)
-        if any(is_jax(array.source) for array in arrays.values()):  # JAX's own streams cannot be made to wait for ours
-            gpu.synchronize(stream)
+        yield stream
+        if not simulated:
+            for other in others:
+                gpu.order(stream, other)
+            if streams.must_finish(arrays, self._stream is not None):
+                gpu.synchronize(stream)
 
-    def _launch(
+    def _run_once(
+        self, variant: Variant, arguments: Arguments, gpu: driver.Device | None, stream: int, simulated: bool
+    ) -> None:
+        if gpu is None or simulated:
+            run_simulated(variant, self.grid, arguments, gpu, stream, self.pdl)
+        else:
+            self._run_by_plan(variant, arguments, tuple(arguments.values), gpu, lambda _: stream)
+
+    def _run_by_plan(
+        self,
+        variant: Variant,
+        arguments: Arguments,
+        parameters: tuple[str, ...],
+        gpu: driver.Device,
+        current_stream: Callable[[int], int],
+    ) -> Plan:
+        variant.build()
+        plan = make_plan(variant, gpu, parameters, arguments, current_stream)
+        if plan(self, *map(arguments.values.get, parameters)) is MISS:
+            raise RuntimeError(f"something that {self.kernel.__name__} reads from Python changed during its launch")
+        return plan
+
+    def _run_and_remember(
         self,
         key: Hashable,
         given: tuple[Any, ...],
@@ -149,12 +203,9 @@ class Launch:
         gpu: driver.Device,
         stream: int,
     ) -> None:
-        kernel, repeats = self._kernel, all_plain_torch(arguments.arrays)
+        kernel, repeats = self.kernel, all_plain_torch(arguments.arrays)
         current_stream = streams.torch_stream() if repeats else lambda _: stream
-        variant.build()
-        plan = make_plan(variant, gpu, kernel._run_time, arguments, current_stream)
-        if plan(self, *map(arguments.values.get, kernel._run_time)) is MISS:
-            raise RuntimeError(f"something that {kernel.__name__} reads from Python changed during its launch")
+        plan = self._run_by_plan(variant, arguments, kernel._run_time, gpu, current_stream)
         if recording := active_recording.get():
             recording.note_launch(self, plan, variant, arguments, kernel._run_time)
         if repeats and describes_its_arrays(key):
@@ -162,8 +213,42 @@ class Launch:
             kernel._plans.add(key, plan, kernel_shortcut(plan, self._key, given, constants))
 
 
+# For the rest of the package, which exports, lists and tunes what users launch.
+
+
+def arguments_of(launch: Launch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    bound = launch.kernel._body.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return classify(launch.kernel._roles, tuple(bound.arguments.values()))
+
+
+def variant_of(launch: Launch, arguments: Arguments, target: Target, wait_limit: float | None = None) -> Variant:
+    """The code that a launch runs on `target`. A `wait_limit` takes the place of the kernel's own."""
+    if (blocks := math.prod(launch.cluster)) > target.max_cluster:
+        raise ValueError(f"a cluster of {blocks} blocks is over the limit of {target.max_cluster} on {target.name}")
+    if launch.pdl and not target.matches("sm_90+"):
+        raise ValueError(f"pdl=True needs sm_90 or later; found {target.name}")
+    if target.is_amd and arguments.maps:
+        raise ValueError(f"{next(iter(arguments.maps))} is a tensor map, which {target.name} does not have")
+    if target.is_amd and launch._is_too_wide_for_hip:
+        raise ValueError(
+            f"on {target.name}, grid × block is below 2^32 on each axis; found {launch.grid} × {launch.block}"
+        )
+    return launch.kernel._specialise(arguments, target, launch.block, launch.cluster, wait_limit)
+
+
+@contextmanager
+def observing_variants(observer: Callable[[Pending], None]) -> Iterator[None]:
+    """Tell it of each `compile`, and of each launch that no plan repeats, in any thread."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
 class Kernel:
-    """A function that every thread of a grid runs: `kernel[grid, block](*arguments)`."""
+    """A function that every thread of a grid runs: `kernel[grid, block](*arguments)`. `@lw.kernel` makes it."""
 
     __name__: str
 
@@ -199,20 +284,27 @@ class Kernel:
         call = kernel_entry_point(self._function, constants, self._plans, Launch._first_call)
         return type("Launch", (Launch,), {"__call__": call})
 
-    def configure(self, grid: Any, block: Any, *, cluster: Any = 1, stream: Any = None, pdl: bool = False) -> Launch:
-        """`grid` counts blocks, also with clusters. `pdl` lets the kernel start before the previous one has ended."""
+    def configure(
+        self, grid: Shape, block: Shape, *, cluster: Shape = 1, stream: Any = None, pdl: bool = False
+    ) -> Launch:
+        """A launch with more settings than `kernel[grid, block]` has. A shape is an integer, or up to three.
+
+        `grid` counts blocks, also with clusters. `stream` is a PyTorch, CuPy or cuda.core stream, or its handle; by
+        default the one that the arrays' library is using. `pdl` lets the kernel start before the previous one ends.
+        """
         return self._launch_type(self, grid, block, cluster, stream, bool(pdl))
 
-    def __getitem__(self, shape: Any) -> Launch:
+    def __getitem__(self, shape: tuple[Shape, Shape]) -> Launch:
+        """`kernel[grid, block]` is `kernel.configure(grid, block)`, and is remembered."""
         try:
             return self._launches[shape]
-        except (KeyError, TypeError) as miss:
-            hashable = isinstance(miss, KeyError)
+        except (KeyError, TypeError):
+            pass
         if not isinstance(shape, tuple) or len(shape) != 2:
             raise TypeError(f"launch with {self.__name__}[grid, block](...); found [{shape!r}]")
         launch = self.configure(*shape)
-        if hashable:
-            remember(self._launches, shape, launch)
+        if _is_integers(shape):  # a tensor of one element may change and keep its hash
+            remember(self._launches, cast(Hashable, shape), launch)
         return launch
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -225,9 +317,12 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
 
-    def _specialise(self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3) -> Variant:
-        wait_limit = overdue.default_limit() if self._wait_limit is None else self._wait_limit
-        key = arguments.key, target.name, target.shared_bytes, block, cluster, wait_limit
+    def _specialise(
+        self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float | None
+    ) -> Variant:
+        if wait_limit is None:
+            wait_limit = overdue.default_limit() if self._wait_limit is None else self._wait_limit
+        key = arguments.key, target, block, cluster, wait_limit
         with self._lock:
             known = self._variants.get(key, [])
             variant = next((variant for variant in known if variant.still_valid()), None)
@@ -242,8 +337,9 @@ class Kernel:
         function = Function(self.__name__, location, target, block, cluster, *self._limits, wait_limit)
         constants = [kind for kind in arguments.kinds.values() if not isinstance(kind, RUN_TIME_KINDS)]
         try:
-            trace_kernel(self._body, function, arguments.kinds, arguments.wide, self._fuse)
-            return Variant(function, guard([self._function, *constants]))
+            labels = trace_kernel(self._body, function, arguments.kinds, arguments.wide, self._fuse)
+            still_valid = guard([self._function, *constants])
+            return VariantWithSpans(function, still_valid, labels) if labels else Variant(function, still_valid)
         except CompileError as error:
             error.location = error.location or location
             raise error.with_traceback(None) from error.__cause__  # the interpreter's frames would tell nothing
@@ -269,6 +365,8 @@ def kernel(
     wait_limit: float | None = None,
 ) -> Any:
     """Make a function a kernel. The assembler keeps within `max_registers` a thread, and fits `min_blocks` on an SM.
+
+    With `fuse_multiply_add`, an f32 product whose one use is a sum is not rounded before it, here or in the simulator.
 
     On a GPU, a polling loop that waits for more than `wait_limit` seconds traps, and the launch raises an error with
     its line. The default is LANEWISE_WAIT_LIMIT, and 0 is no limit.

@@ -11,6 +11,8 @@ from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.gemm.epilogue import finish
 from lanewise.ops.gemm.tilings import REGISTERS, SPAN
+from lanewise.ops.gemm.transfers import fetch as fetch
+from lanewise.ops.gemm.transfers import store
 
 
 def meet() -> None:
@@ -19,35 +21,6 @@ def meet() -> None:
         return lw.sync_threads()
     nv.barrier_cluster_arrive(order="relaxed")
     nv.barrier_cluster_wait()
-
-
-@lw.device
-def fetch(source: Any, stage: Any, batch: Any, origin: Any, full: lw.Barrier, part: Any, sharers: Any) -> None:
-    """This block's rows of a stage, for every block in the mask `sharers`."""
-    _, rows, columns = source.box_shape
-    for j in lw.unroll(stage.shape[1] // columns):
-        box = source.at(batch if source.shape[0] > 1 else 0, origin[0] + part * rows, origin[1] + j * columns)
-        mask = sharers if rows < stage.shape[0] else None
-        lw.copy(box, stage.tile((rows, columns), (part, j)), barrier=full, multicast=mask)
-
-
-@lw.device
-def store(result: lw.Tile, c: Any, buffers: Any, batch: Any, m: Any, n: Any, j: Any) -> None:
-    """Send the j-th piece of a result through one of two buffers. Each warp sends its own 16 rows."""
-    shape, warp, pieces = buffers.shape[1:], lw.warp_idx % 4, result.shape[1] // buffers.shape[2]
-    if lw.warp.leader:  # until the last store from this buffer has left it
-        if pieces % 2 and j == 0:
-            nv.cp_async_bulk_wait_group(0, read=True)
-        nv.cp_async_bulk_wait_group(1, read=True)
-    lw.warp.sync()
-    for i in lw.unroll(pieces):
-        if i == j:
-            result.tile(shape, (0, i)).store(buffers[i % 2])
-    nv.fence_proxy_async("shared")
-    lw.warp.sync()
-    if lw.warp.leader:
-        lw.copy(buffers[j % 2].tile(c.box_shape[1:], (warp, 0)), c.box(batch, 4 * m + warp, n * pieces + j))
-        nv.cp_async_bulk_commit_group()
 
 
 @lw.kernel(max_registers=255)
@@ -90,9 +63,11 @@ def hopper_matmul(
                 nv.griddepcontrol_wait()  # after the divisions, and for the workers too, who await the first stage
                 for step in range(steps):
                     k = (split * steps + step) * depth
-                    s, full = ring.acquire(a_fetched[0].nbytes + b_stage[0].nbytes)  # the peers' parts count too
-                    fetch(b, b_stage[s], batch, (n * columns, k)[:: FORM.b_order], full, i_own, b_sharers)
-                    fetch(a, a_fetched[s], batch, (m * rows, k)[:: FORM.a_order], full, j_own, a_sharers)
+                    with lw.span("wait for an empty stage", role="producer"):
+                        s, full = ring.acquire(a_fetched[0].nbytes + b_stage[0].nbytes)  # the peers' parts count too
+                    with lw.span("fetch"):
+                        fetch(b, b_stage[s], batch, (n * columns, k)[:: FORM.b_order], full, i_own, b_sharers)
+                        fetch(a, a_fetched[s], batch, (m * rows, k)[:: FORM.a_order], full, j_own, a_sharers)
     else:
         if teams > 1:
             nv.setmaxnreg(REGISTERS[teams].worker, action="inc")
@@ -111,36 +86,40 @@ def hopper_matmul(
         for t in work:
             (layer, m, n), total = locate(t), team.full(0, lw.f32, acc.layout)
             for k in range(steps):
-                if FORM.promotes and k == 0:
-                    stage = ring.wait()
-                s = stage if FORM.promotes else ring.wait()
+                with lw.span("wait for a full stage", role="consumer"):
+                    if FORM.promotes and k == 0:
+                        stage = ring.wait()
+                    s = stage if FORM.promotes else ring.wait()
                 left = (a_stage[s] if FORM.a_order > 0 else a_stage[s].T).tile((64, depth), (team.index, 0))
                 right = b_stage[s].T if FORM.b_order > 0 else b_stage[s]
-                lw.mma(acc, left, right, accumulate=k > 0 and not FORM.promotes)
-                if FORM.promotes:  # the tensor cores keep only 13 bits of a sum of fp8 products
-                    if k + 1 < steps:
-                        stage = ring.wait()  # while they are still busy
+                with lw.span("multiply"):
+                    lw.mma(acc, left, right, accumulate=k > 0 and not FORM.promotes)
+                    if FORM.promotes:  # the tensor cores keep only 13 bits of a sum of fp8 products
+                        if k + 1 < steps:
+                            stage = ring.wait()  # while they are still busy
+                        nv.wgmma_wait_group(0)
+                        ring.release()
+                        total += acc.load()
+                    else:
+                        nv.wgmma_wait_group(1)  # then the step before is done with its stage
+                        if k > 0:
+                            ring.release()
+                if overlaps and k < pieces and t != work.start:
+                    with lw.span("store a piece"):
+                        store(result, c, c_stage[team.index], *place, k)
+
+            with lw.span("finish"):
+                offsets = None if bias is None else team.load(bias.tile(columns, n), acc.layout)
+                if not FORM.promotes:
                     nv.wgmma_wait_group(0)
                     ring.release()
-                    total += acc.load()
-                else:
-                    nv.wgmma_wait_group(1)  # then the step before is done with its stage
-                    if k > 0:
-                        ring.release()
-                if overlaps and k < pieces and t != work.start:
-                    store(result, c, c_stage[team.index], *place, k)
-
-            offsets = None if bias is None else team.load(bias.tile(columns, n), acc.layout)
-            if not FORM.promotes:
-                nv.wgmma_wait_group(0)
-                ring.release()
-                total = acc.load()
-            result, place = finish(total, offsets, FORM.activation, c.dtype), (layer, m * teams + team.index, n)
-            if not is_mapped:
-                result.store(c[layer].tile(result.shape, place[1:]))
-            elif not overlaps or t + work.step >= work.stop:
-                for j in lw.unroll(pieces):
-                    store(result, c, c_stage[team.index], *place, j)
+                    total = acc.load()
+                result, place = finish(total, offsets, FORM.activation, c.dtype), (layer, m * teams + team.index, n)
+                if not is_mapped:
+                    result.store(c[layer].tile(result.shape, place[1:]))
+                elif not overlaps or t + work.step >= work.stop:
+                    for j in lw.unroll(pieces):
+                        store(result, c, c_stage[team.index], *place, j)
             if FORM.activation == "gelu":  # which needs the registers; the compiler cannot see that the sums are dead
                 acc.store(0)
         if is_mapped and lw.warp.leader:

@@ -1,0 +1,140 @@
+"""`lw.span`, and the code with which a timed variant of a kernel writes its spans to a log in global memory.
+
+The lowest lane that enters a span reads the clock, and writes one record when it leaves. Lanes of a warp may diverge
+and each do so, so they cannot share a cursor in a register, and an atomic for each record would take longer than many
+spans. So each lane has a cursor of its own into a chunk of its warp's records, and takes a ticket only for a new chunk:
+
+    a warp's records:  | header, and lane 0's first chunk | chunk of ticket 0 | chunk of ticket 1 | ...
+    the header:        tickets taken, spans dropped, 0, 0
+    a record:          cycles at the start, cycles at the end, nanoseconds at the end, (1 + label) * LANES + lane
+
+The cursor is all that a lane keeps between spans. It is the number of its next record, so a multiple of a chunk's size
+when it needs a new one. Once the warp has none left it is `~header`.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from lanewise.frontend import threads
+from lanewise.frontend.allocation import local
+from lanewise.frontend.functions import vector, where
+from lanewise.frontend.interpreter import device
+from lanewise.frontend.tensor import Tensor
+from lanewise.frontend.text import without_values
+from lanewise.frontend.trace import Trace, current, tracing
+from lanewise.frontend.values import Fixed
+from lanewise.ir.source import CompileError
+from lanewise.ir.types import i32, i64, u64
+from lanewise.isa.atomics import red
+from lanewise.isa.scheduling import clock64, globaltimer
+from lanewise.isa.span_log import lanes_below, own_lane, take_ticket
+
+LOG, LOG_SHAPE = "span log", "span log shape"  # the hidden parameters, whose names no Python parameter can have
+WORDS = 4  # of 64 bits, in a record
+TICKETS, DROPPED = 0, 1  # in a header
+LANES = 32
+_CHUNK = 64  # records
+_UNTIMED = 0  # the cursor in other blocks
+
+
+class Label(NamedTuple):
+    name: str
+    role: str
+
+
+class LogShape(NamedTuple):
+    blocks: range  # that are timed, by their place in the grid with x fastest
+    capacity: int  # spans that each warp is sure to keep
+
+    @property
+    def chunks(self) -> int:
+        """For each warp. Every lane may leave one unfinished."""
+        return -(-self.capacity // _CHUNK) + LANES
+
+    @property
+    def records(self) -> int:
+        return self.chunks * _CHUNK
+
+
+class Log(Fixed):
+    """Made as the kernel begins, by every thread."""
+
+    def __init__(self, words: Tensor, shape: LogShape) -> None:
+        self._words, self._shape, self._cursor = words, shape, local(i32, 1)
+        block, grid, blocks = threads.block_idx, threads.grid_dim, shape.blocks
+        place = i64(block.x) + i64(grid.x) * (i64(block.y) + i64(grid.y) * i64(block.z))
+        is_timed = (place >= blocks[0]) & (place <= blocks[-1]) & ((place - blocks[0]) % blocks.step == 0)
+        number, warps = (
+            i32(where(is_timed, place - blocks[0], 0) // blocks.step),
+            -(-current().function.threads // LANES),
+        )
+        header = (number * warps + threads.thread_rank() // LANES) * shape.records
+        self._cursor[0] = where(is_timed, header + where(threads.lane_idx == 0, 1, _CHUNK), _UNTIMED)
+
+    def _counter(self, header: Any, word: int) -> Tensor:
+        return self._words.at(header * WORDS + word).unguarded()
+
+    def _write(self, pair: Any, first: Any, second: Any) -> None:
+        self._words.tile((2,), (pair,)).unguarded().store(vector([first, second]))
+
+    def begin(self) -> tuple[Any, Any]:
+        """Whether this lane times the span, and the clock."""
+        return (lanes_below() == 0) & (self._cursor[0] != _UNTIMED), clock64()
+
+    @device
+    def end(self, label: int, is_timer: Any, start: Any) -> None:
+        stop = clock64()
+        if is_timer:
+            cursor = self._cursor[0]
+            if cursor % _CHUNK == 0:
+                header = cursor - 1 - (cursor - 1) % self._shape.records
+                chunk = i32(take_ticket(self._counter(header, TICKETS))) + 1
+                cursor = where(chunk < self._shape.chunks, header + chunk * _CHUNK, ~header)
+            if cursor < 0:
+                red(self._counter(~cursor, DROPPED), 1, op="add")
+            else:
+                self._write(2 * cursor, start, stop)
+                self._write(2 * cursor + 1, globaltimer(), u64((1 + label) * LANES + own_lane()))
+                cursor += 1
+            self._cursor[0] = cursor
+
+
+class _Span(Fixed):
+    """Its end is traced once for each way out of the block."""
+
+    def __init__(self, trace: Trace, label: Label) -> None:
+        self._trace, self._label, self._is_used = trace, label, False
+
+    def __enter__(self) -> None:
+        if self._is_used:
+            raise CompileError("a span can be entered only once", "write `with lw.span(...)` in each place")
+        self._is_used, trace = True, self._trace
+        self._number = trace.span_labels.setdefault(self._label, len(trace.span_labels))
+        self._begun = trace.span_log and trace.span_log.begin()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._trace.span_log and self._begun and kind is None:
+            self._trace.span_log.end(self._number, *self._begun)
+
+
+class _Outside(nullcontext[None]):
+    """A helper is plain Python outside a kernel, and so are its spans."""
+
+    def __enter__(self) -> None:
+        if tracing():
+            raise CompileError("this span was made outside the kernel", "write `with lw.span(...)` where it is used")
+
+
+def span(name: str, *, role: str = "") -> AbstractContextManager[None]:
+    """`with lw.span(name):` times a part of a kernel, for each warp, when it is launched inside `lw.timeline`.
+
+    Otherwise it adds nothing to the code. `role`, such as "producer", names the tracks of the warps that come here.
+    """
+    for what, text in (("name", name), ("role", role)):
+        if not isinstance(text, str):
+            raise CompileError(f"a span's {what} must be a string; found {text!r}")
+        if tracing() and without_values(text) != text:
+            raise CompileError(f"a span's {what} must be known while compiling; found {without_values(text)!r}")
+    return _Span(current(), Label(name, role)) if tracing() else _Outside()
