@@ -39,6 +39,7 @@ from lanewise.frontend.functions import (
 from lanewise.frontend.indices import indices
 from lanewise.frontend.interpreter import device
 from lanewise.frontend.ranges import unroll
+from lanewise.frontend.spans import span
 from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.threads import (
     atomic_add,
@@ -101,6 +102,7 @@ from lanewise.runtime.kernel import Kernel, Launch, kernel
 from lanewise.runtime.operators import empty, operator, with_custom_op
 from lanewise.runtime.simulation import simulate, target_of
 from lanewise.runtime.tensor_map import TensorMap
+from lanewise.runtime.timeline import timeline
 from lanewise.sim.findings import Finding, HazardError
 from lanewise.tiles.conversion import convert_layout
 from lanewise.tiles.copies import copy
@@ -220,6 +222,7 @@ __all__ = [
     "simulate",
     "sin",
     "small_to_f32",
+    "span",
     "sqrt",
     "sync_threads",
     "sync_warp",
@@ -228,6 +231,7 @@ __all__ = [
     "target_of",
     "tensor_memory",
     "thread_idx",
+    "timeline",
     "trunc",
     "u8",
     "u16",
