@@ -57,9 +57,9 @@ class _Mirror:
 
 
 def _remapped(tensor_map, array):
-    kind, l2_promotion = tensor_map._layout.type, tensor_map._layout._fields.l2_promotion
+    kind, l2_promotion = tensor_map._layout.type, tensor_map._layout.fields.l2_promotion
     options = {"element_strides": kind.element_strides, "interleave": kind.interleave, "l2_promotion": l2_promotion}
-    return lw.TensorMap(array, kind.box, kind.swizzle, **options, fill="nan" if kind.nan_fill else "zero")
+    return lw.TensorMap(array, kind.box, swizzle=kind.swizzle, **options, fill="nan" if kind.nan_fill else "zero")
 
 
 class Gpu:

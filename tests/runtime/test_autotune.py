@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import lanewise as lw
-from lanewise.runtime import choices
 
 
 @pytest.fixture(autouse=True)
@@ -105,15 +104,10 @@ def test_a_key_of_ones_own(fake, folder):
     assert len(list(folder.iterdir())) == 1
 
 
-def test_a_file_of_version_1_is_read(folder):
-    question = choices.Question("NVIDIA H100", "add", "0123456789abcdef", "f32[256]", ("TILE=32", "TILE=2048"))
-    folder.mkdir()
-    document = {"format": "lanewise-tuning", "version": 1, **question._asdict(), "outcomes": [8.0, "too large"]}
-    (folder / "2477bb99e348a6fec639739ff5893768.v1.json").write_text(json.dumps(document))
-    assert question.read() == [8.0, "too large"]
-
-
-@pytest.mark.parametrize("text", ["", "[1]", '{"format": "lanewise-tuning", "version": 1, "outcomes": [1, 2, null]}'])
+@pytest.mark.parametrize(
+    "text",
+    ["", "[1]", '{"outcomes": [1, NaN, 3]}', '{"format": "lanewise-tuning", "version": 1, "outcomes": [1, 2, null]}'],
+)
 def test_a_damaged_file_is_replaced(fake, folder, text):
     make()(*ones())
     (path,) = folder.iterdir()

@@ -88,7 +88,7 @@ def test_read_only_folder_is_still_read(builds, monkeypatch):
 
     known = build()
     with monkeypatch.context() as patch:
-        patch.setattr(cache.tempfile, "mkstemp", refuse)
+        patch.setattr("tempfile.mkstemp", refuse)
         patch.setattr(os, "utime", refuse)
         assert build() == known and len(builds) == 1
         assert build(1).binary.startswith(b"\x7fELF")
@@ -101,7 +101,7 @@ def test_full_disk_leaves_nothing_behind(builds, monkeypatch):
             super().write(data[:100])
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(cache, "open", Full, raising=False)
+    monkeypatch.setattr("lanewise.runtime.files.open", Full, raising=False)
     assert build().binary.startswith(b"\x7fELF")
     assert files() == []
 

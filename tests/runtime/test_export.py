@@ -173,6 +173,19 @@ def test_names_stay_text_and_huge_arrays_have_wide_sizes(tmp_path):
     assert json.loads(exported.manifest.read_text())["kernel"] == "größe"
 
 
+@pytest.mark.parametrize("language", ["c", "c++"])
+def test_names_that_c_or_the_header_already_use(tmp_path, language):
+    @lw.kernel
+    def union(module, stream, sizes, parameters, config, register, template, CUDA_SUCCESS, _Bool, __LINE__):
+        module[0] = stream + sizes + parameters + config + register + template + CUDA_SUCCESS + _Bool + __LINE__
+
+    exported = lw.export(union[1, 1], (np.zeros(1, np.int32), *range(9)), to=tmp_path, targets="sm_86")
+    body = """union_module m; fake_image = 86; fake_parameters = "qiiiiiiiiii"; union_load(&m, fatbin, bytes);
+        lanewise_i32_1d y = {16, {3}, {1}}; lanewise_grid grid = {1, 1, 1};
+        union_launch(&m, grid, NULL, y, 11, 12, 13, 14, 15, 16, 17, 18, 19);"""
+    assert run_c(exported, body, language)[-1].endswith(": 16 11 12 13 14 15 16 17 18 19 3")
+
+
 def test_a_wait_limit_adds_no_parameter(tmp_path):
     @lw.kernel(wait_limit=1)
     def waits():
@@ -207,7 +220,8 @@ def test_a_failure_at_any_step_leaves_everything_as_it_was(tmp_path, monkeypatch
             lw.export(scale[2, 8], ARGUMENTS, to=folder, targets="sm_86")
         assert contents(tmp_path) == before
     exported = lw.export(scale[2, 8], ARGUMENTS, to=folder, targets="sm_86")
-    assert set(folder.iterdir()) == set(exported[:4]) and "blockDimX = 8" in exported.header.read_text()
+    assert set(folder.iterdir()) == {exported.header, exported.fatbin, exported.source, exported.manifest}
+    assert "blockDimX = 8" in exported.header.read_text()
 
 
 def test_bad_requests_write_nothing(tmp_path):

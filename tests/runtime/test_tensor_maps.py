@@ -27,8 +27,8 @@ def view(shape, strides=None, dtype=np.float16, offset=0):
 @pytest.mark.parametrize(
     ("layout", "box", "options", "message"),
     [
-        (((0, 64),), (8, 64), {}, r"shape\[0\] must be from 1 to 4294967296; found 0"),
-        (((2, 2**32 + 8),), (1, 64), {}, r"shape\[1\] must be from 1 to 4294967296"),
+        (((0, 64),), (8, 64), {}, r"shape\[0\] must be from 1 to 2147483648; found 0"),
+        (((2, 2**31 + 8),), (1, 64), {}, r"shape\[1\] must be from 1 to 2147483648"),
         (((2, 64), (2**40, 2)), (1, 64), {}, r"strides\[0\] .* below 2\^40; found 1099511627776"),
         (((2, 64), (-128, 2)), (1, 64), {}, r"strides\[0\] .* found -128"),
         (((2, 60),), (1, 64), {}, r"strides\[0\] must be a multiple of 16 bytes.* found 120"),
@@ -65,8 +65,10 @@ def test_a_bad_field_is_named_without_a_driver(monkeypatch, layout, box, options
 
 
 def test_the_limits_themselves_are_accepted():
-    tensor_map = lw.TensorMap(view((2, 1, 2**32), (2**40 - 16, 6, 2)), [256, 1, 64], 128, element_strides=(8, 8, 1))
-    assert (tensor_map.shape, tensor_map.dtype) == ((2, 1, 2**32), lw.f16)
+    tensor_map = lw.TensorMap(
+        view((2, 1, 2**31), (2**40 - 16, 6, 2)), [256, 1, 64], swizzle=128, element_strides=(8, 8, 1)
+    )
+    assert (tensor_map.shape, tensor_map.dtype) == ((2, 1, 2**31), lw.f16)
     assert (tensor_map.box_shape, tensor_map.swizzle) == ((256, 1, 64), 128)
 
 
@@ -221,7 +223,7 @@ def test_the_driver_gets_each_field_innermost_first(fake):
     x = view((3, 5, 64), (4096, 256, 2))
     options = {"element_strides": (2, 3, 4), "interleave": 16, "l2_promotion": 256, "fill": "nan"}
     for _ in range(2):
-        prefetch[1, 1](lw.TensorMap(OnDevice(x, stream=7), (2, 1, 64), 64, **options))
+        prefetch[1, 1](lw.TensorMap(OnDevice(x, stream=7), (2, 1, 64), swizzle=64, **options))
     (found,) = fake.maps
     assert (found.dtype, found.address, found.shape, found.strides) == (6, x.ctypes.data, [8, 5, 3], [256, 4096])
     assert (found.box, found.steps, found.modes) == ([8, 1, 2], [4, 3, 2], (1, 2, 3, 1))

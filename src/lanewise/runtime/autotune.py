@@ -26,7 +26,7 @@ from lanewise.runtime.operators import operator
 from lanewise.runtime.recording import active_recording
 from lanewise.runtime.simulation import active_run
 from lanewise.runtime.survey import Survey
-from lanewise.runtime.trials import Bench
+from lanewise.runtime.trials import Trials
 
 MOST_CANDIDATES = 4096
 ROUNDS = 3
@@ -100,7 +100,7 @@ class _Call:
 
     def question(self, gpu: driver.Device, kind: str) -> Question:
         launches = self.survey(self.first_fit(range(len(self.labels)), build=False)).launches
-        texts = [_text(self.function), *(_text(pending.launch._kernel._function) for pending in launches)]
+        texts = [_text(self.function), *(_text(pending.launch.kernel) for pending in launches)]
         source = hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
         return Question(gpu.name, self.function.__qualname__, source, kind, self.labels)
 
@@ -128,11 +128,11 @@ class _Call:
         self._compile()
         times: list[list[float]] = [[] for _ in self.labels]
         with contextlib.ExitStack() as resources:
-            bench = Bench(gpu, stream, resources)
+            trials = Trials(gpu, stream, resources)
             for turn, i in enumerate(order := self._standing() * ROUNDS):
                 _say(f"tuning {self.name}: trial {turn + 1} of {len(order)}", passing=True)
                 with self._trying(i):
-                    times[i] += [] if i in self.errors else [bench.microseconds(self.survey(i))]
+                    times[i] += [] if i in self.errors else [trials.microseconds(self.survey(i))]
         outcomes = [str(self.errors[i]) if i in self.errors else statistics.median(x) for i, x in enumerate(times)]
         best = self.first_fit(_ranked(outcomes), build=False)
         for i, error in sorted(self.errors.items()):
@@ -193,6 +193,7 @@ def autotune(
 
     It tries each dictionary of `candidates` with each combination of `values`. Calls share a choice if `key` gives the
     same for their arguments; by default, if types, orders of axes, and sizes rounded up to powers of two are the same.
+    The result is an operator without those parameters. Its times are kept on disk, in LANEWISE_TUNING_DIR.
     """
     combined = _combined(candidates, values)
     if not (names := {name for settings in combined for name in settings}):
@@ -202,7 +203,8 @@ def autotune(
         parameters, known = named_parameters(function), dict[Any, list[Outcome]]()
         if unknown := sorted(names - {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}):
             raise TypeError(f"{function.__name__} needs a keyword-only parameter {unknown[0]}, to be tuned on it")
-        signature = inspect.Signature([p for name, p in parameters.items() if name not in names])
+        given_by_caller = [p for name, p in parameters.items() if name not in names]
+        signature = inspect.signature(function, follow_wrapped=False).replace(parameters=given_by_caller)
 
         @functools.wraps(function)
         def tuned(*args: Any, **kwargs: Any) -> Any:

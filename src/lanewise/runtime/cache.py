@@ -11,13 +11,13 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Protocol
 
 from lanewise.codegen import clang, nvrtc
 from lanewise.codegen.nvrtc import Artifact
 from lanewise.ir.targets import Target
+from lanewise.runtime.files import write_atomically
 
 DEFAULT_LIMIT = 1 << 30
 _OURS = re.compile(r"[0-9a-f]{64}\.kernel(\..*\.part)?")
@@ -76,18 +76,6 @@ def _write(path: Path, artifact: Artifact) -> None:
         return
     write_atomically(path, _checksum(path, payload) + payload)
     _evict()
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.chmod(partial, 0o644)  # a cache may be filled by one user and read by another
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
 
 
 def _evict() -> None:

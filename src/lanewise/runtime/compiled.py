@@ -12,6 +12,7 @@ from lanewise.codegen.blame import blame
 from lanewise.codegen.waits import bounded_loops
 from lanewise.ir import passes, printer
 from lanewise.ir.nodes import Function
+from lanewise.ir.targets import Target
 from lanewise.runtime import cache
 from lanewise.sim.program import Program
 
@@ -21,6 +22,8 @@ class PerformanceWarning(UserWarning):
 
 
 class Variant:
+    """A traced kernel. `still_valid` tells whether all that it read from Python is as it was."""
+
     def __init__(self, function: Function, still_valid: Callable[[], bool]) -> None:
         self.function = function
         self.still_valid = still_valid
@@ -63,21 +66,34 @@ class Variant:
 
 
 class Compiled:
-    """A kernel built for one target, at each stage on its way to machine code."""
+    """A kernel built for one target, at each stage on its way to machine code.
+
+    `Launch.compile` makes it; the constructor is not for users. Its texts are for reading, and change between releases.
+    """
 
     def __init__(self, variant: Variant) -> None:
-        self._function, artifact = variant.function, variant.build()
-        self.target = variant.function.target
-        self.source = variant.source
-        self.ptx, self._log = artifact.ptx, artifact.log
-        self.binary = artifact.binary
-        self.registers = artifact.registers
-        self.spill_bytes = artifact.spill_bytes
-        self.local_bytes = artifact.stack_bytes
-        self.shared_bytes = variant.function.bytes_in("shared")
+        artifact = variant.build()
+        self._function, self._log = variant.function, artifact.log
+        self.target: Target = variant.function.target
+        """The chip that it is for."""
+        self.source: str = variant.source
+        """The generated C++."""
+        self.ptx: str = artifact.ptx
+        """Empty for AMD's chips."""
+        self.binary: bytes = artifact.binary
+        """The cubin, or AMD's code object."""
+        self.registers: int = artifact.registers
+        """That one thread uses."""
+        self.spill_bytes: int = artifact.spill_bytes
+        """Of one thread's registers, that the assembler stores to memory."""
+        self.local_bytes: int = artifact.stack_bytes
+        """Of one thread's stack, which holds its spills and the `lw.local` arrays that are not in registers."""
+        self.shared_bytes: int = variant.function.bytes_in("shared")
+        """That one block uses."""
 
     @property
     def ir(self) -> str:
+        """The IR as text."""
         return printer.show(self._function)
 
     @functools.cached_property

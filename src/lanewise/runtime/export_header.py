@@ -18,11 +18,12 @@ from lanewise.isa.boxes import RUN
 from lanewise.runtime.arguments import Arguments
 from lanewise.runtime.compiled import Variant
 from lanewise.runtime.kernel import Launch
-from lanewise.runtime.map_rules import _TYPE_CODES, INTERLEAVES, L2_PROMOTIONS, SWIZZLES
+from lanewise.runtime.map_rules import MOST_EXTENT
 from lanewise.runtime.tensor_map import MapLayout
 
 FORMAT, VERSION = "lanewise-export", 1
 _WIDE_LIMIT = 2**48
+_MAP_MODES = "Interleave", "Swizzle", "L2promotion", "FloatOOBfill"
 _SCALARS = {types.bool_: "bool", types.f16: "uint16_t", types.f32: "float", types.f64: "double"}
 
 _COMMON = f"""\
@@ -137,8 +138,8 @@ class _Launcher:
                 self.require(f"{c}.strides[{axis}] == 1", f"{name}.strides[{axis}] must be 1")
 
     def tensor_map(self, name: str, c: str, layout: MapLayout, is_written: bool) -> None:
-        fields, size, unit = layout._fields, layout.type.dtype.itemsize, layout.type.unit
-        last, most, step = len(fields.box) - 1, min(self.limit - 1, 2**32), fields.align // size
+        fields, size, unit = layout.fields, layout.type.dtype.itemsize, layout.type.unit
+        last, most, step = len(fields.box) - 1, min(self.limit - 1, MOST_EXTENT), fields.align // size
         self.require(f"{c}.data", f"{name}.data is null")
         self.multiple(name, c, "data", fields.align)
         extents = [f"{c}.shape[{axis}]" for axis in range(last + 1)]
@@ -164,12 +165,9 @@ class _Launcher:
             f"  cuuint32_t box[] = {{{_commas(fields.box[::-1])}}};",
             f"  cuuint32_t steps[] = {{{_commas(fields.element_strides[::-1])}}};",
             "  CUresult code = cuTensorMapEncodeTiled(",
-            f"      {c}_map, (CUtensorMapDataType){_TYPE_CODES.get(fields.dtype, size - 1)}, {last + 1},"
+            f"      {c}_map, (CUtensorMapDataType){fields.type_code}, {last + 1},"
             f" (void*)(uintptr_t){c}.data, shape, strides, box, steps,",
-            f"      (CUtensorMapInterleave){INTERLEAVES.index(fields.interleave)},"
-            f" (CUtensorMapSwizzle){SWIZZLES.index(fields.swizzle)},"
-            f" (CUtensorMapL2promotion){L2_PROMOTIONS.index(fields.l2_promotion)},"
-            f" (CUtensorMapFloatOOBfill){int(fields.nan_fill)});",
+            f"      {_commas([f'(CUtensorMap{kind}){n}' for kind, n in zip(_MAP_MODES, fields.modes, strict=True)])});",
             f"  if (code) return lanewise_result(code, {string(f'the driver refused the tensor map of {name}')});",
             "}",
         ]
@@ -254,7 +252,7 @@ def _launch(name: str, launch: Launch, parts: _Launcher, size_type: str, most_bl
         "config.sharedMemBytes = module->shared_bytes;",
         "config.hStream = stream;",
     ]
-    if launch._pdl:
+    if launch.pdl:
         body += [
             "CUlaunchAttribute early;",
             "memset(&early, 0, sizeof early);",

@@ -13,7 +13,7 @@ from lanewise.runtime import driver
 
 MAP_BYTES, _MAP_ALIGN = 128, 128
 MOST_BOX_BYTES = 228 * 1024  # the shared memory of an SM
-# Each setting's number in the driver's API is its place here.
+MOST_EXTENT = 2**31  # as the manual has it in CUDA 13.5. Earlier drivers take twice that, which no coordinate reaches.
 SWIZZLES, INTERLEAVES, L2_PROMOTIONS = (None, 32, 64, 128), (None, 16, 32), (None, 64, 128, 256)
 _TYPE_CODES = {u32: 2, i32: 3, u64: 4, i64: 5, f16: 6, f32: 7, f64: 8, bf16: 9}  # the others move as u8 or u16
 _SINCE_VERSION = 12000
@@ -38,6 +38,16 @@ class Fields(NamedTuple):
     def align(self) -> int:
         """Of the address and the strides."""
         return 32 if self.interleave == 32 else 16
+
+    @property
+    def type_code(self) -> int:
+        return _TYPE_CODES.get(self.dtype, self.dtype.itemsize - 1)
+
+    @property
+    def modes(self) -> tuple[int, int, int, int]:
+        """The call's last four arguments. Each setting's number is its place among the options."""
+        interleave, swizzle = INTERLEAVES.index(self.interleave), SWIZZLES.index(self.swizzle)
+        return interleave, swizzle, L2_PROMOTIONS.index(self.l2_promotion), int(self.nan_fill)
 
     def problems(self, address: int) -> Iterator[str]:
         """Why the driver would refuse it. Take only the first: the later rules assume the earlier ones."""
@@ -80,17 +90,14 @@ class Fields(NamedTuple):
         with device.current():
             status = _driver_function(driver.api())(
                 encoded,
-                _TYPE_CODES.get(self.dtype, self.dtype.itemsize - 1),
+                self.type_code,
                 rank,
                 address,
                 (ctypes.c_uint64 * rank)(*self.shape[::-1]),
                 (ctypes.c_uint64 * rank)(*self.strides[::-1]),
                 (ctypes.c_uint32 * rank)(*self.box[::-1]),
                 (ctypes.c_uint32 * rank)(*self.element_strides[::-1]),
-                INTERLEAVES.index(self.interleave),
-                SWIZZLES.index(self.swizzle),
-                L2_PROMOTIONS.index(self.l2_promotion),
-                self.nan_fill,
+                *self.modes,
             )
         driver.check(driver.api().CUresult(status), "cuTensorMapEncodeTiled")
         return ctypes.string_at(encoded, MAP_BYTES)

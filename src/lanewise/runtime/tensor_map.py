@@ -14,7 +14,7 @@ from lanewise.ir.types import DType
 from lanewise.isa.boxes import RUN, MapType
 from lanewise.runtime import driver
 from lanewise.runtime.arrays import TORCH_TYPES, Array, describe
-from lanewise.runtime.map_rules import INTERLEAVES, L2_PROMOTIONS, SWIZZLES, Fields
+from lanewise.runtime.map_rules import INTERLEAVES, L2_PROMOTIONS, MOST_EXTENT, SWIZZLES, Fields
 
 _MOST_LAYOUTS, _MOST_ADDRESSES = 4096, 1024
 
@@ -37,7 +37,10 @@ def _chosen(name: str, value: Any, options: Sequence[Any]) -> Any:
 
 def _fields(kind: MapType, shape: tuple[int, ...], strides: tuple[int, ...], l2_promotion: int | None) -> Fields:
     last, box = len(shape) - 1, kind.box
-    if shape and shape[-1] > 1 and strides[-1] != 1 and all(shape):
+    for axis, n in enumerate(shape):
+        if not 1 <= n <= MOST_EXTENT:
+            raise ValueError(f"shape[{axis}] must be from 1 to {MOST_EXTENT}; found {n}")
+    if shape and shape[-1] > 1 and strides[-1] != 1:
         raise ValueError(f"strides[{last}] must be one element; found {strides[-1]}. Put the adjacent axis last")
     if shape and kind.interleave:
         for name, n in (("shape", shape[-1]), ("box", box[-1])):
@@ -71,13 +74,13 @@ class MapLayout:
 
     def __init__(self, kind: MapType, array: Array, l2_promotion: int | None) -> None:
         self.type, self.array_layout, self._device = kind, (array.dtype, array.shape, array.strides), array.device
-        self._fields = _fields(kind, array.shape, array.strides, l2_promotion)
-        self.align = self._fields.align
+        self.fields = _fields(kind, array.shape, array.strides, l2_promotion)
+        self.align = self.fields.align
         self._encoded: dict[int, bytes] = {}
         self.check(0)
 
     def check(self, address: int) -> None:
-        if problem := next(self._fields.problems(address), None):
+        if problem := next(self.fields.problems(address), None):
             raise ValueError(problem)
 
     def require_storable(self, kernel: str, name: str) -> None:
@@ -97,7 +100,7 @@ class MapLayout:
                 self.check(address)
             if len(self._encoded) >= _MOST_ADDRESSES:
                 self._encoded.clear()
-            found = self._encoded[address] = self._fields.encode(address, driver.device(self._device))
+            found = self._encoded[address] = self.fields.encode(address, driver.device(self._device))
         return found
 
 
@@ -145,8 +148,8 @@ class TensorMap:
         self,
         array: Any,
         box: int | Sequence[int],
-        swizzle: int | None = None,
         *,
+        swizzle: int | None = None,
         element_strides: Sequence[int] | None = None,
         interleave: int | None = None,
         l2_promotion: int | None = 128,
@@ -172,18 +175,22 @@ class TensorMap:
 
     @property
     def dtype(self) -> DType:
+        """The type of the array's elements."""
         return self._layout.type.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The array's, when the map was made."""
         return self._layout.array_layout[1]
 
     @property
     def box_shape(self) -> tuple[int, ...]:
+        """`box`, as a tuple."""
         return self._layout.type.box
 
     @property
     def swizzle(self) -> int | None:
+        """In bytes. A box in shared memory has the same."""
         return self._layout.type.swizzle
 
     def __repr__(self) -> str:

@@ -35,7 +35,7 @@ def copy_elements(src: Tensor, dst: Tensor) -> None:
         dst[tuple(index)] = src[tuple(index)]
 
 
-class Bench:
+class Trials:
     """A stream of one GPU, and the memory with which its cache is flushed. `resources` frees that."""
 
     def __init__(self, gpu: driver.Device, stream: int, resources: ExitStack) -> None:
@@ -51,13 +51,12 @@ class Bench:
         return address
 
     def _prepared(self, pending: Pending) -> Callable[[], None]:
-        launch, names = copy.copy(pending.launch), pending.launch._kernel._run_time
+        launch, names = copy.copy(pending.launch), tuple(pending.arguments.values)
         launch._stream = self._stream
         plan = make_plan(pending.variant, self._gpu, names, pending.arguments, int)
-        values = [pending.arguments.values.get(name) for name in names]
 
         def run() -> None:
-            if plan(launch, *values) is MISS:
+            if plan(launch, *pending.arguments.values.values()) is MISS:
                 raise RuntimeError(f"something that {pending.variant.function.name} reads changed during its tuning")
 
         return run
