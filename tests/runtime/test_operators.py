@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import weakref
 from types import SimpleNamespace
@@ -6,8 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import lanewise as lw
+from lanewise.runtime import kernel as kernel_module
+from lanewise.runtime import torch_internals
 
 
 @pytest.fixture
@@ -64,6 +68,14 @@ def test_replayed_allocations_are_row_major(tensor):
         same, other = warm(fresh, x)
         assert (same.shape, same.stride(), same.dtype) == (x.shape, (x.shape[1], 1), x.dtype)
         assert (other.shape, other.stride(), other.dtype, other.device) == ((3, 2), (2, 1), torch.int8, x.device)
+
+
+def test_a_private_allocator_that_has_changed_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    known, x = torch._C._dynamo.guards._empty_strided_cpu, torch.ones(2, dtype=torch.float16)
+    assert torch_internals._allocates_like(known, x)
+    for changed in (None, lambda shape, strides, dtype, device: None, lambda shape, strides, dtype: torch.empty(shape)):
+        assert not torch_internals._allocates_like(changed, x)
 
 
 def test_recording_keeps_no_tensor_alive(tensor, times):
@@ -214,6 +226,50 @@ def test_what_an_operator_cannot_be_or_return():
     with pytest.raises(ValueError, match="reaches outside"):
         lw.operator(lambda x: x.as_strided((3,), (2,)))(x)
     with pytest.raises(TypeError, match="dtype must be"):
-        lw.operator(lambda x: lw.empty((1,), np.float32, like=x))(x)
+        lw.operator(lambda x: lw.empty((1,), np.complex64, like=x))(x)
     with pytest.raises(TypeError, match="like must be"):
         lw.empty((1,), lw.f32, like=x)
+
+
+def test_an_address_that_is_passed_on_or_returned_is_not_replayed(tensor):
+    @lw.kernel
+    def keep(y, address: lw.i64):
+        y[0] = address
+
+    passes = lw.operator(lambda x, y: keep[1, 1](y, x.address + 4))
+    returns = lw.operator(lambda x: (x, x.address))
+    y, inputs = tensor([0], torch.int64), [tensor([1, 2]) for _ in range(4)]
+    for x in inputs:
+        passes(x, y)
+        assert y.item() - 4 == returns(x)[1] == x.data_ptr()
+
+
+def test_a_remembered_call_is_not_left_out_of_a_trace(tensor, times):
+    offered = lw.with_custom_op(times, lambda x, factor, *, out: x * factor)
+    warm(offered, tensor([1, 2]))
+    assert make_fx(lambda x: offered(x))(tensor([1, 2]))(tensor([3, 4])).tolist() == [6, 8]
+
+
+def test_torch_compile_stays_out_of_operators_and_launches(times, scale, monkeypatch):
+    def both(x):
+        scale[1, 2](times(x + 1), y := torch.empty(2), 3.0)
+        return y + 1
+
+    compiled = []
+    monkeypatch.setattr(kernel_module, "classify", spy(kernel_module.classify, compiled))
+    assert torch.compile(both, backend="eager")(torch.tensor([1.0, 2.0])).tolist() == [13, 19]
+    assert compiled == [False, False]
+
+
+def spy(function, compiled):
+    def spied(*args):
+        compiled.append(torch.compiler.is_dynamo_compiling())
+        return function(*args)
+
+    return spied
+
+
+@pytest.mark.parametrize("dtype", [lw.f16, np.float16, torch.float16])
+def test_empty_takes_one_extent_and_any_name_for_a_type(dtype):
+    made = lw.operator(lambda x: lw.empty(3, dtype, like=x))(np.zeros(1))
+    assert (made.shape, made.dtype) == ((3,), np.float16)

@@ -1,5 +1,6 @@
 """A launch on PyTorch's GPU tensors is remembered. Whatever then changes must still be noticed."""
 
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -177,3 +178,41 @@ def test_simulated_device_arrays_keep_their_overlap(tensor):
     with lw.simulate():
         relay[1, 1](buffer[:6:2], buffer[2::2], tensor([]))
     assert buffer.tolist() == [0, 0, 1, 0, 2, 0, 3, 0]
+
+
+def test_a_grid_that_changes_in_place(tensor, scale):
+    x, y, blocks = tensor([1, 2, 3]), tensor([0, 0, 0]), torch.tensor(1)
+    warm(scale[blocks, 1], x, y, 2.0)
+    blocks += 1
+    scale[blocks, 1](x, y, 2.0)
+    assert y.tolist() == [2, 4, 0]
+
+
+def test_a_card_with_fewer_sms_gets_its_own_code():
+    @lw.kernel
+    def count_sms(y):
+        y[0] = lw.target_of(y).sm_count
+
+    y = np.zeros(1, np.int32)
+    for sm_count in (132, 114):
+        with lw.simulate(dataclasses.replace(lw.target_of(y), sm_count=sm_count)):
+            count_sms[1, 1](y)
+        assert y[0] == sm_count
+
+
+@pytest.mark.parametrize("has_guard", [True, False], ids=["with PyTorch's guard", "without"])
+def test_layout_of_the_tensor_behind_a_map(tensor, monkeypatch, has_guard):
+    @lw.kernel
+    def rows(source, y):
+        y[0] = source.shape[0]
+
+    if not has_guard:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    x, y = tensor([[0] * 4] * 8), tensor([0])
+    warm(rows[1, 1], source := lw.TensorMap(x, (2, 4)), y)
+    with monkeypatch.context() as patch:
+        patch.delattr(kernel_module, "classify")
+        rows[1, 1](source, y)
+    x.resize_(2, 4)
+    with pytest.raises(ValueError, match="the array of source has changed its layout"):
+        rows[1, 1](source, y)

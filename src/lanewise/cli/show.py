@@ -17,13 +17,15 @@ from typing import Annotated
 
 import typer
 
-from lanewise.cli.scripts import Script, ScriptArguments, launches_of, named_target, plain_errors, require_current
+from lanewise.cli.common import named_target, plain_errors
+from lanewise.cli.scripts import Script, ScriptArguments, launches_of, require_current
 from lanewise.codegen import nvrtc, spelling
 from lanewise.ir import printer
 from lanewise.ir.source import CompileError, Location
 from lanewise.ir.targets import DEFAULT_TARGET, Target
 from lanewise.runtime import cache
 from lanewise.runtime.compiled import Variant
+from lanewise.runtime.kernel import variant_of
 from lanewise.runtime.survey import Pending
 
 Line = tuple[Location | None, str]  # of generated code, with the Python line that it came from
@@ -126,8 +128,7 @@ def _variant_for(pending: Pending, target: Target) -> Variant:
     if pending.variant.function.target == target:
         return pending.variant
     require_current(pending.variant)
-    variant: Variant = pending.launch._variant(pending.arguments, target)
-    return variant
+    return variant_of(pending.launch, pending.arguments, target)
 
 
 def _disassembled(binary: bytes) -> str:

@@ -30,7 +30,7 @@ from lanewise.ir.types import DType
 from lanewise.runtime.arguments import constant_key, named_parameters
 from lanewise.runtime.arrays import TORCH_TYPES, Array, is_array_type
 from lanewise.runtime.tensor_map import TensorMap
-from lanewise.runtime.torch_internals import tensor_guard
+from lanewise.runtime.torch_internals import interceptors, tensor_guard
 
 T = TypeVar("T")
 Plan = Callable[..., Any]  # repeats a call whose checks have been made
@@ -43,7 +43,7 @@ _watched = ContextVar("watched", default=False)
 
 @contextmanager
 def watching(variable: ContextVar[T], watcher: T) -> Iterator[None]:
-    """Set `variable` to a simulation or a recording. It must see every launch, so plans are not used meanwhile."""
+    """Set `variable` to a simulation, recording or timer. It must see every launch, so no plans are used meanwhile."""
     token, flag = variable.set(watcher), _watched.set(True)
     try:
         yield
@@ -104,13 +104,16 @@ def _operator_key(value: Any) -> Hashable:
     return key
 
 
+def _layout_of(tensor: str) -> str:
+    return f"{tensor}.dtype, {tensor}.shape, {tensor}.stride(), {tensor}.get_device()"
+
+
 def _read_argument(name: str, otherwise: str, more: str = "", cases: Sequence[str] = ()) -> list[str]:
     """Lines that set an argument's value and key. `otherwise` is the key of what neither is a tensor nor has a case."""
-    layout = f"{name}.dtype, {name}.shape, {name}.stride(), {name}.get_device()"
     return [
         f"if _lw_type({name}) in _lw_torch:",
         f" _lw_value_{name} = {name}.data_ptr()",
-        f" _lw_key_{name} = {layout}, _lw_value_{name} & 15, {name}.is_neg(), {more}",
+        f" _lw_key_{name} = {_layout_of(name)}, _lw_value_{name} & 15, {name}.is_neg(), {more}",
         *cases,
         "else:",
         f" _lw_value_{name} = {name}",
@@ -128,8 +131,10 @@ def kernel_entry_point(function: Any, constants: Collection[str], plans: Plans, 
         else:
             is_map = [
                 f"elif _lw_type({name}) is _lw_map:",
-                f" _lw_key_{name} = {name}._key",
-                f" _lw_value_{name} = _lw_key_{name} is _lw_array or {name}._source.data_ptr()",
+                f" _lw_key_{name} = _lw_value_{name} = {name}._key",
+                f" if _lw_key_{name} is not _lw_array:",
+                f"  _lw_value_{name} = {name}._source.data_ptr()",
+                f"  _lw_key_{name} = {name}._key, {_layout_of(f'{name}._source')}",
             ]
             otherwise = f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})"
             reading += _read_argument(name, otherwise, cases=is_map)
@@ -138,10 +143,10 @@ def kernel_entry_point(function: Any, constants: Collection[str], plans: Plans, 
     return _entry_point(function, "_lw_launch, ", reading, passed, plans, first)
 
 
-def operator_entry_point(function: Any, plans: Plans, first: Plan, traced: Plan | None = None) -> Plan:
+def operator_entry_point(function: Any, plans: Plans, first: Plan, traced: Plan) -> Plan:
     """Every argument that is no array counts as a constant. A plan gets the addresses, then the arguments.
 
-    `torch.compile` sees only a call of `traced`, if there is one.
+    `torch.compile` sees only a call of `traced`.
     """
     names, reading = list(named_parameters(function)), []
     for name in names:
@@ -226,17 +231,21 @@ def operator_shortcut(plan: Plan, given: Sequence[Any]) -> Plan:
 def _shortcut(plan: Plan, given: Sequence[Any], constants: Sequence[bool], passed: list[str], key: str | None) -> Plan:
     """It makes the same distinctions as the key does."""
     tensors = [i for i, x in enumerate(given) if type(x) in TORCH_TYPES and not constants[i]]
-    guard = tensor_guard([given[i] for i in tensors])
+    maps = [i for i, x in enumerate(given) if type(x) is TensorMap and not constants[i]]
+    guard = tensor_guard([given[i] for i in tensors] + [given[i]._source for i in maps])
     if guard is None:
         return _no_shortcut
-    names = {"plan": plan, "guard": guard, "watched": _watched.get, "MISS": MISS, "key": key, "key_of": constant_key}
-    tests = [f"guard({listed(f'a{i}' for i in tensors)})", "not watched()"] + ["launch._key == key"] * bool(key)
+    names: dict[str, Any] = {"plan": plan, "guard": guard, "watched": _watched.get, "MISS": MISS, "key": key}
+    names["has_modes"] = interceptors(False)[0]  # the guard notices dispatch modes, but not those of make_fx
+    names |= {"key_of": constant_key, "TensorMap": TensorMap} | {f"k{i}": given[i]._key for i in maps}
+    tests = [f"type(a{i}) is TensorMap and a{i}._key is k{i}" for i in maps]
+    tests.append(f"guard({listed(f'a{i}' for i in tensors)}{listed(f'a{i}._source' for i in maps)})")
+    tests += ["not watched()", "launch._key == key" if key else "not has_modes()"]
     for i, x in enumerate(given):
         if i in tensors:
             tests.append(f"(p{i} := a{i}.data_ptr()) & 15 == {x.data_ptr() & 15}")
-        elif type(x) is TensorMap and not constants[i]:
-            names["TensorMap"], names[f"k{i}"] = TensorMap, x._key
-            tests.append(f"type(a{i}) is TensorMap and a{i}._key is k{i}")
+        elif i in maps:
+            continue
         elif isinstance(x, DType | None) or (constants[i] and type(x) in (bool, int, float, str)):
             names[f"c{i}"], names[f"k{i}"] = x, constant_key(x)
             tests.append(f"(a{i} is c{i} or key_of(a{i}) == k{i})" if constants[i] else f"a{i} is c{i}")

@@ -20,7 +20,7 @@ from lanewise.runtime.compiled import Variant
 from lanewise.runtime.export_header import FORMAT, VERSION, header
 from lanewise.runtime.files import write_all
 from lanewise.runtime.kernel import Launch, arguments_of, variant_of
-from lanewise.runtime.launcher import _parameter_bytes, _parameter_layout
+from lanewise.runtime.launcher import require_parameters_fit
 
 _INSTALL = "pip install --upgrade 'lanewise[export]'"
 
@@ -61,7 +61,7 @@ def nvidia_targets(targets: str | Target | Iterable[str | Target]) -> list[Targe
 
 def _built(launch: Launch, arguments: Arguments, target: Target) -> Variant:
     variant = variant_of(launch, arguments, target, wait_limit=0.0)  # its reports would be for Python to read
-    _parameter_bytes(variant.function, _parameter_layout(variant.function, len(arguments.values), False)[0])
+    require_parameters_fit(variant.function, len(arguments.values))
     for name in variant.written & arguments.maps.keys():
         arguments.maps[name].require_storable(variant.function.name, name)
     variant.build()

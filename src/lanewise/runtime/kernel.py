@@ -7,6 +7,7 @@ import math
 import numbers
 import operator
 import struct
+import sys
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -80,7 +81,6 @@ class Launch:
         """In blocks."""
         self.pdl: bool = pdl
         """Whether the kernel may start before the previous one has ended."""
-        self._kernel, self._pdl = kernel, pdl
         if math.prod(self.block) > limits.max_threads:
             raise ValueError(f"a block of {math.prod(self.block)} threads is over the limit of {limits.max_threads}")
         if any(n % c for n, c in zip(self.grid, self.cluster, strict=True)):
@@ -111,9 +111,6 @@ class Launch:
             variant = variant_of(self, with_log(arguments, timer.shape), chosen)
         return Compiled(variant)
 
-    def _variant(self, arguments: Arguments, target: Target) -> Variant:
-        return variant_of(self, arguments, target)
-
     def _select(self, arguments: Arguments, target: Target) -> Variant:
         variant = variant_of(self, arguments, target)
         for observer in _observers:
@@ -122,6 +119,9 @@ class Launch:
 
     def _first_call(self, key: Hashable, given: tuple[Any, ...]) -> None:
         """Any call that no plan repeats."""
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._first_call)(key, given)  # or it would trace its way through our compiler
+            return
         kernel = self.kernel
         if tracing():
             raise CompileError(f"a kernel cannot launch {kernel.__name__}", "make it a @lw.device helper and call it")

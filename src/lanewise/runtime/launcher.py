@@ -54,6 +54,11 @@ def _parameter_bytes(function: Function, layout: str) -> int:
     return nbytes
 
 
+def require_parameters_fit(function: Function, passed: int) -> None:
+    """`passed` counts its pointers, maps and scalars."""
+    _parameter_bytes(function, _parameter_layout(function, passed, has_reports=False)[0])
+
+
 @functools.lru_cache(maxsize=1024)
 def _hip_plan_maker(
     variant: Variant, device: hip.HipDevice, parameters: tuple[str, ...], passed: tuple[str, ...]

@@ -7,12 +7,15 @@ PyTorch's GPU tensors we record the allocations and launches, and repeat just th
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ParamSpec
 
+from lanewise.frontend.values import as_dtype
+from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.runtime.arguments import is_settled, named_parameters
 from lanewise.runtime.arrays import Array, all_plain_torch, allocate, common_device, describe, is_torch
@@ -32,11 +35,16 @@ from lanewise.runtime.torch_internals import has_tangent, interceptors, may_have
 P = ParamSpec("P")
 
 
-def empty(shape: Sequence[int], dtype: DType, *, like: Array) -> Array:
-    """Inside an operator, a new row-major array of the same library and device as `like`."""
+def empty(shape: int | Sequence[int], dtype: Any, *, like: Array) -> Array:
+    """Inside an operator, a new row-major array of the same library and device as `like`. It is not initialised.
+
+    `dtype` is one of our types, or NumPy's or PyTorch's name for it.
+    """
     if not isinstance(like, Array):
         raise TypeError(f"like must be an lw.Array, as an @lw.operator receives; found a {type(like).__name__}")
-    array = allocate(tuple(shape), dtype, like)
+    with contextlib.suppress(CompileError):  # `allocate` has the error for the host
+        dtype = as_dtype(dtype)
+    array = allocate(tuple(shape) if isinstance(shape, Iterable) else (shape,), dtype, like)
     if recording := active_recording.get():
         recording.note_allocation(array)
     return array
@@ -51,7 +59,11 @@ class _Operator:
         self._custom_op, self._autocast = custom_op, autocast
 
     def entry_point(self) -> Any:
-        call = operator_entry_point(self._function, self.plans, self.first_call, self._custom_op)
+        def outside_graph(*args: Any, **kwargs: Any) -> Any:
+            """Or `torch.compile` would trace its way through our compiler."""
+            return sys.modules["torch"].compiler.disable(call)(*args, **kwargs)
+
+        call = operator_entry_point(self._function, self.plans, self.first_call, self._custom_op or outside_graph)
         return functools.wraps(self._function)(call)
 
     def first_call(self, key: Hashable, given: tuple[Any, ...]) -> Any:
@@ -73,8 +85,7 @@ class _Operator:
         repeats = device is not None and all_plain_torch(arrays) and describes_its_arrays(key) and is_settled(key)
         if repeats and (replay := recording.replay(result, needs_gradients_off)):
             # The shortcut's test of the tensors also notices PyTorch's modes; the key does not.
-            plan = _unless(interceptors(self._autocast), replay) if self._custom_op else replay
-            self.plans.add(key, plan, operator_shortcut(replay, given))
+            self.plans.add(key, _unless(interceptors(self._autocast), replay), operator_shortcut(replay, given))
         return returned
 
     def _call(self, function: Plan, values: tuple[Any, ...]) -> Any:
@@ -114,12 +125,19 @@ def _unless(tests: Sequence[Callable[[], Any]], plan: Plan) -> Plan:
 
 
 def operator(function: Callable[P, Any]) -> Callable[P, Any]:
-    """Make a function of `lw.Array`s callable on any library's arrays, for little more than its launches cost."""
+    """Make a function of `lw.Array`s callable on any library's arrays, for little more than its launches cost.
+
+    It checks its arguments, makes arrays with `lw.empty`, launches kernels, and returns arrays, numbers, strings,
+    types or None, alone or in tuples or lists. On PyTorch's GPU tensors it runs once for each kind of call, and later
+    calls repeat only its allocations and launches. So what it does must depend on its arguments alone.
+    """
     call: Callable[P, Any] = _Operator(function).entry_point()
     return call
 
 
-def with_custom_op(operator: Callable[P, Any], custom_op: Plan, *, autocast: bool = True) -> Callable[P, Any]:
+def with_custom_op(
+    operator: Callable[P, Any], custom_op: Callable[..., Any], *, autocast: bool = True
+) -> Callable[P, Any]:
     """An `@lw.operator` that hands its arguments to `custom_op` whenever PyTorch has to see the call.
 
     That is for gradients, tracing, tensor subclasses, dispatch modes and, unless `autocast` is false, under autocast.

@@ -13,6 +13,7 @@ Every guard comes before the first launch, so a replay that answers MISS has wri
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -40,6 +41,13 @@ class Recording:
         name = f"c{len(self._constants)}"
         self._constants[name] = value
         return name
+
+    def _value(self, value: Any) -> str:
+        """A number that the operator passes on or returns. If it may be an address, a replay would need another."""
+        spans = (array._span for array in self._arrays if isinstance(array, Array) and array.size)
+        if isinstance(value, numbers.Integral) and any(low <= int(value) <= high for low, high in spans):
+            self.replayable = False
+        return self._constant(value)
 
     def _place(self, array: Array) -> int | None:
         """The number of the array that this is a view of. A replay could not find one that came from elsewhere."""
@@ -76,7 +84,7 @@ class Recording:
             self._guards.append(f"{self._constant(variant.still_valid)}()")
         self._has_launched = True
         addresses = {name: f"p{self._place(array)}" for name, array in arguments.arrays.items()}
-        values = listed(addresses.get(name) or self._constant(arguments.values.get(name)) for name in parameters)
+        values = listed(addresses.get(name) or self._value(arguments.values.get(name)) for name in parameters)
         self._steps.append(f"if {self._constant(plan)}({self._constant(launch)}, {values}) is MISS: return MISS")
 
     def _overlap_guard(self, i: int, j: int) -> str:
@@ -92,20 +100,19 @@ class Recording:
         if isinstance(result, Array):
             return f"a{self._place(result)}"
         if not isinstance(result, tuple | list):
-            return self._constant(result)
+            return self._value(result)
         items = f"({listed(map(self._expression, result))})"
         return items if type(result) is tuple else f"{self._constant(sequence_maker(result))}({items})"
 
     def replay(self, result: Any, needs_gradients_off: bool) -> Plan | None:
         """A function of each argument's address and then the arguments, or None if the call cannot be repeated."""
         torch, returned = sys.modules["torch"], self._expression(result)
-        if not self.replayable:
+        if not self.replayable or not hasattr(torch.autograd.forward_ad, "_current_level"):
             return None
         given = range(self._given)
         arrays = [i for i in given if isinstance(self._arrays[i], Array)]
         guards = self._guards + [self._overlap_guard(i, j) for i in self._written for j in arrays if i != j]
-        if hasattr(torch.autograd.forward_ad, "_current_level"):  # outside every level, no tensor has a tangent
-            guards.append(f"{self._constant(torch.autograd.forward_ad)}._current_level < 0")
+        guards.append(f"{self._constant(torch.autograd.forward_ad)}._current_level < 0")  # so no tensor has a tangent
         if needs_gradients_off:
             guards.append(f"not {self._constant(torch.is_grad_enabled)}()")
         body = [

@@ -9,8 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,25 +30,31 @@ from lanewise.sim.memory import HostArray
 from lanewise.sim.scheduler import DEFAULT_MAX_STEPS, Simulation
 
 
-@dataclass
-class Run:
-    """The settings of a `with lw.simulate(...)` block, and the findings of its launches."""
-
-    target: Target = DEFAULT_TARGET
+class _Settings(NamedTuple):
     strict: bool = True
     seed: int = 0
     max_steps: int = DEFAULT_MAX_STEPS
     races: bool = True
-    findings: list[Finding] = field(default_factory=list)
-    _footprints: dict[int, list[Footprint]] = field(default_factory=dict, repr=False)  # of each stream's last launch
-    _ledger: Ledger | None = field(default=None, repr=False)
+    ledger: Ledger | None = None
+
+
+class Run:
+    """What `with lw.simulate(...)` gives. It fills as each launch ends."""
+
+    def __init__(self, target: Target, settings: _Settings) -> None:
+        self.target: Target = target
+        """The chip that is simulated."""
+        self.findings: list[Finding] = []
+        """Of all the launches so far, in order."""
+        self._settings = settings
+        self._footprints: dict[int, list[Footprint]] = {}  # of each stream's last launch
 
     @property
     def costs(self) -> list[Cost]:
         """For each line that accesses memory or branches, with the most wasteful first. It needs `costs=True`."""
-        if self._ledger is None:
+        if self._settings.ledger is None:
             raise ValueError("costs are counted only in lw.simulate(costs=True)")
-        return sorted(self._ledger.values(), key=lambda cost: -cost.wasted)
+        return sorted(self._settings.ledger.values(), key=lambda cost: -cost.wasted)
 
 
 active_run: ContextVar[Run | None] = ContextVar("active_run", default=None)
@@ -96,7 +101,7 @@ def simulate(
     for name, value, lowest in (("seed", seed, 0), ("max_steps", max_steps, 1)):
         if not isinstance(value, int | np.integer) or value < lowest:
             raise ValueError(f"{name} must be an integer of at least {lowest}; found {value!r}")
-    run = Run(find_target(target), strict, seed, max_steps, bool(races), _ledger={} if costs else None)
+    run = Run(find_target(target), _Settings(strict, seed, max_steps, bool(races), {} if costs else None))
     with watching(active_run, run):
         yield run
 
@@ -107,7 +112,10 @@ def target_for(device: int | None) -> Target:
 
 
 def target_of(array: Any) -> Target:
-    """Where a launch on this array would run, really or in simulation. In a kernel, that kernel's target."""
+    """Where a launch on this array would run, really or in simulation. In a kernel, that kernel's target.
+
+    For a host array outside `lw.simulate` that is sm_90a.
+    """
     if tracing():
         return current().target
     found = describe("array", array)
@@ -173,37 +181,39 @@ def _for_simulator(array: Array, data: Bytes, is_mapped: bool) -> HostArray:
 def run_simulated(
     variant: Variant, grid: Dim3, arguments: Arguments, gpu: driver.Device | None, stream: int, pdl: bool
 ) -> None:
-    run, arrays = active_run.get() or Run(_footprints=_outside.footprints), arguments.arrays
+    run, arrays = active_run.get(), arguments.arrays
+    settings, footprints = (run._settings, run._footprints) if run else (_Settings(), _outside.footprints)
     data = _downloaded(arrays, gpu, stream) if gpu else {name: _in_place(array) for name, array in arrays.items()}
     values = [
         _for_simulator(arrays[name], data[name], name in arguments.maps) if name in arrays else value
         for name, value in arguments.values.items()
     ]
-    earlier = run._footprints.pop(stream, [])
+    earlier = footprints.pop(stream, [])
     simulation = Simulation(
         variant.function,
         variant.program,
         grid,
-        run.seed,
-        run.max_steps,
-        races=run.races,
+        settings.seed,
+        settings.max_steps,
+        races=settings.races,
         earlier=earlier if pdl else (),
-        costs=run._ledger,
+        costs=settings.ledger,
     )
     try:
         with showing_progress(variant.function.name) as progress:
             simulation.run([*values, *arguments.sizes], progress)
     except AssertionError:
-        if not (run.strict and simulation.findings):  # those came first, and are the likelier cause
+        if not (settings.strict and simulation.findings):  # those came first, and are the likelier cause
             raise
     finally:
-        run.findings += simulation.findings
+        if run:
+            run.findings += simulation.findings
         for observer in _observers:
             observer(variant.function.name, simulation.findings)
     if simulation.checker:
-        run._footprints[stream] = simulation.checker.grids.footprints()
+        footprints[stream] = simulation.checker.grids.footprints()
     for name in variant.written:
         if gpu and arrays[name].size:
             gpu.upload(arrays[name]._span[0], data[name], stream)
-    if run.strict and simulation.findings:
+    if settings.strict and simulation.findings:
         raise HazardError(simulation.findings)
