@@ -55,6 +55,7 @@ def test_a_fault_is_reported_once_and_the_script_goes_on(check):
 def test_json_is_all_of_standard_output(check):
     done = check("launch(False)", "--json", "--costs")
     report = json.loads(done.stdout)
+    assert (report["format"], report["version"]) == ("lanewise-check", 1)
     (finding,) = report["findings"]
     assert (done.exit_code, report["launches"], report["error"]) == (1, {"turn": 1}, None)
     assert (finding["kind"], [place["line"] for place in finding["lines"]]) == ("race", [8, 12])

@@ -152,7 +152,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_warm_cache_needs_no_compiler_and_clearing_spares_what_is_not_a_kernel(script, folder, monkeypatch):
-    output = lanewise("cache", "warm", script(SERVER, "server.py"), "--target", "sm_86", "--sms", 82)
+    output = lanewise("cache", "warm", script(SERVER, "server.py"), "--target", "sm_86", "--sm-count", 82)
     assert "sm_86 with 82 SMs: 2 kernels" in output
     monkeypatch.setattr(nvrtc, "build", None)
     with lw.simulate(replace(TARGETS["sm_86"], sm_count=82)):

@@ -19,8 +19,8 @@ from lanewise.cli import (
     check,
     demo,
     doctor,
-    draw,
     export,
+    layout,
     show,
 )
 
@@ -29,7 +29,7 @@ app.command()(check.check)
 app.command()(demo.demo)
 app.command()(doctor.doctor)
 app.command()(export.export)
-app.command()(draw.layout)
+app.command()(layout.layout)
 app.command()(show.show)
 app.add_typer(cache.app, name="cache")
 

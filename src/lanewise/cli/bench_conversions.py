@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
 
 import lanewise as lw
 from lanewise import nv
 from lanewise.cli import timing
+from lanewise.cli.common import fail
 from lanewise.tiles.portable import FORMS
 
 CONVERSIONS = ("small_to_f32", "round_to_bytes")
@@ -50,14 +50,11 @@ def _measure(torch: Any, name: str) -> list[dict[str, Any]]:
         rows.append({"conversion": name, "form": form, "per_sm_per_clock": rate, "chosen": target.matches(targets)})
         found.append(results)
     if not torch.equal(*found):
-        typer.echo(f"lanewise: the forms of {name} give different results", err=True)
-        raise typer.Exit(1)
+        fail(f"the forms of {name} give different results")
     return rows
 
 
-def conversions(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
-) -> None:
+def conversions(as_json: timing.AsJson = False) -> None:
     """Time each form of the portable conversions, to check which one this GPU should use."""
     torch = timing.torch_on_gpu()
     results = [row for name in CONVERSIONS for row in _measure(torch, name)]

@@ -71,9 +71,7 @@ def _compare(
 ) -> list[dict[str, Any]]:
     errors = {name: ((run(*inputs[0]) - exact).norm() / exact.norm()).item() for name, run in contenders.items()}
     for name in OURS:
-        if not errors[name] <= tolerance:
-            typer.echo(f"lanewise: the error at {case} is {errors[name]:.1e}, over the tolerance", err=True)
-            raise typer.Exit(1)
+        timing.require_accurate(case, errors[name], tolerance)
     readers = {str(shape): functools.partial(reader, shape) for shape in _READERS}
     times = timing.gpu_microseconds(contenders | readers, inputs, warmup=2, iterations=10)
     times["read only"] = min(times.pop(name) for name in readers)
@@ -133,10 +131,10 @@ def _table(title: str, results: list[dict[str, Any]]) -> Table:
 
 def rms_norm_linear(
     m: Annotated[int, typer.Option("--M", min=1, help="Rows of x.")] = 1,
-    n: Annotated[int | None, typer.Option("--N", min=1, help="With no --N or --K, five shapes and 32 layers.")] = None,
-    k: Annotated[int | None, typer.Option("--K", min=1)] = None,
+    n: Annotated[int | None, typer.Option("--N", min=1, help="Outputs. With no --N or --K, standard cases.")] = None,
+    k: Annotated[int | None, typer.Option("--K", min=1, help="Columns of x.")] = None,
     no_compile: Annotated[bool, typer.Option("--no-compile", help="Skip torch.compile, which tunes slowly.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    as_json: timing.AsJson = False,
 ) -> None:
     """Check the fused projection in bf16 against float64, then time it beside PyTorch and a read of its weights."""
     torch, compiles = timing.torch_on_gpu(), not no_compile and bool(importlib.util.find_spec("triton"))

@@ -73,9 +73,7 @@ def _measure(torch: Any, case: Case) -> list[dict[str, Any]]:
     contenders = _contenders(torch, case)
     scale = exact.norm().clamp_min(1e-300)
     errors = {name: ((function(*inputs) - exact).norm() / scale).item() for name, function in contenders.items()}
-    if not errors["lanewise"] <= tolerance:
-        typer.echo(f"lanewise: the error at {m} × {n} × {k} is {errors['lanewise']:.1e}, over the tolerance", err=True)
-        raise typer.Exit(1)
+    timing.require_accurate(f"{m} × {n} × {k}", errors["lanewise"], tolerance)
     flops, sets = 2 * m * n * k, timing.sets_for(sum(x.nbytes for x in inputs))
     iterations = min(math.ceil(_ROUND_FLOPS / (flops * sets)), _MOST_ITERATIONS)
     times = lw.benchmark(contenders, *inputs, warmup=lw.cdiv(iterations, 4), iterations=iterations, rounds=10)
@@ -99,13 +97,13 @@ def _table(title: str, results: list[dict[str, Any]]) -> Table:
 
 
 def matmul(
-    m: Annotated[int | None, typer.Option("--M", min=1, help="With no size or type, the standard cases.")] = None,
-    n: Annotated[int | None, typer.Option("--N", min=1)] = None,
-    k: Annotated[int | None, typer.Option("--K", min=1)] = None,
+    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no size or type, standard cases.")] = None,
+    n: Annotated[int | None, typer.Option("--N", min=1, help="Columns.")] = None,
+    k: Annotated[int | None, typer.Option("--K", min=1, help="Terms in each sum.")] = None,
     dtype: Annotated[Type | None, typer.Option(help="Of both operands; bf16 by default.")] = None,
     bias_relu: Annotated[bool, typer.Option("--bias-relu", help="Add a bias and apply ReLU.")] = False,
     row_major_b: Annotated[bool, typer.Option("--row-major-b", help="Keep b as [K, N], not as a weight.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    as_json: timing.AsJson = False,
 ) -> None:
     """Check the matrix product against float64, then time it beside cuBLAS."""
     case = Case(m or 4096, n or 4096, k or 4096, (dtype or Type.bf16).value, bias_relu, not row_major_b)

@@ -75,9 +75,7 @@ def _measure(torch: Any, m: int, n: int, settings: dict[str, Any]) -> list[dict[
     inputs = [(torch.randn(m, n, dtype=dtype, device="cuda"), weight) for _ in range(timing.sets_for(nbytes))]
     contenders = _contenders(torch, n, eps)
     errors = {name: _worst_error(function(*inputs[0]), *inputs[0], eps) for name, function in contenders.items()}
-    if errors["lanewise"] > settings["tolerance"]:
-        typer.echo(f"lanewise: the error at {m} × {n} is {errors['lanewise']:.1e}, over the tolerance", err=True)
-        raise typer.Exit(1)
+    timing.require_accurate(f"{m} × {n}", errors["lanewise"], settings["tolerance"])
     # The yardstick is the faster of the driver's copy and an elementwise kernel.
     copies = {"copy": lambda x, _: x.clone(), "negate": lambda x, _: -x}
     times = timing.gpu_microseconds(contenders | copies, inputs, settings["warmup"], settings["iterations"])
@@ -107,13 +105,13 @@ def rms_norm(
     n: Annotated[int | None, typer.Option("--N", min=1, help="Columns.")] = None,
     dtype: Annotated[Type, typer.Option(help="Of the input and the weight.")] = Type.bf16,
     no_weight: Annotated[bool, typer.Option("--no-weight", help="Normalise without a weight.")] = False,
-    eps: Annotated[float, typer.Option(min=0, max=1e30)] = 1e-6,
+    eps: Annotated[float, typer.Option(min=0, max=1e30, help="Added to the mean square.")] = 1e-6,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="Of a row's relative error; by default set by the type.")
     ] = None,
     warmup: Annotated[int, typer.Option(min=0, help="Untimed replays before each round.")] = 3,
     iterations: Annotated[int, typer.Option(min=1, help="Timed replays in each round.")] = 20,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    as_json: timing.AsJson = False,
 ) -> None:
     """Check RMSNorm against float64, then time it beside its peers and a copy of the same size."""
     tolerance = _TYPES[dtype.value][1] if tolerance is None else tolerance

@@ -35,9 +35,7 @@ def _measure(torch: Any, m: int, n: int) -> list[dict[str, Any]]:
         name: torch.stack([(a - b).norm() / b.norm() for a, b in zip(run(*inputs[0]), exact, strict=True)]).max().item()
         for name, run in contenders.items()
     }
-    if not errors["lanewise"] <= TOLERANCE:
-        typer.echo(f"lanewise: the error at {m} × {n} is {errors['lanewise']:.1e}, over the tolerance", err=True)
-        raise typer.Exit(1)
+    timing.require_accurate(f"{m} × {n}", errors["lanewise"], TOLERANCE)
     times = timing.gpu_microseconds(contenders | {"torch.add": lambda grad, x, _: grad + x}, inputs, 3, 20)
     return [
         {"M": m, "N": n, "contender": name, "microseconds": time, "gb_per_second": nbytes / time / 1000}
@@ -49,7 +47,7 @@ def _measure(torch: Any, m: int, n: int) -> list[dict[str, Any]]:
 def rms_norm_backward(
     m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, three shapes.")] = None,
     n: Annotated[int | None, typer.Option("--N", min=2, help="Columns.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    as_json: timing.AsJson = False,
 ) -> None:
     """Check RMSNorm's gradients in bf16 against float64, then time them beside PyTorch's and an addition."""
     torch, shapes = timing.torch_on_gpu(), [(m or 8192, n or 4096)] if m or n else STANDARD_SHAPES

@@ -10,7 +10,7 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import typer
@@ -162,7 +162,7 @@ def _growth() -> Iterator[Row]:
     yield _row(f"simulate {10 * ROWS} rows: peak memory", peaks, "MB")
 
 
-def overheads(as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False) -> None:
+def overheads(as_json: timing.AsJson = False) -> None:
     """Time launching, compiling and simulating beside Triton and PyTorch. The simulator's rows need no GPU."""
     results, device = [], None
     if missing := [name for name in ("torch", "triton") if not importlib.util.find_spec(name)]:

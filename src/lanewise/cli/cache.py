@@ -12,8 +12,8 @@ from typing import Annotated
 
 import typer
 
-from lanewise.cli.check import _counted
-from lanewise.cli.scripts import Script, ScriptArguments, fail, named_target, plain_errors, run_script
+from lanewise.cli.common import counted, fail, named_target, plain_errors
+from lanewise.cli.scripts import Script, ScriptArguments, run_script
 from lanewise.runtime import cache, choices
 from lanewise.runtime.compiled import Variant
 from lanewise.runtime.simulation import simulate
@@ -34,8 +34,8 @@ def show(context: typer.Context) -> None:
             entries, limit = cache.entries(), cache.limit()
             used = f"{sum(size for _, size, _ in entries) / 2**20:,.1f} MiB"
             cap = f"of at most {limit / 2**20:,.1f} MiB" if limit else "with the cache turned off"
-            typer.echo(f"{_counted(len(entries), 'kernel')} in {cache.directory()}: {used} {cap}")
-            typer.echo(f"{_counted(len(_tunings()), 'tuning result')} in {choices.directory()}")
+            typer.echo(f"{counted(len(entries), 'kernel')} in {cache.directory()}: {used} {cap}")
+            typer.echo(f"{counted(len(_tunings()), 'tuning result')} in {choices.directory()}")
 
 
 @app.command()
@@ -48,7 +48,7 @@ def clear(
         for path in kernels + tunings * tuning:
             path.unlink(missing_ok=True)
     verb = "and" if tuning else "and kept"
-    typer.echo(f"Removed {_counted(len(kernels), 'kernel')} {verb} {_counted(len(tunings), 'tuning result')}.")
+    typer.echo(f"Removed {counted(len(kernels), 'kernel')} {verb} {counted(len(tunings), 'tuning result')}.")
 
 
 def _stored(variant: Variant) -> bytes:
@@ -66,7 +66,7 @@ def _require_kept(binaries: Iterable[bytes]) -> None:
             missing -= {binary for binary in missing if entry.endswith(binary)}
     if missing:
         fail(
-            f"{_counted(len(missing), 'kernel')} could not be kept in {cache.directory()}; "
+            f"{counted(len(missing), 'kernel')} could not be kept in {cache.directory()}; "
             f"check that it is writable and has room, and that LANEWISE_CACHE_BYTES ({cache.limit()}) is enough"
         )
 
@@ -76,12 +76,12 @@ def warm(
     script: Script,
     target: Annotated[list[str], typer.Option(help="Repeat it for several.")],
     arguments: ScriptArguments = None,
-    sms: Annotated[
+    sm_count: Annotated[
         list[int] | None, typer.Option(min=1, help="The card's number of SMs, on which operators base their choices.")
     ] = None,
 ) -> None:
     """Compile all that a script would launch on these targets. Nothing is launched, and no GPU is needed."""
-    chips = [replace(chip, sm_count=n) for chip in map(named_target, target) for n in sms or [chip.sm_count]]
+    chips = [replace(chip, sm_count=n) for chip in map(named_target, target) for n in sm_count or [chip.sm_count]]
     binaries: list[bytes] = []
     with plain_errors():
         if not cache.limit():
@@ -96,6 +96,6 @@ def warm(
                 binaries += pool.map(_stored, variants.values())
             finally:
                 pool.shutdown(cancel_futures=True)
-            typer.echo(f"{chip.name} with {chip.sm_count} SMs: {_counted(len(variants), 'kernel')}")
+            typer.echo(f"{chip.name} with {chip.sm_count} SMs: {counted(len(variants), 'kernel')}")
         _require_kept(binaries)
     typer.echo(f"They are in {cache.directory()}")

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
-import runpy
 import sys
-import threading
-import traceback
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from contextvars import copy_context
-from pathlib import Path
+from contextlib import ExitStack, redirect_stdout
 from typing import Annotated, Any
 
 import typer
 
+from lanewise.cli.common import counted, named_target
+from lanewise.cli.scripts import Script, ScriptArguments, failure_of
 from lanewise.ir.source import Location, is_library
-from lanewise.ir.targets import DEFAULT_TARGET, find_target
+from lanewise.ir.targets import DEFAULT_TARGET
 from lanewise.runtime.simulation import observing, simulate
 from lanewise.sim.costs import Cost
-from lanewise.sim.findings import Finding, HazardError
+from lanewise.sim.findings import Finding
 from lanewise.sim.scheduler import DEFAULT_MAX_STEPS
 
+FORMAT_VERSION = 1
 CLEAN, FINDINGS, INCOMPLETE = 0, 1, 2
-_POOLS = "concurrent.futures.thread"
 _MOST_COSTS = 10  # lines of each kind in the text
 _COSTS = {
     "shared": "Bank conflicts in shared memory",
@@ -51,44 +46,6 @@ class _Tally:
             self.repeats[key] += 1
 
 
-@contextmanager
-def _as_main(script: Path, arguments: list[str]) -> Iterator[None]:
-    """What `python script` would set up. Threads that it starts are simulated too."""
-    argv, path, start, started = sys.argv, list(sys.path), threading.Thread.start, []
-
-    def start_in_context(thread: Any) -> None:
-        thread.run = functools.partial(copy_context().run, thread.run)
-        started.append(thread)
-        start(thread)
-
-    sys.argv, threading.Thread.start = [str(script), *arguments], start_in_context  # type: ignore[method-assign, assignment]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        yield
-    finally:
-        for thread in started:  # as Python does at its exit; a pool's idle workers end only then
-            if not thread.daemon and getattr(getattr(thread, "_target", None), "__module__", "") != _POOLS:
-                thread.join()
-        sys.argv, sys.path[:], threading.Thread.start = argv, path, start  # type: ignore[method-assign]
-
-
-def _run(script: Path) -> str | None:
-    """Why the script did not reach its end, if it did not."""
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as stop:
-        return f"it exited with {stop.code!r}" if stop.code else None
-    except HazardError:
-        return "a launch within its own lw.simulate raised HazardError"
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != str(script):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return f"it raised {type(error).__name__}"
-    return None
-
-
 def _place(location: Location) -> dict[str, Any]:
     own, *callers = [place for place in location.stack() if not is_library(place.file)] or [location]
     return {"file": own.file, "line": own.line, "called_from": [{"file": c.file, "line": c.line} for c in callers]}
@@ -98,26 +55,22 @@ def _as_json(tally: _Tally, costs: list[Cost] | None, target: str, failure: str 
     findings = [
         {
             **{name: getattr(finding, name) for name in ("kind", "kernel", "message", "fix")},
-            "lines": [_place(location) for location in finding.locations],
+            "lines": [_place(location) for location in finding._locations],
             "launches": tally.repeats[key],
         }
         for key, finding in tally.findings.items()
     ]
-    counted = None if costs is None else [dataclasses.asdict(cost) for cost in costs]
-    report = {"target": target, "launches": tally.launches, "findings": findings, "costs": counted, "error": failure}
-    return json.dumps(report, indent=2)
-
-
-def _counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{plural * (count != 1)}"
+    rows = None if costs is None else [dataclasses.asdict(cost) for cost in costs]
+    report = {"target": target, "launches": tally.launches, "findings": findings, "costs": rows, "error": failure}
+    return json.dumps({"format": "lanewise-check", "version": FORMAT_VERSION} | report, indent=2)
 
 
 def _describe(cost: Cost) -> str:
     if cost.kind == "branch":
-        return f"{cost.wasted:,} of {_counted(cost.requests, 'warp')} take both ways"
+        return f"{cost.wasted:,} of {counted(cost.requests, 'warp')} take both ways"
     space, verb = cost.kind.split("-")
-    units = _counted(cost.used, "pass", "es") if space == "shared" else _counted(cost.used, "sector")
-    return f"{units} for {_counted(cost.requests, verb)}, where {cost.needed:,} would do"
+    units = counted(cost.used, "pass", "es") if space == "shared" else counted(cost.used, "sector")
+    return f"{units} for {counted(cost.requests, verb)}, where {cost.needed:,} would do"
 
 
 def _print_costs(costs: list[Cost]) -> None:
@@ -127,7 +80,7 @@ def _print_costs(costs: list[Cost]) -> None:
         for cost in wasteful[:_MOST_COSTS]:
             typer.echo(f"  {_describe(cost)}, in {cost.kernel} at {Location(cost.file, cost.line).quote()}")
         if len(wasteful) > _MOST_COSTS:
-            typer.echo(f"  and {_counted(len(wasteful) - _MOST_COSTS, 'more line')}, which --json lists")
+            typer.echo(f"  and {counted(len(wasteful) - _MOST_COSTS, 'more line')}, which --json lists")
         typer.echo()
 
 
@@ -138,16 +91,16 @@ def _print(tally: _Tally, costs: list[Cost] | None, target: str, failure: str | 
         typer.secho(finding.kind, fg="red", bold=True, nl=False)
         again = f"\n  in {tally.repeats[key]:,} launches" * (tally.repeats[key] > 1)
         typer.echo(f"{str(finding).removeprefix(finding.kind)}{again}\n")
-    launches = f"{_counted(tally.launches.total(), 'launch', 'es')} of {_counted(len(tally.launches), 'kernel')}"
-    found = _counted(len(tally.findings), "finding") if tally.findings else "No findings"
+    launches = f"{counted(tally.launches.total(), 'launch', 'es')} of {counted(len(tally.launches), 'kernel')}"
+    found = counted(len(tally.findings), "finding") if tally.findings else "No findings"
     typer.echo(
         f"{found} in {launches}, simulated as {target}." + f" The check is incomplete: {failure}." * bool(failure)
     )
 
 
 def check(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="It runs as the main module.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="For the script. Put them after --.")] = None,
+    script: Script,
+    arguments: ScriptArguments = None,
     target: Annotated[str, typer.Option(help="The chip to simulate.")] = DEFAULT_TARGET.name,
     seed: Annotated[int, typer.Option(min=0, help="Varies the order in which blocks take their turns.")] = 0,
     max_steps: Annotated[int, typer.Option(min=1, help="The most loop trips of one thread.")] = DEFAULT_MAX_STEPS,
@@ -158,16 +111,12 @@ def check(
 
     The exit status is 1 with findings, and otherwise 2 if the script failed or launched nothing.
     """
-    try:
-        chip, tally = find_target(target), _Tally()
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--target") from None
+    chip, tally = named_target(target), _Tally()
     with ExitStack() as stack:
         run = stack.enter_context(simulate(chip, strict=False, seed=seed, max_steps=max_steps, costs=costs))
         stack.enter_context(observing(tally.add))
         stack.enter_context(redirect_stdout(sys.stderr if as_json else sys.stdout))
-        stack.enter_context(_as_main(script, arguments or []))
-        failure = _run(script)
+        failure = failure_of(script, arguments)
     failure = failure or (None if tally.launches else "it launched no kernel")
     report = tally, run.costs if costs else None, chip.name, failure
     typer.echo(_as_json(*report)) if as_json else _print(*report)

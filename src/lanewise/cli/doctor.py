@@ -37,11 +37,8 @@ def _targets(is_amd: bool) -> str:
 
 def _driver() -> str:
     major, minor = driver.version()
-    needed = nvrtc.version()[0] if _has_nvrtc() else major
-    if major < needed:
-        raise lw.UnavailableError(
-            f"the driver is for CUDA {major}.{minor}, but NVRTC needs one for {needed}: update it"
-        )
+    if _has_nvrtc():
+        driver.require_new_enough()
     return f"for CUDA {major}.{minor}"
 
 

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from lanewise.cli.scripts import Script, ScriptArguments, fail, launches_of, named_target, plain_errors, require_current
+from lanewise.cli.common import fail, named_target, plain_errors
+from lanewise.cli.scripts import Script, ScriptArguments, launches_of, require_current
 from lanewise.ir.targets import DEFAULT_TARGET
 from lanewise.runtime.export import export_classified, fatbin_library, nvidia_targets
 

@@ -1,54 +1,80 @@
-"""Runs a user's script to learn which kernels it launches, for the commands that show, export and compile them."""
+"""Runs a user's script, for the commands that check, show, export and compile the kernels that it launches."""
 
 from __future__ import annotations
 
+import functools
+import runpy
 import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from contextvars import copy_context
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any
 
 import typer
 
-from lanewise.cli.check import _as_main, _run
-from lanewise.ir.source import CompileError
-from lanewise.ir.targets import Target, find_target
+from lanewise.cli.common import fail
+from lanewise.ir.targets import Target
 from lanewise.runtime.compiled import Variant
 from lanewise.runtime.kernel import observing_variants
 from lanewise.runtime.simulation import simulate
 from lanewise.runtime.survey import Pending
+from lanewise.sim.findings import HazardError
 
 Script = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="It runs as the main module.")]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(help="For the script. Put them after --.")]
-
-
-def fail(problem: object) -> NoReturn:
-    typer.echo(f"lanewise: {problem}", err=True)
-    raise typer.Exit(1)
+_POOLS = "concurrent.futures.thread"
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """These name their cause, so they need no traceback."""
+def _as_main(script: Path, arguments: list[str]) -> Iterator[None]:
+    """What `python script` would set up. Threads that it starts are simulated too."""
+    argv, path, start, started = sys.argv, list(sys.path), threading.Thread.start, []
+
+    def start_in_context(thread: Any) -> None:
+        thread.run = functools.partial(copy_context().run, thread.run)
+        started.append(thread)
+        start(thread)
+
+    sys.argv, threading.Thread.start = [str(script), *arguments], start_in_context  # type: ignore[method-assign, assignment]
+    sys.path.insert(0, str(script.resolve().parent))
     try:
         yield
-    except BrokenPipeError:  # the pager was closed, which Typer takes quietly
-        raise
-    except (CompileError, ValueError, OSError) as error:
-        fail(error)
+    finally:
+        for thread in started:  # as Python does at its exit; a pool's idle workers end only then
+            if not thread.daemon and getattr(getattr(thread, "_target", None), "__module__", "") != _POOLS:
+                thread.join()
+        sys.argv, sys.path[:], threading.Thread.start = argv, path, start  # type: ignore[method-assign]
 
 
-def named_target(name: str, option: str = "--target") -> Target:
+def failure_of(script: Path, arguments: list[str] | None) -> str | None:
+    """Run the script, and say why it did not reach its end, if it did not."""
+    with _as_main(script, arguments or []):
+        return _run(script)
+
+
+def _run(script: Path) -> str | None:
     try:
-        return find_target(name)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=option) from None
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as stop:
+        return f"it exited with {stop.code!r}" if stop.code else None
+    except HazardError:
+        return "a launch within its own lw.simulate raised HazardError"
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != str(script):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return f"it raised {type(error).__name__}"
+    return None
 
 
 def run_script(script: Path, arguments: list[str] | None) -> None:
     """Its output goes to stderr."""
-    with redirect_stdout(sys.stderr), _as_main(script, arguments or []):
-        failure = _run(script)
+    with redirect_stdout(sys.stderr):
+        failure = failure_of(script, arguments)
     if failure:
         fail(f"{script} did not reach its end: {failure}")
 

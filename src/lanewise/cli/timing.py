@@ -7,16 +7,25 @@ import importlib.metadata
 import json
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 import lanewise as lw
-from lanewise.runtime.benchmark import gpu_microseconds, interleaved, sets_for, torch_on_gpu
+from lanewise.cli.common import fail
+from lanewise.runtime.benchmark import gpu_microseconds as gpu_microseconds
+from lanewise.runtime.benchmark import interleaved
+from lanewise.runtime.benchmark import sets_for as sets_for
+from lanewise.runtime.benchmark import torch_on_gpu as torch_on_gpu
 
-__all__ = ["gpu_microseconds", "host_microseconds", "print_json", "sets_for", "torch_on_gpu"]
+FORMAT, FORMAT_VERSION = "lanewise-bench", 1
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
-FORMAT_VERSION = 1
+
+def require_accurate(case: str, error: float, tolerance: float) -> None:
+    """A wrong result is not worth timing. NaN is one."""
+    if not error <= tolerance:
+        fail(f"the error at {case} is {error:.1e}, over the tolerance")
 
 
 def host_microseconds(
@@ -42,5 +51,5 @@ def print_json(benchmark: str, device: str | None, settings: dict[str, Any], res
     for package in ("torch", "triton", "numpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    document = {"format": "lanewise-bench", "version": FORMAT_VERSION, "benchmark": benchmark, "device": device}
+    document = {"format": FORMAT, "version": FORMAT_VERSION, "benchmark": benchmark, "device": device}
     typer.echo(json.dumps(document | {"versions": versions, "settings": settings, "results": results}, indent=2))

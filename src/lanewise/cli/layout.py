@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from lanewise.cli.common import fail
 from lanewise.layout import Layout, LayoutError
 from lanewise.layout.pictures import Picture, picture
 from lanewise.layout.svg import to_svg
@@ -42,6 +43,5 @@ def layout(
         if svg is not None:
             svg.write_text(to_svg(drawing), encoding="utf-8")
     except (LayoutError, OSError) as error:
-        typer.echo(f"lanewise: {error}", err=True)
-        raise typer.Exit(1) from None
+        fail(error)
     _print(drawing, Console())
