@@ -379,3 +379,11 @@ def test_the_example_writes_a_trace_and_sums_it_up(tmp_path, monkeypatch, capsys
     counts = Counter(event["name"] for event in read(tmp_path / "trace.json")["traceEvents"] if event["ph"] == "X")
     rows = re.findall(r"(?m)^(?:producer|consumer) +(\D+?) +(\d+) ", capsys.readouterr().out)
     assert {name: int(count) for name, count in rows} == counts and "multiply" in counts
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "inspecting.md").read_text("utf-8")
+    (tmp_path / "manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path("manual.py")
+    assert read(tmp_path / "trace.json")["otherData"]["launches"][0]["kernel"] == "hand_over"
