@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver as real
 
+from lanewise.codegen import nvrtc
 from lanewise.runtime.map_rules import ENCODE
 from lanewise.sim.memory import HostArray
 from lanewise.sim.scheduler import Simulation
@@ -88,6 +89,9 @@ class FakeDriver:
         self.variants = {}  # by binary
         self.contexts = _Contexts()
         self.torch_stream = 0
+        self.version = 13000
+        self.fixed_shared_bytes = 0  # that a binary declares
+        self.synchronized = []
         self.launch_status = OK
         self.launches, self.modules, self.log, self.maps, self.host_memory = [], [], [], [], []
         self.is_capturing = False
@@ -130,7 +134,12 @@ class FakeDriver:
     def cuCtxPopCurrent(self):
         return OK, self.contexts.stack.pop()
 
+    def cuDriverGetVersion(self):
+        return OK, self.version
+
     def cuModuleLoadData(self, binary):
+        if self.version // 1000 < nvrtc.version()[0]:
+            return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
         module = SimpleNamespace(variant=self.variants[binary], context=self.contexts.stack[-1], allowed={})
         self.modules.append(module)
         return OK, module
@@ -139,7 +148,13 @@ class FakeDriver:
         assert f".entry {symbol.decode()}(" in module.variant.build(warn=False).ptx
         return OK, module
 
+    def cuFuncGetAttribute(self, attribute, module):
+        assert attribute.name == "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES"
+        return OK, self.fixed_shared_bytes
+
     def cuFuncSetAttribute(self, module, attribute, value):
+        if self.fixed_shared_bytes + value > self.attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]:
+            return (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
         module.allowed[attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
         return (OK,)
 
@@ -150,7 +165,9 @@ class FakeDriver:
         assert module.context == self.contexts.stack[-1]
         assert (config.blockDimX, config.blockDimY, config.blockDimZ) == function.block
         assert function.bytes_in("shared") <= config.sharedMemBytes
-        assert config.sharedMemBytes <= module.allowed.get("MAX_DYNAMIC_SHARED_SIZE_BYTES", 48 * 1024)
+        assert config.sharedMemBytes <= module.allowed.get(
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES", 49152 - self.fixed_shared_bytes
+        )
         assert function.cluster_size <= 8 or module.allowed["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"]
         attributes = _attribute_names(config)
         self.launches.append(SimpleNamespace(stream=int(config.hStream), context=module.context, attributes=attributes))
@@ -233,6 +250,7 @@ class FakeDriver:
 
     def cuStreamSynchronize(self, stream):
         assert not self.is_capturing
+        self.synchronized.append(stream)
         return (self._status,)
 
     def cuMemcpyDtoHAsync(self, to, source, nbytes, stream):

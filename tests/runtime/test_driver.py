@@ -1,5 +1,6 @@
 """Contexts, devices and streams, as the fake driver sees them; and what is said when something is missing."""
 
+import contextlib
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from runtime.fake_driver import OnDevice, context_of, real
 
 import lanewise as lw
 from lanewise.codegen import nvrtc
-from lanewise.runtime import driver
+from lanewise.runtime import dlpack, driver
 
 
 def ones(**where):
@@ -69,6 +70,83 @@ def test_streams_of_two_libraries_are_ordered(fake, scale):
     fake.torch_stream = 7
     scale[1, 2](ones(stream=8), torch.ones(2), 3.0)
     assert fake.log == [(7, "awaits", 8), ("launch", 7), (8, "awaits", 7)]
+
+
+class DLPackOnDevice:
+    """An array of a library that we know only through DLPack, on GPU 0 in that protocol's `version`."""
+
+    def __init__(self, version=1):
+        self.host, self._version = np.ones(2, np.float32), version
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream, max_version):
+        capsule = self.host.__dlpack__(max_version=(1, 0))
+        managed = dlpack._Versioned.from_address(dlpack._pointer(capsule, b"dltensor_versioned"))
+        managed.version[0], managed.tensor.device_type = self._version, 2
+        return capsule
+
+
+def test_a_launch_on_dlpack_arrays_has_ended_when_it_returns_unless_its_stream_is_named(fake, scale):
+    scale[1, 2](ones(), y := DLPackOnDevice(), 3.0)
+    assert y.host.tolist() == [3, 3] and fake.synchronized == [0]
+    scale.configure(1, 2, stream=5)(ones(), y, 3.0)
+    assert fake.synchronized == [0]
+
+
+def test_a_later_version_of_dlpack_is_not_read(fake, scale):
+    with pytest.raises(TypeError, match="y comes in version 2 of DLPack"):
+        scale[1, 2](ones(), DLPackOnDevice(version=2), 3.0)
+
+
+def test_cupys_stream_is_that_of_the_arrays_device(fake, scale, monkeypatch):
+    current = [8]
+
+    @contextlib.contextmanager
+    def own_device():
+        current.append(9)
+        yield
+        current.pop()
+
+    class Array:
+        host, device = np.ones(2, np.float32), property(lambda self: own_device())
+        __cuda_array_interface__ = property(lambda self: {**self.host.__array_interface__, "stream": current[-1]})
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Array))
+    scale[1, 2](Array(), Array(), 3.0)
+    assert fake.log == [("launch", 9)]
+
+
+@pytest.mark.parametrize("stream", [True, -1, 2**64, "0"])
+def test_what_is_no_stream(scale, stream):
+    with pytest.raises(TypeError, match="stream must be"):
+        scale.configure(1, 2, stream=stream)
+
+
+@pytest.mark.parametrize("nbytes", [48 * 1024, 100_000])
+def test_shared_memory_that_the_binary_declares_counts_against_both_limits(fake, nbytes):
+    @lw.kernel
+    def relay(y):
+        stage = lw.shared(lw.u8, nbytes)
+        stage[nbytes - 1] = 7
+        y[0] = stage[nbytes - 1]
+
+    fake.fixed_shared_bytes = 1024
+    relay[1, 1](y := ones())
+    assert y.host[0] == 7
+
+
+def test_a_driver_older_than_the_compiler(fake, scale):
+    fake.version = 11080
+    with pytest.raises(lw.UnavailableError, match=r"the driver is for CUDA 11\.8, but NVRTC needs one for 1[23]"):
+        scale[1, 2](ones(), ones(), 3.0)
+
+
+def test_a_forked_process_is_told_why(fake, scale):
+    fake.launch_status = real.CUresult.CUDA_ERROR_NOT_INITIALIZED
+    with pytest.raises(lw.DriverError, match=r'forked .* "spawn"'):
+        scale[1, 2](ones(), ones(), 3.0)
 
 
 def test_dependent_launch_is_asked_for_only_when_set(fake, scale):

@@ -9,7 +9,7 @@ import torch
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.runtime import driver
+from lanewise.runtime import driver, torch_internals
 
 pytestmark = pytest.mark.gpu
 
@@ -104,6 +104,10 @@ def test_arrays_device_is_used_not_the_current_one(scale):
     assert x.tolist() == [8] * 4 and torch.cuda.current_device() == 0
     with pytest.raises(ValueError, match="x is on GPU 1 but y is on GPU 0"):
         scale[1, 4](x, full(0), 2.0)
+
+
+def test_this_pytorch_has_the_quick_allocator():
+    assert "_empty_strided_cuda" in torch_internals.allocation(full(0), repr)
 
 
 def test_host_tensor_after_device_tensors(scale):

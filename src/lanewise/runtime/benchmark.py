@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -39,6 +40,12 @@ def interleaved(measure: Callable[[str], float], names: list[str], rounds: int) 
     return {name: statistics.median(row[name] for row in times) for name in names}
 
 
+@functools.cache
+def _capture_stream(device: int) -> Any:
+    """PyTorch's own is on whichever device captured first, and would catch none of another's work."""
+    return torch_on_gpu().cuda.Stream(device)
+
+
 def gpu_microseconds(
     contenders: Contenders, inputs: Sequence[tuple[Any, ...]], warmup: int, iterations: int, rounds: int = ROUNDS
 ) -> dict[str, float]:
@@ -48,7 +55,7 @@ def gpu_microseconds(
     for name, function in contenders.items():
         function(*inputs[0])
         torch.cuda.synchronize()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=_capture_stream(torch.cuda.current_device())):
             outputs = [function(*arguments) for arguments in inputs]
         graphs[name] = graph, outputs
 
@@ -77,7 +84,12 @@ def twin(tensor: Any) -> Any:
 
 
 def benchmark(
-    contenders: Contenders, *arguments: Any, warmup: int = 3, iterations: int = 20, rounds: int = ROUNDS
+    contenders: Mapping[str, Callable[..., Any]],
+    /,
+    *arguments: Any,
+    warmup: int = 3,
+    iterations: int = 20,
+    rounds: int = ROUNDS,
 ) -> dict[str, float]:
     """The microseconds that the GPU spends on `function(*arguments)`, for each named function.
 

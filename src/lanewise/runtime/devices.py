@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lanewise.ir.nodes import Array
+from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.targets import Target
 
 
 class DriverError(RuntimeError):
-    """The CUDA driver or the HIP runtime refused a call."""
+    """The CUDA driver or the HIP runtime refused a call. The message has the call and the error's name."""
 
 
 class Device(ABC):
@@ -35,18 +35,23 @@ class Device(ABC):
     @abstractmethod
     def is_capturing(self, stream: int) -> bool: ...
 
-    @abstractmethod
     def order(self, first: int, then: int) -> None:
         """Make stream `then` wait for the work that is now in stream `first`."""
+        with self.current():
+            mark = self.mark(first, is_timed=False)
+            try:
+                self.wait_for(mark, then)
+            finally:
+                self.forget(mark)
 
     @abstractmethod
     def synchronize(self, stream: int) -> None: ...
 
     @abstractmethod
-    def download(self, data: Array, address: int, stream: int) -> None: ...
+    def download(self, data: Bytes, address: int, stream: int) -> None: ...
 
     @abstractmethod
-    def upload(self, address: int, data: Array, stream: int) -> None: ...
+    def upload(self, address: int, data: Bytes, stream: int) -> None: ...
 
     # For these it must be current.
 
@@ -60,8 +65,11 @@ class Device(ABC):
     def clear(self, address: int, nbytes: int, stream: int) -> None: ...
 
     @abstractmethod
-    def mark(self, stream: int) -> Any:
+    def mark(self, stream: int, *, is_timed: bool = True) -> Any:
         """An event that notes when the stream gets here."""
+
+    @abstractmethod
+    def wait_for(self, mark: Any, stream: int) -> None: ...
 
     @abstractmethod
     def forget(self, mark: Any) -> None: ...

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from lanewise.codegen import nvrtc
 from lanewise.codegen.nvrtc import UnavailableError
-from lanewise.ir.nodes import Array
+from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.targets import TARGETS, Target
 from lanewise.runtime import hip
 from lanewise.runtime.devices import Device as Device
@@ -36,13 +37,19 @@ def api() -> Any:
     if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
         raise UnavailableError("the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES")
     if int(status):
-        raise UnavailableError(f"the NVIDIA driver did not start: {status.name}")
+        raise UnavailableError(f"the NVIDIA driver did not start: {status.name}{_advice(status)}")
     return driver
+
+
+def _advice(status: Any) -> str:
+    forked = '; a process forked after its parent used CUDA cannot use it, so start processes by "spawn"'
+    return forked if status.name == "CUDA_ERROR_NOT_INITIALIZED" else ""
 
 
 def check(status: Any, doing: str) -> None:
     if int(status):
-        raise DriverError(f"{doing} failed with {status.name}: {api().cuGetErrorString(status)[1].decode()}")
+        text = api().cuGetErrorString(status)[1] or b"the driver does not say why"
+        raise DriverError(f"{doing} failed with {status.name}: {text.decode()}{_advice(status)}")
 
 
 def call(name: str, *args: Any) -> Any:
@@ -59,6 +66,16 @@ def version() -> tuple[int, int]:
     """The newest CUDA that the driver supports."""
     number = call("cuDriverGetVersion")
     return number // 1000, number % 1000 // 10
+
+
+def require_new_enough() -> None:
+    """A driver loads the machine code of its own major version of CUDA, and of earlier ones."""
+    (major, minor), needed = version(), nvrtc.version()[0]
+    if major < needed:
+        raise UnavailableError(
+            f"the driver is for CUDA {major}.{minor}, but NVRTC needs one for {needed}: update it, or "
+            f"pip install 'cuda-bindings=={major}.*' nvidia-cuda-nvrtc-cu{major}"
+        )
 
 
 def device_of(address: int) -> int:
@@ -119,7 +136,7 @@ class CudaDevice(Device):
         """Modules are never unloaded, since a CUDA graph may still launch them."""
         with self._lock, self.current():
             if binary not in self._functions:
-                function = call("cuModuleGetFunction", call("cuModuleLoadData", binary), symbol.encode())
+                function = self._function_in(binary, symbol)
                 if cluster_size > 1:  # blocks of a cluster may then share an SM, which leaves fewer places idle
                     balanced = api().CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING
                     self._allow(function, "CLUSTER_SCHEDULING_POLICY_PREFERENCE", int(balanced))
@@ -127,9 +144,19 @@ class CudaDevice(Device):
                     self._allow(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
                 self._functions[binary] = function
             function = self._functions[binary]
-            if shared_bytes > 48 * 1024:  # not only on loading: the binary does not depend on the last buffer's size
-                self._allow(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", self.target.shared_bytes)
+            # Not only on loading: the binary does not depend on the last buffer's size.
+            fixed = call("cuFuncGetAttribute", api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            if fixed + shared_bytes > 48 * 1024:  # both limits count what the binary declares too
+                self._allow(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", self.target.shared_bytes - fixed)
             return function
+
+    @staticmethod
+    def _function_in(binary: bytes, symbol: str) -> Any:
+        try:
+            return call("cuModuleGetFunction", call("cuModuleLoadData", binary), symbol.encode())
+        except DriverError:
+            require_new_enough()
+            raise
 
     @staticmethod
     def _allow(function: Any, name: str, value: int) -> None:
@@ -144,23 +171,16 @@ class CudaDevice(Device):
         with self.current():
             return bool(int(call("cuStreamIsCapturing", stream)))
 
-    def order(self, first: int, then: int) -> None:
-        with self.current():
-            event = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            call("cuEventRecord", event, first)
-            call("cuStreamWaitEvent", then, event, 0)
-            call("cuEventDestroy", event)
-
     def synchronize(self, stream: int) -> None:
         with self.current():
             call("cuStreamSynchronize", stream)
 
-    def download(self, data: Array, address: int, stream: int) -> None:
+    def download(self, data: Bytes, address: int, stream: int) -> None:
         with self.current():
             call("cuMemcpyDtoHAsync", data.ctypes.data, address, data.nbytes, stream)
             call("cuStreamSynchronize", stream)
 
-    def upload(self, address: int, data: Array, stream: int) -> None:
+    def upload(self, address: int, data: Bytes, stream: int) -> None:
         with self.current():
             call("cuMemcpyHtoDAsync", address, data.ctypes.data, data.nbytes, stream)
             call("cuStreamSynchronize", stream)
@@ -174,9 +194,14 @@ class CudaDevice(Device):
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         call("cuMemsetD8Async", address, 0, nbytes, stream)
 
-    def mark(self, stream: int) -> Any:
-        call("cuEventRecord", event := call("cuEventCreate", api().CUevent_flags.CU_EVENT_DEFAULT), stream)
+    def mark(self, stream: int, *, is_timed: bool = True) -> Any:
+        flags = api().CUevent_flags
+        event = call("cuEventCreate", flags.CU_EVENT_DEFAULT if is_timed else flags.CU_EVENT_DISABLE_TIMING)
+        call("cuEventRecord", event, stream)
         return event
+
+    def wait_for(self, mark: Any, stream: int) -> None:
+        call("cuStreamWaitEvent", stream, mark, 0)
 
     def forget(self, mark: Any) -> None:
         call("cuEventDestroy", mark)
@@ -193,12 +218,17 @@ def device(index: int) -> Device:
     return hip.device(index) if hip.in_use() else cuda_device(index)
 
 
-@functools.cache
+_attributes: dict[str, Any] = {}
+
+
 def dependent_launch_attribute() -> Any:
+    """Launches keep only its address, so threads that come here at once must all get the one that is kept."""
+    if "dependent" in _attributes:
+        return _attributes["dependent"]
     attribute = api().CUlaunchAttribute()
     attribute.id = api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+    return _attributes.setdefault("dependent", attribute)
 
 
 class LaunchBuffers(threading.local):

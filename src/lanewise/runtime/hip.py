@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from lanewise.codegen.nvrtc import UnavailableError
-from lanewise.ir.nodes import Array
+from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.targets import CDNA, TARGETS, Target
 from lanewise.runtime.devices import Device, DriverError
 
@@ -179,23 +179,16 @@ class HipDevice(Device):
             call("hipStreamIsCapturing", stream, status := c_int())
             return bool(status.value)
 
-    def order(self, first: int, then: int) -> None:
-        with self.current():
-            event = _ask("hipEventCreateWithFlags", _EVENT_DISABLE_TIMING)
-            call("hipEventRecord", event, first)
-            call("hipStreamWaitEvent", then, event, 0)
-            call("hipEventDestroy", event)
-
     def synchronize(self, stream: int) -> None:
         with self.current():
             call("hipStreamSynchronize", stream)
 
-    def download(self, data: Array, address: int, stream: int) -> None:
+    def download(self, data: Bytes, address: int, stream: int) -> None:
         with self.current():
             call("hipMemcpyDtoHAsync", data.ctypes.data, address, data.nbytes, stream)
             call("hipStreamSynchronize", stream)
 
-    def upload(self, address: int, data: Array, stream: int) -> None:
+    def upload(self, address: int, data: Bytes, stream: int) -> None:
         with self.current():
             call("hipMemcpyHtoDAsync", address, data.ctypes.data, data.nbytes, stream)
             call("hipStreamSynchronize", stream)
@@ -209,9 +202,13 @@ class HipDevice(Device):
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         call("hipMemsetD8Async", address, 0, nbytes, stream)
 
-    def mark(self, stream: int) -> Any:
-        call("hipEventRecord", event := _ask("hipEventCreateWithFlags", 0), stream)
+    def mark(self, stream: int, *, is_timed: bool = True) -> Any:
+        event = _ask("hipEventCreateWithFlags", 0 if is_timed else _EVENT_DISABLE_TIMING)
+        call("hipEventRecord", event, stream)
         return event
+
+    def wait_for(self, mark: Any, stream: int) -> None:
+        call("hipStreamWaitEvent", stream, mark, 0)
 
     def forget(self, mark: Any) -> None:
         call("hipEventDestroy", mark)
