@@ -21,6 +21,7 @@ class RMSNorm(torch.nn.RMSNorm):  # type: ignore[misc]
     """`torch.nn.RMSNorm`, with the same arguments, results and state dict, for f16, bf16 and f32."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Normalise `x` over its last axes, which must be `normalized_shape`."""
         shape, weight = self.normalized_shape, self.weight
         eps, count = _DEFAULT_EPS if self.eps is None else self.eps, len(shape)
         if not count or x.shape[-count:] != shape:

@@ -285,8 +285,32 @@ def test_bad_input_is_named_when_gradients_are_wanted():
         ops.rms_norm(x, out=torch.ones(2, 8, dtype=BF16))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, meta: ops.rms_norm(x, meta[0]),
+        lambda x, meta: ops.add_rms_norm(x, meta),
+        lambda x, meta: ops.matmul(x, x, bias=meta[0]),
+        lambda x, meta: ops.rms_norm_linear(x, None, meta),
+        lambda x, meta: ops.int8_attention(x[None, None], x[None, None], meta[None, None]),
+    ],
+)
+def test_a_weight_left_on_the_meta_device_gives_no_result(new, call):
+    with pytest.raises(ValueError, match=r"\w+ is on (cpu|cuda:0) but \w+ is on meta"):
+        call(x := new(8, 8), x.to("meta"))
+
+
+@pytest.mark.parametrize("function", [ops.rms_norm, lambda x: ops.add_rms_norm(x, x)[0], lambda x: ops.matmul(x, x)])
+def test_a_lazily_negated_gradient(new, function):
+    x, grad = new(8, 8, grad=True), new(8, 8)
+    y = function(x)
+    found, wanted = (torch.autograd.grad(y, x, g, retain_graph=True)[0] for g in (torch._neg_view(grad), -grad))
+    assert torch.equal(found, wanted)
+
+
 def test_operators_can_be_pickled():
     for name in ops.__all__:
+        assert name[0].isupper() or getattr(ops, name).__module__ == "lanewise.ops"  # which is what a pickle names
         assert pickle.loads(pickle.dumps(getattr(ops, name))) is getattr(ops, name)
 
 

@@ -84,6 +84,7 @@ def test_array_with_no_axes(machine):
         (np.zeros((1, 1), ">i4"), TypeError, "byte-swapped"),
         (np.zeros((1, 1), ml_dtypes.float4_e2m1fn), TypeError, "x has type float4"),
         (np.ma.zeros((1, 1)), TypeError, "masked"),
+        (np.ma.masked, TypeError, "masked"),
         (as_strided(np.zeros(8, np.int32), (2, 1), (6, 4)), ValueError, "not whole i32 elements"),
         (np.zeros((1, 5), np.uint8)[:, 1:].view(np.int32), ValueError, "not a multiple of its 4-byte"),
         (torch.zeros(1, 1, device="meta"), ValueError, "x is on meta"),
@@ -92,6 +93,14 @@ def test_array_with_no_axes(machine):
 def test_refused_arrays(x, error, message):
     with pytest.raises(error, match=message):
         copy[1, 1](x, np.zeros((2, 2)))
+
+
+@pytest.mark.parametrize("kept", [0, 28])
+def test_a_tensor_whose_storage_was_freed(kept):
+    x = torch.ones(2, 4)[1:]
+    x.untyped_storage().resize_(kept)
+    with pytest.raises(ValueError, match="x has no memory for its elements"):
+        copy[1, 1](x, np.zeros((2, 4)))
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, Exported])

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lanewise as lw
@@ -50,6 +51,7 @@ SEEN = {
     "a dispatch mode": under(lambda x: Watching()),
     "autocast": under(lambda x: torch.autocast(x.device.type)),
     "vmap": lambda function, x: torch.vmap(function)(x[None]),
+    "a pre-dispatch trace": lambda function, x: make_fx(lambda x: function(x), pre_dispatch=True)(x),
     "a compiler": lambda function, x: torch.compile(lambda x: function(x), fullgraph=True, backend="eager")(x),
 }
 
@@ -64,6 +66,25 @@ def test_a_remembered_call_still_goes_to_pytorch_when_it_must(tensor, offer, see
         assert seen == []
         call(times, x)
         assert seen.pop() == 2.0
+
+
+TRACERS = {
+    "jit": lambda function, x: torch.jit.trace(function, x),
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "pre-dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    "functionalize": lambda function, x: torch.func.functionalize(function)(x),
+    "vmap": lambda function, x: torch.vmap(function)(x[None]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+def test_without_a_custom_op_a_trace_is_refused_rather_than_left_empty(tensor, scale, trace):
+    double, x = lw.operator(lambda x: scale[1, 32](x, x, 2.0) or x), tensor([1, 2])
+    for _ in range(3):
+        with pytest.raises(TypeError, match=r"x is being traced by PyTorch|x is a .* wrapper tensor"):
+            trace(lambda x: double(x), x)
+        double(x)
 
 
 def test_autocast_may_be_ignored(tensor, offer):

@@ -28,7 +28,7 @@ def _offered(operator: Callable[P, Any], autocast: bool = False) -> Callable[P, 
         return getattr(pytorch, name)(*args, **kwargs)
 
     offered = lw.with_custom_op(operator, through_pytorch, autocast=autocast)
-    offered.__module__ = __name__  # where pickle finds it
+    offered.__module__ = __package__  # where pickle finds it, in every release
     return offered
 
 
@@ -47,3 +47,6 @@ def int8_attention_from_prequantized(quantized: PrequantizedInt8Attention) -> An
     if isinstance(quantized, PrequantizedInt8Attention):
         return _attend(*quantized)
     return attention.int8_attention_from_prequantized(quantized)  # which says what is wrong
+
+
+int8_attention_from_prequantized.__module__ = __package__
