@@ -151,7 +151,7 @@ def test_only_the_chosen_blocks_are_timed(machine):
 
 
 def read(path):
-    return json.loads(path.read_text("ascii"))
+    return json.loads(path.read_text("utf-8"))
 
 
 def test_the_trace_has_a_version_and_any_name_stays_text(machine, tmp_path):
@@ -169,7 +169,7 @@ def test_the_trace_has_a_version_and_any_name_stays_text(machine, tmp_path):
     assert trace["otherData"].items() >= {"format": "lanewise-timeline", "version": 1, "unit": timeline.unit}.items()
     slices = [event for event in trace["traceEvents"] if event["ph"] == "X"]
     assert [(x["name"], x["ts"], x["dur"]) for x in slices] == [(x.name, x.start, x.duration) for x in timeline.spans]
-    assert names(timeline) == texts
+    assert names(timeline) == texts and "大小".encode() in path.read_bytes()
     named = {event["name"]: event for event in trace["traceEvents"] if event["ph"] == "M"}
     remark = "" if machine.is_gpu else " (simulated: steps, not time)"
     assert named["process_name"]["args"]["name"] == f"größe, launch 0, block 0{remark}"

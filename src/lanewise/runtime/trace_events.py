@@ -51,6 +51,8 @@ def _events(spans: Sequence[Span], remark: str) -> Iterator[dict[str, Any]]:
 
 def encoded(spans: Sequence[Span], remark: str, facts: dict[str, Any]) -> bytes:
     """With an event on each line. `remark` follows each block's name. An outer span must come before those in it."""
-    about = json.dumps({"format": "lanewise-timeline", "version": FORMAT_VERSION, **facts})
-    events = ",\n".join(map(json.dumps, _events(spans, remark)))
-    return f'{{"displayTimeUnit": "ns", "otherData": {about}, "traceEvents": [\n{events}\n]}}\n'.encode()
+    spell = json.JSONEncoder(ensure_ascii=False).encode  # Perfetto shows some escapes as they are written
+    about = spell({"format": "lanewise-timeline", "version": FORMAT_VERSION, **facts})
+    events = ",\n".join(map(spell, _events(spans, remark)))
+    text = f'{{"displayTimeUnit": "ns", "otherData": {about}, "traceEvents": [\n{events}\n]}}\n'
+    return text.encode(errors="backslashreplace")  # which for a lone surrogate is JSON's escape too
