@@ -39,7 +39,7 @@ def test_the_names_that_a_page_mentions_exist(page):
 
 def test_the_manual_names_what_a_tile_can_do():
     manual = (DOCS / "tiles.md").read_text("utf-8")
-    names = {name for name in vars(lw.Tile) if not name.startswith("_")} - {"arranged", "elementwise"}
+    names = {name for name in vars(lw.Tile) if not name.startswith("_")} - {"arranged"}
     assert [name for name in names if not re.search(rf"\.{name}\b", manual)] == []
 
 

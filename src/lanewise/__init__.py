@@ -97,7 +97,7 @@ from lanewise.runtime.autotune import autotune
 from lanewise.runtime.benchmark import benchmark
 from lanewise.runtime.compiled import Compiled, PerformanceWarning
 from lanewise.runtime.driver import DriverError
-from lanewise.runtime.export import export
+from lanewise.runtime.export import Exported, export
 from lanewise.runtime.kernel import Kernel, Launch, kernel
 from lanewise.runtime.operators import empty, operator, with_custom_op
 from lanewise.runtime.simulation import simulate, target_of
@@ -127,6 +127,7 @@ __all__ = [
     "Const",
     "DType",
     "DriverError",
+    "Exported",
     "Finding",
     "Group",
     "HazardError",

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -189,7 +190,7 @@ def test_single_bits_give_ordinary_strides():
         (mma_layout, ("a", (16, 16), 12)),
         (wgmma_layout, ("b", (16, 64))),
         (wgmma_layout, ("c", (64, 60))),
-        (wgmma_layout, ("c", (64, 512), 16, (1, 1), 512)),
+        (partial(wgmma_layout, n=512), ("c", (64, 512))),
         (mfma_layout, ("a", (32, 8), (32, 16, 8))),
         (shared_layout, ((8, 48), 16)),
         (shared_layout, ((8, 64), 16, 256)),
@@ -197,7 +198,7 @@ def test_single_bits_give_ordinary_strides():
         (linear, ([[1]], [[1, 0]])),
         (linear, ([[-1]],)),
         (bases, (blocked(96, 96),)),
-        (bases, (blocked(64, 32), 24)),
+        (partial(bases, lanes=24), (blocked(64, 32),)),
         (bases, (Layout((4, 4), (8, 1)),)),
     ],
 )

@@ -131,7 +131,7 @@ def phased(shape, vector, per_phase, phases):
 def test_constructors_agree_with_triton(name, arguments, expected):
     layout = {"sliced": sliced, "phased": phased}.get(name, getattr(ours, name, None))(**arguments)
     lanes = 1 << len(expected.get("lane", ()))
-    assert bases(layout, lanes) == expected
+    assert bases(layout, lanes=lanes) == expected
     rebuilt = linear(**expected)
     probes = [0, layout.size - 1, *(1 << bit for bit in range(layout.size.bit_length() - 1))]
     assert rebuilt.size == layout.size and list(map(rebuilt, probes)) == list(map(layout, probes))

@@ -11,7 +11,7 @@ from lanewise.frontend import modes
 from lanewise.frontend.tensor import Shuffle, Tensor, storable
 from lanewise.frontend.trace import builder
 from lanewise.frontend.values import Value
-from lanewise.frontend.views import static_shape
+from lanewise.frontend.views import Shape, static_shape
 from lanewise.ir.facts import alignment, is_power_of_two
 from lanewise.ir.nodes import Buffer
 from lanewise.ir.source import CompileError
@@ -117,7 +117,7 @@ def _allocate(space: str, dtype: DType, shape: Any, swizzle: int | None, align: 
     return Tensor(modes.of_layout(layout), (), pointer, dtype, shuffle, skew)
 
 
-def shared(dtype: DType, shape: Any, *, swizzle: int | None = None, align: int = 16) -> Tensor:
+def shared(dtype: DType, shape: Shape | Layout | Swizzled, *, swizzle: int | None = None, align: int = 16) -> Tensor:
     """An uninitialised array in the block's shared memory. Each traced call makes its own.
 
     `shape` is row-major, or a layout. `swizzle` is a span of 32, 64 or 128 bytes, as TMA and wgmma have it.
@@ -125,6 +125,6 @@ def shared(dtype: DType, shape: Any, *, swizzle: int | None = None, align: int =
     return _allocate("shared", dtype, shape, swizzle, align)
 
 
-def local(dtype: DType, shape: Any) -> Tensor:
+def local(dtype: DType, shape: Shape | Layout) -> Tensor:
     """An uninitialised array of each lane's own. It stays in registers while its indices are compile-time numbers."""
     return _allocate("local", dtype, shape, None, 16)

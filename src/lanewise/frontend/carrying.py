@@ -163,7 +163,7 @@ class Merger:
                 if other != first:
                     owner = path.rpartition(".")[0] or path
                     problem = f"{owner} has {first} on one run-time path and {other} on another"
-                    raise CompileError(problem, first.mend(other))
+                    raise CompileError(problem, first._mend(other))
             return first
         if all(type(x) is type(first) for x in present):
             if isinstance(first, tuple) and all(len(x) == len(first) for x in present):
@@ -208,7 +208,9 @@ class Merger:
     def _fields(self, path: str, arrivals: Sequence[Any], first: Any, force: bool = False) -> Any:
         fields = {
             field.name: self.merge(
-                f"{path}.{field.name}", [x if x is UNBOUND else getattr(x, field.name) for x in arrivals], force
+                f"{path}.{field.name.lstrip('_')}",
+                [x if x is UNBOUND else getattr(x, field.name) for x in arrivals],
+                force,
             )
             for field in dataclasses.fields(first)
         }

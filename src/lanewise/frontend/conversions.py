@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from lanewise.frontend.arithmetic import calculate, select
 from lanewise.frontend.trace import builder, current, scratch, tracing
-from lanewise.frontend.values import Value, calculate, elementwise, lift, plain, select, truth, wrap
+from lanewise.frontend.values import Value, elementwise, lift, plain, truth, wrap
 from lanewise.ir.arithmetic import TO_INTEGRAL
 from lanewise.ir.builder import constant
 from lanewise.ir.source import CompileError

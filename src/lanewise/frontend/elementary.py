@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from lanewise.frontend.values import calculate, select
+from lanewise.frontend.arithmetic import calculate, select
 from lanewise.ir.types import f64, i32, i64, u32, u64
 
 _BITS = 1400  # of the constants, which are worked out in integers

@@ -6,23 +6,20 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from lanewise.frontend.arithmetic import apply, calculate, in_common_type, select
 from lanewise.frontend.maths import accurate, approximate
 from lanewise.frontend.trace import builder
 from lanewise.frontend.values import (
     Function,
     Value,
     Vector,
-    apply,
     as_dtype,
     as_flags,
-    calculate,
     coerce,
     common_type,
     elementwise,
-    in_common_type,
     length_of,
     lift,
-    select,
     wrap,
 )
 from lanewise.frontend.views import View
@@ -44,7 +41,7 @@ def vector(items: Iterable[Any] | View, dtype: DType | None = None) -> Any:
 
 
 @elementwise
-def where(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: Any, a: Any, b: Any, /) -> Any:
     """`a` where `condition` holds and `b` elsewhere. Both are evaluated."""
     condition = as_flags(condition, "the condition")
     if any(isinstance(x, Value) for x in (condition, a, b)):
@@ -61,13 +58,13 @@ def _extreme(kind: str, choose: Callable[..., Any], a: Any, b: Any) -> Any:
 
 
 @elementwise
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Any, b: Any, /) -> Any:
     """The smaller one. NaN wins, and -0.0 is less than 0.0."""
     return _extreme("min", min, a, b)
 
 
 @elementwise
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Any, b: Any, /) -> Any:
     """The larger one. NaN wins, and 0.0 is more than -0.0."""
     return _extreme("max", max, a, b)
 
@@ -78,13 +75,13 @@ def cdiv(a: Any, b: Any) -> Any:
 
 
 @elementwise
-def fma(a: Any, b: Any, c: Any) -> Any:
+def fma(a: Any, b: Any, c: Any, /) -> Any:
     """`a * b + c` with the product not rounded. 16-bit floats round the sum to f32 first."""
     return calculate("fma", a, b, c, floating=True)
 
 
 @elementwise
-def copysign(x: Any, sign: Any) -> Any:
+def copysign(x: Any, sign: Any, /) -> Any:
     """The magnitude of `x` with the sign of `sign`."""
     return calculate("copysign", x, sign, floating=True)
 
@@ -95,21 +92,21 @@ def _classifiable(x: Any) -> Any:
 
 
 @elementwise
-def isnan(x: Any) -> Any:
+def isnan(x: Any, /) -> Any:
     """Whether `x` is NaN."""
     x = _classifiable(x)
     return x != x
 
 
 @elementwise
-def isinf(x: Any) -> Any:
+def isinf(x: Any, /) -> Any:
     """Whether `x` is an infinity."""
     return abs(_classifiable(x)) == math.inf
 
 
 def _to_whole(kind: str, summary: str) -> Callable[[Any], Any]:
     @elementwise
-    def function(x: Any) -> Any:
+    def function(x: Any, /) -> Any:
         return calculate(kind, x) if lift(x).dtype.is_float else x
 
     return named(function, kind, f"{summary}, in the type of `x`.")
@@ -117,7 +114,7 @@ def _to_whole(kind: str, summary: str) -> Callable[[Any], Any]:
 
 def _count_bits(kind: str, summary: str) -> Callable[[Any], Any]:
     @elementwise
-    def function(x: Any) -> Any:
+    def function(x: Any, /) -> Any:
         if not lift(x).dtype.is_integer:
             raise CompileError(f"lw.{kind} needs an integer; found {x!r}")
         return calculate(kind, x)
@@ -143,7 +140,7 @@ def _evaluate(name: str, fast: Callable[..., Any] | None, *arguments: Any) -> An
 
 def _with_fast_form(name: str, summary: str, form: Callable[[Any], Any] | None = None) -> Callable[..., Any]:
     @elementwise
-    def function(x: Any, *, fast: bool = False) -> Any:
+    def function(x: Any, /, *, fast: bool = False) -> Any:
         return _evaluate(name, (form or (lambda x: approximate(name, x))) if fast else None, x)
 
     return named(function, name, f"{summary}. `fast=True` uses the special-function unit, except on f64.")
@@ -151,20 +148,20 @@ def _with_fast_form(name: str, summary: str, form: Callable[[Any], Any] | None =
 
 def _accurate_only(name: str, summary: str) -> Callable[[Any], Any]:
     @elementwise
-    def function(x: Any) -> Any:
+    def function(x: Any, /) -> Any:
         return _evaluate(name, None, x)
 
     return named(function, name, f"{summary}.")
 
 
 @elementwise
-def divide(a: Any, b: Any, *, fast: bool = False) -> Any:
+def divide(a: Any, b: Any, /, *, fast: bool = False) -> Any:
     """`a / b`. `fast=True` multiplies by an approximate reciprocal, except on f64."""
     return _evaluate("div", (lambda a, b: a * approximate("reciprocal", b)) if fast else None, a, b)
 
 
 @elementwise
-def atan2(y: Any, x: Any) -> Any:
+def atan2(y: Any, x: Any, /) -> Any:
     """The angle of the point (x, y), in radians."""
     return _evaluate("atan2", None, y, x)
 

@@ -17,17 +17,19 @@ from lanewise.ir.source import CompileError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Indices(View):
-    first: Any = 0
+    """What `lw.indices` gives: it is cut and loaded as a tensor is."""
+
+    _first: Any = 0
 
     def _moved(self, terms: Terms, new_modes: Modes, limits: tuple[Limit, ...]) -> Indices:
-        return Indices(new_modes, limits, self.first + modes.total(terms))
+        return Indices(new_modes, limits, self._first + modes.total(terms))
 
     def _with_edge(self: Self, axis: int, start: Any, count: int, parent: Any) -> Self:
         return self  # counting goes on past the edge, which is what makes it useful for masks
 
-    def load(self, mask: Any = True, fill: Any = 0) -> Any:
+    def load(self, *, mask: Any = True, fill: Any = 0) -> Any:
         """All the indices as a row-major vector, with `fill` where `mask` is false; of one place, a scalar."""
-        found = self.first
+        found = self._first
         if self.ndim:
             elements = Elements(self)
             found = vector(modes.total(elements.terms(i)) for i in range(elements.count)) + found

@@ -14,11 +14,11 @@ from lanewise.isa.cdna import maths as cdna
 def accurate(name: str, *arguments: Any) -> Any:
     if not current().target.is_amd:
         return maths.accurate(name, *arguments)
-    from lanewise.frontend import elementary, values  # which import this
+    from lanewise.frontend import arithmetic, elementary  # which import this
 
     dtype = arguments[0].dtype
     if name == "rsqrt":
-        return 1 / values.calculate("sqrt", dtype(*arguments))
+        return 1 / arithmetic.calculate("sqrt", dtype(*arguments))
     if dtype is f32 and name in cdna.ACCURATE:
         return cdna.accurate(name, *arguments)
     function = elementary.single_erf if (name, dtype) == ("erf", f32) else elementary.FUNCTIONS[name]
@@ -30,7 +30,7 @@ def approximate(name: str, x: Any) -> Any:
         return maths.approximate(name, x)
     if name != "tanh":
         return cdna.approximate(name, x)
-    from lanewise.frontend import values
+    from lanewise.frontend import arithmetic
 
     far = 1 - 2 * approximate("reciprocal", approximate("exp2", x * (2 / math.log(2))) + 1)
-    return values.select(abs(x) < 2.0**-6, x, far)  # near 0 that difference cancels
+    return arithmetic.select(abs(x) < 2.0**-6, x, far)  # near 0 that difference cancels

@@ -6,8 +6,9 @@ import operator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from lanewise.frontend.arithmetic import select
 from lanewise.frontend.text import device_assert
-from lanewise.frontend.values import Value, Vector, coerce, common_type, lift, plain, select, wrap
+from lanewise.frontend.values import Value, Vector, coerce, common_type, lift, plain, wrap
 from lanewise.ir.facts import fits
 from lanewise.ir.nodes import Facts, Node
 from lanewise.ir.source import CompileError

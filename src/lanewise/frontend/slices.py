@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
+from lanewise.frontend.arithmetic import calculate
 from lanewise.frontend.trace import builder
-from lanewise.frontend.values import Value, Vector, calculate, lift, plain, settle
+from lanewise.frontend.values import Value, Vector, lift, plain, settle
 from lanewise.ir.builder import split_constant, unrefined
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError

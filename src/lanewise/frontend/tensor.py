@@ -33,10 +33,14 @@ class Shuffle(Fixed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor(View):
-    """A view of memory that indexes as a NumPy array does. A full index loads or stores one element."""
+    """A view of memory that indexes as a NumPy array does. A full index loads or stores one element.
+
+    Array arguments, `lw.shared` and `lw.local` give these. Do not call the class.
+    """
 
     pointer: Value
     dtype: DType
+    """The type of its elements."""
     shuffle: Shuffle | None = None
     skew: Any = 0  # with a shuffle, `pointer` stays on a period, and the first element is this many bytes on
 
@@ -59,6 +63,7 @@ class Tensor(View):
 
     @property
     def nbytes(self) -> Any:
+        """The size of its elements in bytes, less any gaps between them."""
         return self.size * self.dtype.itemsize
 
     @property
@@ -69,7 +74,7 @@ class Tensor(View):
         return wrap(builder().address(self.unswizzled().start))
 
     def unswizzled(self) -> Tensor:
-        """The place as hardware that swizzles by itself wants it."""
+        """The same place with no swizzle applied, for an instruction whose hardware swizzles by itself."""
         pointer = builder().offset(self.pointer.node, lift(self.skew).node)
         return Tensor(self.modes, self.limits, Value(pointer), self.dtype)
 
@@ -149,7 +154,7 @@ class Tensor(View):
         view = self.at(*index if isinstance(index, tuple) else (index,))
         (view if view.ndim else view.unguarded()).store(value)
 
-    def pieces(self, elements: Elements, run: Sequence[int]) -> list[tuple[Tensor, Sequence[int]]]:
+    def _pieces(self, elements: Elements, run: Sequence[int]) -> list[tuple[Tensor, Sequence[int]]]:
         """The place of a run's first element, or where a swizzle may part them, that of each piece."""
         found = []
         while run:
@@ -174,7 +179,7 @@ class Tensor(View):
             inside.node, lambda: move(elements, [flags, *others]), lambda: move(elements, [flags, *edges])
         )
 
-    def load(self, mask: Any = True, fill: Any = 0) -> Any:
+    def load(self, *, mask: Any = True, fill: Any = 0) -> Any:
         """All the elements as a row-major vector, by the widest loads that are provably safe; of one place, a scalar.
 
         Past the edge, and where `mask` is false, no memory is touched and the element is `fill`.
@@ -189,7 +194,7 @@ class Tensor(View):
             found, same = runs.plan([elements], conditions)
             parts: list[Node] = []
             order: dict[int, int] = {}
-            for place, piece in (pair for run in found for pair in self.pieces(elements, run)):
+            for place, piece in (pair for run in found for pair in self._pieces(elements, run)):
                 flag = coerce(runs.flag_of(conditions, piece[0]), bool_)
                 default = builder().take(fills, tuple(piece)) if self.ndim else fills
                 parts.append(builder().load(place.start, self.dtype, default.length, (flag, default)))
@@ -203,10 +208,10 @@ class Tensor(View):
 
         return wrap(self._access(mask, move))
 
-    def store(self, value: Any, mask: Any = True) -> None:
+    def store(self, value: Any, *, mask: Any = True) -> None:
         """Convert and write a row-major vector, or a scalar to all elements, inside the edge and where `mask` holds."""
         if isinstance(value, Composite):
-            return value.store(self, mask)
+            return value.store(self, mask=mask)
         if isinstance(value, View):
             is_flat = value.ndim == 1 and self.ndim > 1 and modes.same(value.size, self.size)
             value = (value if is_flat else value.broadcast_to(self.shape)).load()
@@ -217,7 +222,7 @@ class Tensor(View):
         def move(elements: Elements, conditions: Sequence[Condition]) -> None:
             node = coerce(value, self.dtype, elements.count if self.ndim else 0)
             for run in runs.plan([elements], conditions)[0]:
-                for place, piece in self.pieces(elements, run):
+                for place, piece in self._pieces(elements, run):
                     flag = coerce(runs.flag_of(conditions, piece[0]), bool_)
                     builder().store(place.start, builder().take(node, tuple(piece)) if self.ndim else node, flag)
 

@@ -23,10 +23,12 @@ class MappedArray:
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -77,6 +79,7 @@ class Box:
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.map.dtype
 
     @property

@@ -34,14 +34,17 @@ class Axes:
 
     @property
     def x(self) -> Any:
+        """Along the first, fastest axis."""
         return self._read(0)
 
     @property
     def y(self) -> Any:
+        """Along the second axis."""
         return self._read(1)
 
     @property
     def z(self) -> Any:
+        """Along the third axis."""
         return self._read(2)
 
     def __repr__(self) -> str:
@@ -145,7 +148,7 @@ def _permute(value: Any, lane: Any, *, mode: str, width: int, members: Any) -> A
 
 
 def _shuffler(name: str, mode: str, summary: str) -> Callable[..., Any]:
-    def function(value: Any, lane: Any, *, width: int | None = None, members: Any = None) -> Any:
+    def function(value: Any, lane: Any, /, *, width: int | None = None, members: Any = None) -> Any:
         value, target = lift(value), current().target
         move: Callable[..., Any] = _permute if target.is_amd else warp.shfl_sync
         width, members = target.warp_size if width is None else width, full_warp() if members is None else members

@@ -13,13 +13,12 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from lanewise.frontend.maths import accurate
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir.builder import constant
 from lanewise.ir.facts import fits
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import BY_HOST_NAME, DType, bool_, f32, f64, i32, i64, u32, u64
+from lanewise.ir.types import BY_HOST_NAME, DType, bool_, f32, f64, i32, i64, u64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 FORMAT_MARK = "\ufdd0"  # a noncharacter; see text.py
@@ -61,7 +60,10 @@ def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Value, Any],
 
 
 class Value:
-    """A typed number that each lane holds at run time."""
+    """A typed number that each lane holds at run time.
+
+    Loads, arithmetic and conversions such as `lw.f32(1)` give these. Do not call the class.
+    """
 
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to us
 
@@ -71,6 +73,7 @@ class Value:
 
     @property
     def dtype(self) -> DType:
+        """Its type, or that of each element."""
         return self.node.dtype
 
     @property
@@ -86,39 +89,39 @@ class Value:
         count = bits // dtype.bits
         return wrap(builder().bitcast(self.node, dtype, count if self.length or count > 1 else 0))
 
-    __add__, __radd__ = _binary(lambda a, b: calculate("add", a, b))
-    __sub__, __rsub__ = _binary(lambda a, b: calculate("sub", a, b))
-    __mul__, __rmul__ = _binary(lambda a, b: calculate("mul", a, b))
-    __truediv__, __rtruediv__ = _binary(lambda a, b: calculate("div", a, b, floating=True))
-    __floordiv__, __rfloordiv__ = _binary(lambda a, b: _divide("floordiv", a, b))
-    __mod__, __rmod__ = _binary(lambda a, b: _divide("mod", a, b))
+    __add__, __radd__ = _binary(lambda a, b: arithmetic.calculate("add", a, b))
+    __sub__, __rsub__ = _binary(lambda a, b: arithmetic.calculate("sub", a, b))
+    __mul__, __rmul__ = _binary(lambda a, b: arithmetic.calculate("mul", a, b))
+    __truediv__, __rtruediv__ = _binary(lambda a, b: arithmetic.calculate("div", a, b, floating=True))
+    __floordiv__, __rfloordiv__ = _binary(lambda a, b: arithmetic.floored("floordiv", a, b))
+    __mod__, __rmod__ = _binary(lambda a, b: arithmetic.floored("mod", a, b))
     __divmod__, __rdivmod__ = _binary(lambda a, b: (a // b, a % b))
-    __pow__, __rpow__ = _binary(lambda a, b: _power(a, b))
-    __and__, __rand__ = _binary(lambda a, b: _bitwise("and", a, b))
-    __or__, __ror__ = _binary(lambda a, b: _bitwise("or", a, b))
-    __xor__, __rxor__ = _binary(lambda a, b: _bitwise("xor", a, b))
-    __lshift__, __rlshift__ = _binary(lambda a, b: _shift("shl", a, b))
-    __rshift__, __rrshift__ = _binary(lambda a, b: _shift("shr", a, b))
-    __lt__, __gt__ = _binary(lambda a, b: _compare("lt", a, b))
-    __le__, __ge__ = _binary(lambda a, b: _compare("le", a, b))
+    __pow__, __rpow__ = _binary(lambda a, b: arithmetic.power(a, b))
+    __and__, __rand__ = _binary(lambda a, b: arithmetic.bitwise("and", a, b))
+    __or__, __ror__ = _binary(lambda a, b: arithmetic.bitwise("or", a, b))
+    __xor__, __rxor__ = _binary(lambda a, b: arithmetic.bitwise("xor", a, b))
+    __lshift__, __rlshift__ = _binary(lambda a, b: arithmetic.shift("shl", a, b))
+    __rshift__, __rrshift__ = _binary(lambda a, b: arithmetic.shift("shr", a, b))
+    __lt__, __gt__ = _binary(lambda a, b: arithmetic.compare("lt", a, b))
+    __le__, __ge__ = _binary(lambda a, b: arithmetic.compare("le", a, b))
 
     def __eq__(self, other: object) -> Any:
-        return _compare("eq", self, other) if is_numeric(other) else NotImplemented
+        return arithmetic.compare("eq", self, other) if is_numeric(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return _compare("ne", self, other) if is_numeric(other) else NotImplemented
+        return arithmetic.compare("ne", self, other) if is_numeric(other) else NotImplemented
 
     def __neg__(self) -> Any:
-        return calculate("neg", self)
+        return arithmetic.calculate("neg", self)
 
     def __pos__(self) -> Any:
         return self
 
     def __abs__(self) -> Any:
-        return self if self.dtype.kind == "uint" else calculate("abs", self)
+        return self if self.dtype.kind == "uint" else arithmetic.calculate("abs", self)
 
     def __invert__(self) -> Any:
-        return _bitwise("not", self)
+        return arithmetic.bitwise("not", self)
 
     def __bool__(self) -> NoReturn:
         raise CompileError(
@@ -165,7 +168,10 @@ def _no_sequence(x: Any) -> Any:
 
 
 class Vector(Value):
-    """An immutable row of numbers in each lane's registers. Arithmetic is elementwise."""
+    """An immutable row of numbers in each lane's registers. Arithmetic is elementwise.
+
+    `lw.vector` and `Tensor.load` give these. Do not call the class.
+    """
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]  # lw.Vector[lw.f32, 4], for lw.asm
 
@@ -203,18 +209,18 @@ class Composite:
 
     regs: Vector
 
-    def elementwise(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
+    def _elementwise(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
         """Call `function` on vectors in place of those `items` that are like this one."""
         raise NotImplementedError
 
-    def store(self, view: Any, mask: Any = True) -> None:
+    def store(self, view: Any, *, mask: Any = True) -> None:
         raise NotImplementedError
 
 
 class Fixed:
     """A compile-time object that never changes, and that paths may join with only if it is equal on all."""
 
-    def mend(self, other: Any) -> str:
+    def _mend(self, other: Any) -> str:
         """What to write where they are not."""
         return ""
 
@@ -226,7 +232,7 @@ def elementwise(function: Function) -> Function:
     def wrapper(*items: Any, **options: Any) -> Any:
         for item in items:
             if isinstance(item, Composite):
-                return item.elementwise(functools.partial(function, **options), items)
+                return item._elementwise(functools.partial(function, **options), items)
         return function(*items, **options)
 
     return cast(Function, wrapper)
@@ -336,51 +342,6 @@ def common_length(items: Iterable[Any]) -> int:
     return lengths.pop() if lengths else 0
 
 
-def _working_type(dtype: DType) -> DType:
-    if dtype.is_float and dtype.bits < 16:
-        raise CompileError(f"{dtype} is for storage and has no arithmetic", "convert it first, as in lw.f32(value)")
-    return f32 if dtype.is_float and dtype.bits == 16 else dtype
-
-
-def in_common_type(function: Callable[..., Any], *items: Any, floating: bool = False) -> Any:
-    """Call `function` on `items` brought to one type and length. 16-bit floats go through f32 and round once."""
-    dtype, weak = common_type(items)
-    if dtype is bool_:
-        dtype, weak = i32, True
-    if floating and not dtype.is_float:
-        dtype = f32
-    working, length = _working_type(dtype), common_length(items)
-    if working is not dtype:
-        items = tuple(wrap(coerce(x, dtype, length_of(x))) for x in items)
-    result = function(*(wrap(coerce(x, working, length)) for x in items))
-    return result if result.dtype is bool_ else wrap(coerce(result, dtype, length), weak)
-
-
-def apply(kind: str, *operands: Value) -> Any:
-    return wrap(builder().apply(kind, *(x.node for x in operands)))
-
-
-def _on_indices(kind: str, a: Any, b: Any) -> Any:
-    """A short way for i32 scalars and Python integers that fit, which most of tracing is spent on. Else None."""
-    nodes, weak = [], True
-    for x in (a, b):
-        if type(x) is int and i32.lowest <= x <= i32.highest:
-            nodes.append(constant(x, i32))
-        elif type(x) is Value and x.node.dtype is i32:
-            nodes.append(x.node)
-            weak &= x.weak
-        else:
-            return None
-    node = builder().apply(kind, *nodes)
-    return Value(node, weak and node.dtype is i32)
-
-
-def calculate(kind: str, *items: Any, floating: bool = False) -> Any:
-    if len(items) == 2 and not floating and (found := _on_indices(kind, *items)) is not None:
-        return found
-    return in_common_type(lambda *operands: apply(kind, *operands), *items, floating=floating)
-
-
 def truth(x: Any) -> Any:
     """Python's truth: a bool, or a run-time bool_."""
     if not isinstance(x, Value):
@@ -398,95 +359,4 @@ def as_flags(x: Any, name: str) -> Any:
     return truth(x)
 
 
-def select(condition: Any, a: Any, b: Any) -> Any:
-    (dtype, weak), length = common_type((a, b)), common_length((condition, a, b))
-    nodes = coerce(truth(condition), bool_, length), coerce(a, dtype, length), coerce(b, dtype, length)
-    return wrap(builder().apply("select", *nodes), weak)
-
-
-def _compare(kind: str, a: Any, b: Any) -> Any:
-    """Weak integers are compared by their true value, even where the other operand's type could not hold it."""
-    if (found := _on_indices(kind, a, b)) is not None:
-        return found
-    a, b = plain(a), plain(b)
-    dtype, _ = common_type((a, b))
-    if not dtype.is_integer or all(_fits(x, dtype) for x in (a, b)):
-        return calculate(kind, a, b)
-    for wide in (i32, i64):
-        if _fits(a, wide) and _fits(b, wide):
-            return calculate(kind, wide(a), wide(b))
-    # One is beyond i64. Where the other is negative that decides, and elsewhere both fit in u64.
-    a_is_negative, b_is_negative = (lift(x) < 0 if _fits(x, i64) else False for x in (a, b))
-    by_sign = {"eq": False, "ne": True}.get(kind, a_is_negative)
-    return select(a_is_negative | b_is_negative, by_sign, calculate(kind, u64(a), u64(b)))
-
-
-def _fits(x: Any, dtype: DType) -> bool:
-    return fits(x.node.facts, dtype) if isinstance(x, Value) else dtype.holds(x)
-
-
-def _require_integers(kind: str, dtype: DType) -> None:
-    if dtype.is_float:
-        raise CompileError(f"bitwise `{kind}` needs integers; found {dtype}", "reinterpret with .view(lw.u32)")
-
-
-def _bitwise(kind: str, *items: Any) -> Any:
-    if len(items) == 2 and (found := _on_indices(kind, *items)) is not None:
-        return found
-    (dtype, weak), length = common_type(items), common_length(items)
-    _require_integers(kind, dtype)
-    if dtype.is_integer:  # a mask such as 0x80000000, or its complement, suits either signedness
-        items = tuple(
-            dtype.wrap(x) if isinstance(x, int) and x >> dtype.bits in (0, -1) else x for x in map(plain, items)
-        )
-    return wrap(builder().apply(kind, *(coerce(x, dtype, length) for x in items)), weak)
-
-
-def _shift(kind: str, a: Any, count: Any) -> Any:
-    if not isinstance(count, Value) and count < 0:
-        raise CompileError(f"the shift count {count} is negative")
-    count = lift(count)
-    _require_integers(kind, count.dtype)
-    own_type = not is_weak(a) and a.dtype is not bool_
-    dtype, weak = common_type([a] if own_type else [a, count, 0])
-    _require_integers(kind, dtype)
-    length = common_length((a, count))
-    count = u32(u64(count), saturate=True) if count.dtype.bits == 64 else u32(count)
-    return wrap(builder().apply(kind, coerce(a, dtype, length), coerce(count, u32, length)), weak)
-
-
-def _divide(kind: str, a: Any, b: Any) -> Any:
-    """`//` or `%`. Floats take the steps that CPython takes, and so get its results."""
-
-    def floats(a: Any, b: Any) -> Any:
-        zero = wrap(coerce(0, a.dtype, a.length))
-        remainder = apply("fmod", a, b)
-        adjust = (remainder != 0) & ((b < 0) != (remainder < 0))
-        if kind == "mod":
-            return select(remainder == 0, apply("copysign", zero, b), select(adjust, remainder + b, remainder))
-        quotient = (a - remainder) / b - adjust  # a whole number, but for rounding
-        whole = apply("floor", quotient)
-        whole = select(quotient == 0, apply("copysign", zero, a / b), whole + (quotient - whole > 0.5))
-        return select(b == 0, a / b, whole)
-
-    if (found := _on_indices(kind, a, b)) is not None:
-        return found
-    return in_common_type(lambda a, b: floats(a, b) if a.dtype.is_float else apply(kind, a, b), a, b)
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    def repeated(x: Any, n: int) -> Any:
-        if n < 2:
-            return x if n else wrap(coerce(1, x.dtype, x.length))
-        half = repeated(x, n // 2)
-        return half * half * x if n % 2 else half * half
-
-    exponent, is_float = plain(exponent), common_type((base, exponent))[0].is_float
-    if isinstance(exponent, int) and 0 <= exponent <= (4 if is_float else 64):
-        return in_common_type(lambda x: repeated(x, exponent), base)
-    if not is_float:
-        raise CompileError(
-            f"an integer's power needs a compile-time exponent from 0 to 64; found {exponent!r}",
-            "convert the base with lw.f32, or write 1 << n for a power of two",
-        )
-    return in_common_type(lambda x, y: accurate("pow", x, y), base, exponent)
+from lanewise.frontend import arithmetic  # noqa: E402  # it needs the names above, and the operators need it

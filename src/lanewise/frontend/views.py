@@ -64,7 +64,7 @@ class View:
         """The same view, which the simulator refuses to access unless `0 <= index < extent`."""
         return self
 
-    def load(self, mask: Any = True, fill: Any = 0) -> Any:
+    def load(self, *, mask: Any = True, fill: Any = 0) -> Any:
         raise NotImplementedError
 
     def _part(self: Self, part: Part) -> Self:
@@ -82,18 +82,22 @@ class View:
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """The extent of each axis: a Python integer, or a run-time one."""
         return tuple(map(modes.size, self.modes))
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.modes)
 
     @property
     def size(self) -> Any:
+        """The number of elements, with any past the edge."""
         return math.prod(self.shape)
 
     @property
     def T(self: Self) -> Self:
+        """The view with its axes reversed."""
         return self.permute(*reversed(range(self.ndim)))
 
     def permute(self: Self, *order: int) -> Self:
@@ -220,12 +224,12 @@ class View:
 
     def partition(self: Self, layout: Layout, rank: Any) -> Self:
         """The share of thread `rank` under a (thread, value) layout, shaped like the value mode. It keeps the edge."""
-        return self.share(*modes.thread_and_value(layout, self), rank)
+        return self._share(*modes.thread_and_value(layout, self), rank)
 
-    def share(self: Self, threads: Mode, values: Modes, rank: Any) -> Self:
+    def _share(self: Self, threads: Mode, values: Modes, rank: Any) -> Self:
         """`partition`, for a layout that is already taken apart."""
         reach = modes.reach((threads, *values), self.ndim)
-        self.require_within(reach, "the layout")
+        self._require_within(reach, "the layout")
         rank = as_index(rank)
         view = self if all(map(modes.same, self.shape, reach)) else self.tile(reach, 0)
         start = modes.coordinates(threads, rank, self.ndim)
@@ -236,7 +240,7 @@ class View:
 
         return view._bounded(rank, modes.size(threads), 0)._part(part)
 
-    def require_within(self, shape: tuple[int, ...], subject: str) -> None:
+    def _require_within(self, shape: tuple[int, ...], subject: str) -> None:
         for axis, (n, most) in enumerate(zip(self.shape, shape, strict=True)):
             if not isinstance(n, int):
                 message = f"axis {axis} has {{}} elements, but {subject} covers only {most}"

@@ -41,7 +41,9 @@ class Layout:
     """`Layout(shape, stride)`. With no stride it is compact, first leaf fastest."""
 
     shape: Nest
+    """An extent, or a nested tuple of them."""
     stride: Nest = None
+    """A stride for each extent: a number, a `Step` or an `Xor`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", _tidy(self.shape))
@@ -70,14 +72,17 @@ class Layout:
 
     @property
     def modes(self) -> tuple[Layout, ...]:
+        """Its top-level parts."""
         return tuple(map(_part, self.shape, self.stride)) if isinstance(self.shape, tuple) else (self,)
 
     @property
     def rank(self) -> int:
+        """The number of modes."""
         return len(self.shape) if isinstance(self.shape, tuple) else 1
 
     @property
     def depth(self) -> int:
+        """The levels of nesting in its shape."""
         return _depth(self.shape)
 
     @property

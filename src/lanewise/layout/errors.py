@@ -13,7 +13,10 @@ Result = TypeVar("Result")
 
 
 class LayoutError(ValueError):
-    """No layout is the answer, or none can be proven to be. The text gives the cause, the operands and a fix."""
+    """No layout is the answer, or none can be proven to be. The text gives the cause, the operands and a fix.
+
+    `message` and `fix` hold those two parts of it.
+    """
 
     def __init__(self, message: str, fix: str = "") -> None:
         super().__init__(message)

@@ -42,7 +42,7 @@ def linear(
 
 
 @operation
-def bases(layout: Layout | Swizzled, lanes: int = 32, warps: int | None = None) -> dict[str, list[list[int]]]:
+def bases(layout: Layout | Swizzled, *, lanes: int = 32, warps: int | None = None) -> dict[str, list[list[int]]]:
     """The arguments of `linear` that give this layout. Threads past `warps` warps of `lanes` lanes are other blocks."""
     layout = as_xor(layout)
     if kind_of(layout).axes is None:

@@ -76,7 +76,7 @@ def mma_layout(operand: str, shape: Shape, bits: int = 16, warps: Shape = (1, 1)
 
 @operation
 def wgmma_layout(
-    operand: str, shape: Shape, bits: int = 16, warpgroups: Shape = (1, 1), n: int | None = None
+    operand: str, shape: Shape, bits: int = 16, warpgroups: Shape = (1, 1), *, n: int | None = None
 ) -> Layout:
     """Operand "a" or "c" of `wgmma`, for `warpgroups` along (M, N), M fastest.
 

@@ -17,6 +17,7 @@ class Step:
     """A number for each axis: a stride that counts coordinates, or the coordinates that such strides lead to."""
 
     parts: tuple[Number, ...]
+    """Its number for each axis."""
 
     __array_ufunc__ = None  # or `array * step` would take the step for an array
 
@@ -82,7 +83,8 @@ def axes(rank: int) -> tuple[Step, ...]:
 class Xor:
     """A stride that flips bits of an offset, or of coordinates. Bit k of the leaf's index flips `bits << k`."""
 
-    bits: Any  # an int or a Step
+    bits: Any
+    """An integer, or a `Step`."""
 
     def __post_init__(self) -> None:
         bits = Step(tuple(self.bits)) if isinstance(self.bits, tuple | list) else plain(self.bits)

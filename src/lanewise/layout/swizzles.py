@@ -61,14 +61,17 @@ class Swizzled:
 
     @property
     def shape(self) -> Nest:
+        """That of its layout."""
         return self.layout.shape
 
     @property
     def rank(self) -> int:
+        """The number of modes."""
         return self.layout.rank
 
     @property
     def size(self) -> Number:
+        """The number of indices."""
         return self.layout.size
 
     @property

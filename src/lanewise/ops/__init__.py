@@ -1,5 +1,6 @@
 """Fast operators, written in Lanewise. They take and return NumPy, PyTorch, CuPy or JAX arrays."""
 
+from lanewise.ops.attention.operands import PrequantizedInt8Attention
 from lanewise.ops.dispatch import (
     add_rms_norm,
     int8_attention,
@@ -12,6 +13,7 @@ from lanewise.ops.dispatch import (
 )
 
 __all__ = [
+    "PrequantizedInt8Attention",
     "add_rms_norm",
     "int8_attention",
     "int8_attention_from_prequantized",

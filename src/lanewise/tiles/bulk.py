@@ -13,11 +13,6 @@ from lanewise.ir.source import CompileError
 from lanewise.isa.bulk_copy import cp_async_bulk
 from lanewise.isa.tensor_copy import cp_async_bulk_tensor
 from lanewise.layout import Layout, coalesce, concat
-from lanewise.tiles.pipelines import Barrier
-
-
-def _cell(barrier: Any) -> Any:
-    return barrier.place() if isinstance(barrier, Barrier) else barrier
 
 
 def _in_order(layout: Layout) -> Any:
@@ -48,9 +43,9 @@ def _staged(stage: Any, box: Box) -> Tensor:
 
 def copy_box(src: Any, dst: Any, barrier: Any, **options: Any) -> None:
     if isinstance(src, Box):
-        cp_async_bulk_tensor(_staged(dst, src), (src.map, *reversed(src.start)), _cell(barrier), **options)
+        cp_async_bulk_tensor(_staged(dst, src), (src.map, *reversed(src.start)), barrier, **options)
     else:
-        cp_async_bulk_tensor((dst.map, *reversed(dst.start)), _staged(src, dst), _cell(barrier), **options)
+        cp_async_bulk_tensor((dst.map, *reversed(dst.start)), _staged(src, dst), barrier, **options)
 
 
 def copy_bytes(src: Any, dst: Any, barrier: Any, **options: Any) -> None:
@@ -65,4 +60,4 @@ def copy_bytes(src: Any, dst: Any, barrier: Any, **options: Any) -> None:
             )
     if known(dst.nbytes) is None:
         builder().check((dst.size == src.size).node, "out-of-bounds", "the two sides of this copy differ in size")
-    cp_async_bulk(dst, src, dst.nbytes, _cell(barrier), **options)
+    cp_async_bulk(dst, src, dst.nbytes, barrier, **options)

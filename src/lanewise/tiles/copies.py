@@ -74,11 +74,11 @@ def copy(
     if using is not None:
         raise CompileError(f"lw.copy cannot use {using!r}", "pass nv.cp_async, nv.cp_async_bulk or nothing")
     if fill is None:
-        dst.store(src.load(mask), mask)
+        dst.store(src.load(mask=mask), mask=mask)
     elif isinstance(src, Tensor) and src.dtype is dst.dtype:
-        dst.store(src.load(mask, fill))
+        dst.store(src.load(mask=mask, fill=fill))
     else:
-        dst.store(where(runs.flags_of(src, mask), dst.dtype(src.load(mask)), converted(fill, dst.dtype)))
+        dst.store(where(runs.flags_of(src, mask), dst.dtype(src.load(mask=mask)), converted(fill, dst.dtype)))
     return None
 
 
@@ -98,8 +98,8 @@ def _copy_async(src: Tensor, dst: Tensor, mask: Any, fill: Any) -> None:
     src_edges, dst_edges = ([Edge(limit) for limit in view.limits] for view in (src, dst))
     for run in runs.plan([target, source], [flags, *dst_edges])[0]:
         while run:
-            to, piece = dst.pieces(target, run)[0]
-            start = src.pieces(source, piece)[0][0]
+            to, piece = dst._pieces(target, run)[0]
+            start = src._pieces(source, piece)[0][0]
             most = min(len(piece) * itemsize, to.start.facts.align, start.start.facts.align)
             size = next((size for size in _SIZES if itemsize <= size <= most), None)
             if size is None:

@@ -77,7 +77,7 @@ def _rows(mine: Tensor) -> list[Tensor] | None:
     elements, length, rows = Elements(mine), _ROW_BYTES // mine.dtype.itemsize, []
     for first in range(0, elements.count, length):
         run = range(first, first + length)
-        row, piece = mine.pieces(elements, run)[0]
+        row, piece = mine._pieces(elements, run)[0]
         if len(piece) < length or row.start.facts.align < _ROW_BYTES or not all(map(elements.follows, run[1:], run)):
             return None
         rows.append(row)
@@ -85,7 +85,7 @@ def _rows(mine: Tensor) -> list[Tensor] | None:
 
 
 def load(moves: Moves, spread: Spread) -> Any:
-    words = vector(ldmatrix(row, moves.matrices, moves.trans) for row in moves.rows)
+    words = vector(ldmatrix(row, moves.matrices, trans=moves.trans) for row in moves.rows)
     return words.view(moves.rows[0].dtype)[moves.spread.picks(spread)]
 
 
@@ -95,4 +95,4 @@ def store(moves: Moves, spread: Spread, regs: Any, writes: Any) -> None:
     length = len(ordered) // len(moves.rows)
     if writes:
         for i, row in enumerate(moves.rows):
-            stmatrix(row, ordered[i * length : (i + 1) * length], moves.trans)
+            stmatrix(row, ordered[i * length : (i + 1) * length], trans=moves.trans)

@@ -33,13 +33,17 @@ class Parts(NamedTuple):
 
 
 class Group(Fixed):
-    """The caller's own set of cooperating threads, among `count` like it."""
+    """The caller's own set of cooperating threads, among `count` like it.
+
+    `lw.warp`, `lw.block`, `lw.cluster`, `lw.warps` and `split` give these. Do not call the class.
+    """
 
     def __init__(self, name: str, find: Callable[[], Parts]) -> None:
         self._name, self._find = name, find
 
     @property
     def size(self) -> int:
+        """Its number of threads."""
         return self._find().size
 
     @property
@@ -76,6 +80,7 @@ class Group(Fixed):
 
     @property
     def count(self) -> Any:
+        """How many groups are like it: in the grid for blocks and clusters, and otherwise in the block."""
         return -(-self._find().total // self.size)
 
     @property
@@ -185,7 +190,7 @@ class Group(Fixed):
     def __repr__(self) -> str:
         return f"{self._name} ({self.size} threads)" if tracing() else self._name
 
-    def mend(self, other: Any) -> str:
+    def _mend(self, other: Any) -> str:
         return "use one group on every path"
 
 

@@ -35,7 +35,7 @@ def _check_range(x: Any, lowest: float, end: float) -> None:
 
 
 @elementwise
-def small_to_f32(x: Any, *, form: str | None = None) -> Any:
+def small_to_f32(x: Any, /, *, form: str | None = None) -> Any:
     """`lw.f32(x)` for an i32 with -2^22 <= x < 2^22. Any other is an `overflow` finding, on every target.
 
     `form` insists on "native" or "arithmetic".
@@ -47,7 +47,7 @@ def small_to_f32(x: Any, *, form: str | None = None) -> Any:
 
 
 @elementwise
-def round_to_bytes(x: Any, *, dtype: DType = u8, form: str | None = None) -> Any:
+def round_to_bytes(x: Any, /, *, dtype: DType = u8, form: str | None = None) -> Any:
     """`dtype(x, round="nearest")` for u8 or i8, and a vector or tile with a multiple of four f32 in each thread.
 
     A number that rounds to one outside the type is an `overflow` finding, on every target, and NaN gives any byte.

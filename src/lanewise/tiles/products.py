@@ -20,9 +20,8 @@ from lanewise.isa.tcgen05_products import tcgen05_mma
 from lanewise.isa.wgmma import wgmma_mma_async
 from lanewise.layout import Layout, mma_layout, wgmma_layout
 from lanewise.tiles import descriptors, groups
-from lanewise.tiles.engine import Engine
+from lanewise.tiles.engine import Engine, operand_registers
 from lanewise.tiles.groups import Group
-from lanewise.tiles.spread import spread_of
 from lanewise.tiles.tensor_memory_products import TensorCores
 from lanewise.tiles.tile import Tile
 from lanewise.tiles.waves import ScaledWaves, Waves
@@ -57,8 +56,8 @@ class _Warps(Engine):
         down, across = m // (16 * self.warps[0]), n // (8 * self.warps[1])
         sums = [cells.load(mask=accumulate) for cells in acc.cells.reshape(-1, 4)]
         for step in range(a.shape[1] // k):
-            rows = acc.registers("a", a.tile((m, k), (0, step)), acc.a_layout(k), down)
-            columns = acc.registers("b", b.tile((k, n), (step, 0)), acc.b_layout(k), across)
+            rows = operand_registers(acc, "a", a.tile((m, k), (0, step)), acc.a_layout(k), down)
+            columns = operand_registers(acc, "b", b.tile((k, n), (step, 0)), acc.b_layout(k), across)
             for i, (row, column) in enumerate(itertools.product(rows, columns)):
                 sums[i] = mma_sync(row, column, sums[i], shape=(16, 8, k), atype=a.dtype, btype=b.dtype)
         for cells, c in zip(acc.cells.reshape(-1, 4), sums, strict=True):
@@ -82,7 +81,7 @@ class _Warpgroups(Engine):
         self.bits, self.depth = bits, 256 // bits
 
     def layout(self, operand: str, shape: tuple[int, int]) -> Layout:
-        found: Layout = wgmma_layout(operand, shape, self.bits, (self.count, 1), self.width)
+        found: Layout = wgmma_layout(operand, shape, self.bits, (self.count, 1), n=self.width)
         return found
 
     def multiply(self, acc: Accumulator, a: Any, b: Any, accumulate: Any, fence: bool) -> None:
@@ -98,7 +97,7 @@ class _Warpgroups(Engine):
                 left.append(descriptors.describe("a", mine, _WGMMA_ROWS))
         else:
             held = local(u32, (down, steps, 4))
-            held.store(acc.registers("a", a, acc.a_layout(a.shape[1]), 1)[0].view(u32))
+            held.store(operand_registers(acc, "a", a, acc.a_layout(a.shape[1]), 1)[0].view(u32))
         cells = acc.cells.reshape(down, n // self.width, self.width // 2)
         modifiers = {"atype": a.dtype, "btype": b.dtype, "trans_b": right.transposed}
         modifiers |= {"shape": (_WGMMA_ROWS, self.width, self.depth), "trans_a": bool(left) and left[0].transposed}
@@ -132,16 +131,21 @@ class Accumulator(Fixed):
         self,
         group: Group,
         dtype: DType,
-        shape: Any,
+        shape: tuple[int, int],
         *,
         using: Any,
-        inputs: Any,
+        inputs: DType | tuple[DType, DType],
         at: Tensor | None = None,
         **options: Any,
     ) -> None:
-        self.group, self.dtype = group, as_dtype(dtype)
+        self.group = group
+        """The threads that multiply."""
+        self.dtype = as_dtype(dtype)
+        """The type of the sums."""
         self.shape: Any = static_shape(shape)
+        """(M, N)."""
         self.inputs = tuple(map(as_dtype, inputs if isinstance(inputs, tuple) else (inputs, inputs)))
+        """The types of the two operands."""
         if using not in ENGINES:
             raise CompileError(f"using must be one of {', '.join(map(repr, ENGINES))}; found {using!r}")
         options = {name: value for name, value in options.items() if value is not None}
@@ -152,23 +156,25 @@ class Accumulator(Fixed):
             raise CompileError(f"inputs must be a type of {fewest} to 32 bits, or a pair of them; found {inputs!r}")
         if not isinstance(group, Group) or group.blocks > 1 or len(self.shape) != 2:
             raise CompileError(f"an accumulator takes a group within a block and (M, N); found {group!r} and {shape}")
-        self.engine: Engine = ENGINES[using](self, **options)
-        self.cells = self.engine.allocate(self, at)
-        self.layout: Layout = self.engine.layout("c", self.shape)
+        self._engine: Engine = ENGINES[using](self, **options)
+        self.cells = self._engine.allocate(self, at)
+        """The calling thread's sums as a `lw.local` array, or for tcgen05 their tensor memory."""
+        self.layout: Layout = self._engine.layout("c", self.shape)
+        """The layout of the tile that `load` gives."""
 
     def a_layout(self, k: int) -> Layout:
         """The layout that a tile of the shape (M, k) needs to be the first operand."""
-        found: Layout = self.engine.layout("a", (self.shape[0], operator.index(k)))
+        found: Layout = self._engine.layout("a", (self.shape[0], operator.index(k)))
         return found
 
     def b_layout(self, k: int) -> Layout:
         """The layout that a tile of the shape (k, N) needs to be the second operand."""
-        found: Layout = self.engine.layout("b", (operator.index(k), self.shape[1]))
+        found: Layout = self._engine.layout("b", (operator.index(k), self.shape[1]))
         return found
 
     def load(self) -> Tile:
         """The sums. After a wgmma, wait for it first."""
-        return self.engine.load(self)
+        return self._engine.load(self)
 
     def store(self, value: Any) -> None:
         """Replace the sums by a number, or by a tile that broadcasts to them."""
@@ -177,26 +183,21 @@ class Accumulator(Fixed):
                 f"an accumulator's store sets its sums, from a number or a tile; found {value!r}",
                 "to write the sums to memory, call acc.load().store(view)",
             )
-        self.engine.store(self, value)
-
-    def registers(self, name: str, operand: Any, layout: Layout, pieces: int) -> list[Any]:
-        """An operand's registers under `layout`, cut into equal pieces."""
-        tile = operand if isinstance(operand, Tile) else self.group.load(operand, layout)
-        spread = spread_of(layout, self.group.size)
-        if tile.spread.picks(spread) is None:
-            raise CompileError(
-                f"{name} has the layout {tile.layout}, but the instruction needs {layout}",
-                f"convert it with lw.convert_layout({name}, acc.{name}_layout(k))",
-            )
-        regs = tile.arranged(spread, self.group)
-        length = len(regs) // pieces
-        return [regs[i * length : (i + 1) * length] for i in range(pieces)]
+        self._engine.store(self, value)
 
     def __repr__(self) -> str:
         return f"an accumulator of {self.dtype}{list(self.shape)}"
 
 
-def mma(acc: Accumulator, a: Any, b: Any, accumulate: Any = True, *, fence: bool = True, scales: Any = None) -> None:
+def mma(
+    acc: Accumulator,
+    a: Tensor | Tile,
+    b: Tensor | Tile,
+    *,
+    accumulate: Any = True,
+    fence: bool = True,
+    scales: Any = None,
+) -> None:
     """`acc += a @ b`, or `acc = a @ b` where `accumulate` is false, on tensors or tiles of the shapes (M, K), (K, N).
 
     For wgmma it fences, starts the instructions and commits one group. It never waits. `fence=False` is for a product
@@ -207,8 +208,8 @@ def mma(acc: Accumulator, a: Any, b: Any, accumulate: Any = True, *, fence: bool
     """
     if not isinstance(acc, Accumulator) or not all(isinstance(x, Tensor | Tile) and x.ndim == 2 for x in (a, b)):
         raise CompileError(f"mma takes an accumulator and two matrices; found {acc!r}, {a!r} and {b!r}")
-    (m, k), (depth, n), multiple = map(known, a.shape), map(known, b.shape), acc.engine.depth
-    columns, (a_packing, b_packing) = acc.shape[1] // acc.engine.b_parts, acc.engine.packing
+    (m, k), (depth, n), multiple = map(known, a.shape), map(known, b.shape), acc._engine.depth
+    columns, (a_packing, b_packing) = acc.shape[1] // acc._engine.b_parts, acc._engine.packing
     if (m, n) != (acc.shape[0], columns) or not k or k % multiple or depth != k * a_packing // b_packing:
         b_rows = "K" if a_packing == b_packing else "2 K" if a_packing > b_packing else "K / 2"
         raise CompileError(
@@ -218,9 +219,9 @@ def mma(acc: Accumulator, a: Any, b: Any, accumulate: Any = True, *, fence: bool
         )
     if [a.dtype, b.dtype] != (stored := [u8 if x is e2m1 else x for x in acc.inputs]):
         raise CompileError(f"{acc!r} takes {stored[0]} and {stored[1]}; found {a.dtype} and {b.dtype}")
-    if acc.engine.is_collective:
+    if acc._engine.is_collective:
         acc.group.require_active()
     if scales is None:
-        acc.engine.multiply(acc, a, b, truth(accumulate), fence)
+        acc._engine.multiply(acc, a, b, truth(accumulate), fence)
     else:
-        acc.engine.multiply_scaled(acc, a, b, truth(accumulate), scales)
+        acc._engine.multiply_scaled(acc, a, b, truth(accumulate), scales)

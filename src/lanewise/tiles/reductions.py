@@ -98,7 +98,7 @@ def reduce(
     rows, n = count(digit for digit, _ in by_role["kept"]), count(left.values)
     tables = carve(scratch, group, [(_as_words(v.dtype), (rows, n, partials)) for v in vectors], "this reduction")
     if isinstance(scratch, Mailbox):
-        scratch.claim(group)
+        scratch._claim(group)
     parts = [(table[row, :, column], vector([own], table.dtype)) for table, own in zip(tables, vectors, strict=True)]
     publish(group, scratch, parts, repeat == 0, turn, 1 << len(lane_bits), sum(table.nbytes for table in tables))
 

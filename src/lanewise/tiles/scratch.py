@@ -14,6 +14,7 @@ from lanewise.frontend.ranges import unroll
 from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.trace import current
 from lanewise.frontend.values import Fixed, known
+from lanewise.frontend.views import Shape
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, u8, u64
 from lanewise.isa import barriers, mbarrier
@@ -29,18 +30,18 @@ class Mailbox(Fixed):
     arrives at the cluster's barrier, and the reduction waits there and then sends with `st.async`.
     """
 
-    def __init__(self, dtype: DType, shape: Any) -> None:
-        self.cells = shared(dtype, shape)
-        self.barrier = shared(u64, 1) if groups.cluster.blocks > 1 else None
+    def __init__(self, dtype: DType, shape: Shape) -> None:
+        self._cells = shared(dtype, shape)
+        self._barrier = shared(u64, 1) if groups.cluster.blocks > 1 else None
         library = current().library
         library[self] = current_region(current())
-        if self.barrier is not None:
+        if self._barrier is not None:
             if library.get(OPEN_CLUSTER_BARRIER):
                 raise CompileError("a cluster can have only one unused Mailbox at a time")
             library[OPEN_CLUSTER_BARRIER] = True
-            _announce(self.barrier)
+            _announce(self._barrier)
 
-    def claim(self, group: Group) -> None:
+    def _claim(self, group: Group) -> None:
         trace = current()
         in_loop = any(region.owner and region.owner.kind == "loop" for region in trace.builder.region.enclosing())
         if trace.library.pop(self, None) != current_region(trace) or in_loop or group != groups.cluster:
@@ -68,7 +69,7 @@ def advice(group: Group, dtype: DType, length: int) -> str:
 
 def carve(scratch: Any, group: Group, arrays: Sequence[tuple[DType, tuple[int, ...]]], purpose: str) -> list[Tensor]:
     """Row-major arrays within the author's scratch, the widest types first."""
-    cells = scratch.cells if isinstance(scratch, Mailbox) else scratch
+    cells = scratch._cells if isinstance(scratch, Mailbox) else scratch
     sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in arrays]
     widest = max((dtype for dtype, _ in arrays), key=lambda dtype: dtype.itemsize)
     fix = f"pass {advice(group, widest, -(-sum(sizes) // widest.itemsize))}"
@@ -91,7 +92,7 @@ def publish(group: Group, scratch: Any, parts: Any, writes: Any, turn: Any, turn
 
     The threads for which `writes` holds come in sets of `turns` with equal parts, which share out the blocks.
     """
-    barrier = scratch.barrier if isinstance(scratch, Mailbox) else None
+    barrier = scratch._barrier if isinstance(scratch, Mailbox) else None
     if not isinstance(scratch, Mailbox):
         group.sync()
     elif barrier is not None:

@@ -155,7 +155,7 @@ class Spread(Fixed):
     def __repr__(self) -> str:
         return f"the shape {self.shape} and the layout {self.layout}"
 
-    def mend(self, other: Any) -> str:
+    def _mend(self, other: Any) -> str:
         if self.shape != other.shape:
             return "give it one shape on every path: start it as group.full(value, dtype, another_tile)"
         return f"give it one layout on every path, with lw.convert_layout(tile, {self.layout!r})"

@@ -21,15 +21,17 @@ from lanewise.ir.types import DType, f32, i32, u32
 from lanewise.layout import Layout, blocked
 from lanewise.tiles import reductions, reshaping, transfers
 from lanewise.tiles.groups import Group
-from lanewise.tiles.scratch import advice
+from lanewise.tiles.scratch import Mailbox, advice
 from lanewise.tiles.spread import Spread, broadcast_shape, common, coordinates, count, spread_of, stays_within
 
+Axes = int | Sequence[int] | None
+Scratch = Tensor | Mailbox | None
 _ARRAYS = (Vector, View, list, np.ndarray)
 _KEEPDIMS = "if a reduction dropped an axis, give it keepdims=True; otherwise "
 
 
 def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Tile, Any], Any], Callable[[Tile, Any], Any]]:
-    return (lambda a, b: a.elementwise(function, (a, b))), (lambda a, b: a.elementwise(function, (b, a)))
+    return (lambda a, b: a._elementwise(function, (a, b))), (lambda a, b: a._elementwise(function, (b, a)))
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -41,7 +43,9 @@ class Tile(Composite):
 
     spread: Spread  # ahead of the registers, so that paths which join with two layouts are told of those
     group: Group
+    """The threads that hold it."""
     regs: Vector
+    """The calling thread's own values."""
 
     __array_ufunc__ = None
 
@@ -56,22 +60,27 @@ class Tile(Composite):
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.regs.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
         return self.spread.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.spread.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements, in all threads."""
         return math.prod(self.shape)
 
     @property
     def layout(self) -> Layout:
+        """The (thread, value) layout that gives each register's coordinates."""
         return self.spread.layout
 
     def __repr__(self) -> str:
@@ -126,7 +135,7 @@ class Tile(Composite):
             f"{hint}replace them in turn by " + " and ".join(tile._conversion_to(whole) for tile in tiles),
         )
 
-    def elementwise(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
+    def _elementwise(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
         tiles = [item for item in items if isinstance(item, Tile)]
         for item in items:
             if isinstance(item, _ARRAYS):
@@ -139,7 +148,7 @@ class Tile(Composite):
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
         """Apply a function of vectors, such as an instruction, to the registers of this and any further tiles."""
-        result: Tile = self.elementwise(function, (self, *others))
+        result: Tile = self._elementwise(function, (self, *others))
         return result
 
     __add__, __radd__ = _binary(operator.add)
@@ -194,7 +203,7 @@ class Tile(Composite):
         first = coordinates(self.spread.threads, self.group.rank, self.ndim)[axis]
         return Tile(i32(vector(place[axis] for place in self.spread.held()) + first), self.spread, self.group)
 
-    def store(self, view: Any, mask: Any = True) -> None:
+    def store(self, view: Tensor, *, mask: Any = True) -> None:
         """Convert and write each element once, inside the view's edge and where `mask` holds."""
         if not isinstance(view, Tensor):
             raise CompileError(f"a tile is stored to a tensor; found {view!r}")
@@ -225,6 +234,7 @@ class Tile(Composite):
 
     @property
     def T(self) -> Tile:
+        """The tile with its axes reversed."""
         return self.permute(*reversed(range(self.ndim)))
 
     def __getitem__(self, index: Any) -> Tile:
@@ -259,22 +269,25 @@ class Tile(Composite):
 
     # Reductions. With no axis left, the result is a scalar.
 
-    def sum(self, axis: Any = None, *, keepdims: bool = False, scratch: Any = None) -> Any:
-        """Narrow floats are added in f32 and rounded once. Narrow integers and flags give a 32-bit sum."""
+    def sum(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any:
+        """The sum along `axis`, as in `lw.reduce`. Narrow floats are added in f32 and rounded once.
+
+        Narrow integers and flags give a 32-bit sum.
+        """
         dtype = self.dtype
         wide = dtype if dtype.bits >= 32 else f32 if dtype.is_float else u32 if dtype.kind == "uint" else i32
         total = reduce(wide(self), operator.add, axis, keepdims=keepdims, scratch=scratch, identity=0)
         return dtype(total) if dtype.is_float else total
 
-    def max(self, axis: Any = None, *, keepdims: bool = False, scratch: Any = None) -> Any:
-        """NaN wins."""
+    def max(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any:
+        """The largest along `axis`, as in `lw.reduce`. NaN wins."""
         lowest = -math.inf if self.dtype.is_float else self.dtype.lowest
         return self.dtype(
             reduce(self._comparable(), maximum, axis, keepdims=keepdims, scratch=scratch, identity=lowest)
         )
 
-    def min(self, axis: Any = None, *, keepdims: bool = False, scratch: Any = None) -> Any:
-        """NaN wins."""
+    def min(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any:
+        """The smallest along `axis`, as in `lw.reduce`. NaN wins."""
         most = math.inf if self.dtype.is_float else self.dtype.highest
         return self.dtype(reduce(self._comparable(), minimum, axis, keepdims=keepdims, scratch=scratch, identity=most))
 
@@ -329,10 +342,10 @@ def join(a: Tile, b: Tile) -> Tile:
 def reduce(
     tiles: Tile | tuple[Tile, ...],
     combine: Callable[[Any, Any], Any],
-    axis: Any = None,
+    axis: Axes = None,
     *,
     keepdims: bool = False,
-    scratch: Any = None,
+    scratch: Scratch = None,
     identity: Any = None,
 ) -> Any:
     """Combine the elements along `axis`, a tuple of axes or by default all. Every thread that held one gets the result.

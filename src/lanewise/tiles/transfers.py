@@ -85,10 +85,10 @@ def share(view: Any, spread: Spread, group: Group) -> Any:
     group.require_active()
     view = _broadcast(view, spread)
     if spread.shape != spread.extents:
-        view.require_within(spread.shape, "the tile")
+        view._require_within(spread.shape, "the tile")
         view = view.tile(spread.shape, 0)
     values = tuple(as_mode([digit], spread.ndim) for digit in reversed(spread.values or [Digit(1)]))
-    return view.share(as_mode(spread.threads, spread.ndim), values, group.rank)
+    return view._share(as_mode(spread.threads, spread.ndim), values, group.rank)
 
 
 class Piece(NamedTuple):
@@ -112,7 +112,7 @@ def _pieces(view: Any, spread: Spread, group: Group) -> list[Piece]:
 
 def _runs(view: Any, spread: Spread, group: Group) -> list[Piece]:
     """Where a thread's elements have no strides in the view, each run of them gets its address from its coordinates."""
-    view.require_within(spread.shape, "the tile")
+    view._require_within(spread.shape, "the tile")
     adjacent = (d for d in spread.values if d.step == 1 and known(view.modes[d.axis][0][1]) == 1)
     digit = next(adjacent, Digit(1, 0, 1))
     axis = digit.axis or 0
@@ -148,7 +148,7 @@ def load(view: View, spread: Spread, group: Group, mask: Any, fill: Any) -> Any:
         return fragments.load(moves, spread)
     pieces = _pieces(view, spread, group)
     order = np.argsort([value for piece in pieces for value in piece.values]).tolist()
-    return vector(piece.view.load(piece.mask(mask), piece.of(fill)) for piece in pieces)[order]
+    return vector(piece.view.load(mask=piece.mask(mask), fill=piece.of(fill)) for piece in pieces)[order]
 
 
 def store(regs: Vector, view: Tensor, spread: Spread, group: Group, mask: Any) -> None:
@@ -160,4 +160,4 @@ def store(regs: Vector, view: Tensor, spread: Spread, group: Group, mask: Any) -
         fragments.store(moves, spread, regs, first)
     else:
         for piece in _pieces(view, spread, group):
-            piece.view.store(piece.of(regs), piece.mask(mask if first is True else first & mask))
+            piece.view.store(piece.of(regs), mask=piece.mask(mask if first is True else first & mask))

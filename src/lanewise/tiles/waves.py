@@ -15,7 +15,7 @@ from lanewise.ir.types import e2m1, e8m0, f32, i32, u32
 from lanewise.isa.cdna.matrices import KINDS, SCALED_FORMATS, SCALED_ITEMS, SIDES, mfma, mfma_scale, shape_of
 from lanewise.isa.cdna.record import WAVE
 from lanewise.layout import Layout, mfma_layout
-from lanewise.tiles.engine import Engine
+from lanewise.tiles.engine import Engine, operand_registers
 
 if TYPE_CHECKING:
     from lanewise.tiles.products import Accumulator
@@ -69,7 +69,9 @@ class Waves(Engine):
         def fragments(name: str, step: int) -> list[Any]:
             is_b, (rows, columns) = name[0] == "b", operands[name].shape
             shape, index = ((rows // steps, columns), (step, 0)) if is_b else ((rows, columns // steps), (0, step))
-            return acc.registers(name, operands[name].tile(shape, index), self.layout(name, shape), counts[is_b])
+            return operand_registers(
+                acc, name, operands[name].tile(shape, index), self.layout(name, shape), counts[is_b]
+            )
 
         sums = [cells.load(mask=accumulate) for cells in places]
         for step in range(steps):

@@ -1,0 +1,164 @@
+"""What Python's operators mean on run-time values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lanewise.frontend.maths import accurate
+from lanewise.frontend.trace import builder
+from lanewise.frontend.values import (
+    Value,
+    coerce,
+    common_length,
+    common_type,
+    is_weak,
+    length_of,
+    lift,
+    plain,
+    truth,
+    wrap,
+)
+from lanewise.ir.builder import constant
+from lanewise.ir.facts import fits
+from lanewise.ir.source import CompileError
+from lanewise.ir.types import DType, bool_, f32, i32, i64, u32, u64
+
+
+def _working_type(dtype: DType) -> DType:
+    if dtype.is_float and dtype.bits < 16:
+        raise CompileError(f"{dtype} is for storage and has no arithmetic", "convert it first, as in lw.f32(value)")
+    return f32 if dtype.is_float and dtype.bits == 16 else dtype
+
+
+def in_common_type(function: Callable[..., Any], *items: Any, floating: bool = False) -> Any:
+    """Call `function` on `items` brought to one type and length. 16-bit floats go through f32 and round once."""
+    dtype, weak = common_type(items)
+    if dtype is bool_:
+        dtype, weak = i32, True
+    if floating and not dtype.is_float:
+        dtype = f32
+    working, length = _working_type(dtype), common_length(items)
+    if working is not dtype:
+        items = tuple(wrap(coerce(x, dtype, length_of(x))) for x in items)
+    result = function(*(wrap(coerce(x, working, length)) for x in items))
+    return result if result.dtype is bool_ else wrap(coerce(result, dtype, length), weak)
+
+
+def apply(kind: str, *operands: Value) -> Any:
+    return wrap(builder().apply(kind, *(x.node for x in operands)))
+
+
+def _on_indices(kind: str, a: Any, b: Any) -> Any:
+    """A short way for i32 scalars and Python integers that fit, which most of tracing is spent on. Else None."""
+    nodes, weak = [], True
+    for x in (a, b):
+        if type(x) is int and i32.lowest <= x <= i32.highest:
+            nodes.append(constant(x, i32))
+        elif type(x) is Value and x.node.dtype is i32:
+            nodes.append(x.node)
+            weak &= x.weak
+        else:
+            return None
+    node = builder().apply(kind, *nodes)
+    return Value(node, weak and node.dtype is i32)
+
+
+def calculate(kind: str, *items: Any, floating: bool = False) -> Any:
+    if len(items) == 2 and not floating and (found := _on_indices(kind, *items)) is not None:
+        return found
+    return in_common_type(lambda *operands: apply(kind, *operands), *items, floating=floating)
+
+
+def select(condition: Any, a: Any, b: Any) -> Any:
+    (dtype, weak), length = common_type((a, b)), common_length((condition, a, b))
+    nodes = coerce(truth(condition), bool_, length), coerce(a, dtype, length), coerce(b, dtype, length)
+    return wrap(builder().apply("select", *nodes), weak)
+
+
+def compare(kind: str, a: Any, b: Any) -> Any:
+    """Weak integers are compared by their true value, even where the other operand's type could not hold it."""
+    if (found := _on_indices(kind, a, b)) is not None:
+        return found
+    a, b = plain(a), plain(b)
+    dtype, _ = common_type((a, b))
+    if not dtype.is_integer or all(_fits(x, dtype) for x in (a, b)):
+        return calculate(kind, a, b)
+    for wide in (i32, i64):
+        if _fits(a, wide) and _fits(b, wide):
+            return calculate(kind, wide(a), wide(b))
+    # One is beyond i64. Where the other is negative that decides, and elsewhere both fit in u64.
+    a_is_negative, b_is_negative = (lift(x) < 0 if _fits(x, i64) else False for x in (a, b))
+    by_sign = {"eq": False, "ne": True}.get(kind, a_is_negative)
+    return select(a_is_negative | b_is_negative, by_sign, calculate(kind, u64(a), u64(b)))
+
+
+def _fits(x: Any, dtype: DType) -> bool:
+    return fits(x.node.facts, dtype) if isinstance(x, Value) else dtype.holds(x)
+
+
+def _require_integers(kind: str, dtype: DType) -> None:
+    if dtype.is_float:
+        raise CompileError(f"bitwise `{kind}` needs integers; found {dtype}", "reinterpret with .view(lw.u32)")
+
+
+def bitwise(kind: str, *items: Any) -> Any:
+    if len(items) == 2 and (found := _on_indices(kind, *items)) is not None:
+        return found
+    (dtype, weak), length = common_type(items), common_length(items)
+    _require_integers(kind, dtype)
+    if dtype.is_integer:  # a mask such as 0x80000000, or its complement, suits either signedness
+        items = tuple(
+            dtype.wrap(x) if isinstance(x, int) and x >> dtype.bits in (0, -1) else x for x in map(plain, items)
+        )
+    return wrap(builder().apply(kind, *(coerce(x, dtype, length) for x in items)), weak)
+
+
+def shift(kind: str, a: Any, count: Any) -> Any:
+    if not isinstance(count, Value) and count < 0:
+        raise CompileError(f"the shift count {count} is negative")
+    count = lift(count)
+    _require_integers(kind, count.dtype)
+    own_type = not is_weak(a) and a.dtype is not bool_
+    dtype, weak = common_type([a] if own_type else [a, count, 0])
+    _require_integers(kind, dtype)
+    length = common_length((a, count))
+    count = u32(u64(count), saturate=True) if count.dtype.bits == 64 else u32(count)
+    return wrap(builder().apply(kind, coerce(a, dtype, length), coerce(count, u32, length)), weak)
+
+
+def floored(kind: str, a: Any, b: Any) -> Any:
+    """`//` or `%`. Floats take the steps that CPython takes, and so get its results."""
+
+    def floats(a: Any, b: Any) -> Any:
+        zero = wrap(coerce(0, a.dtype, a.length))
+        remainder = apply("fmod", a, b)
+        adjust = (remainder != 0) & ((b < 0) != (remainder < 0))
+        if kind == "mod":
+            return select(remainder == 0, apply("copysign", zero, b), select(adjust, remainder + b, remainder))
+        quotient = (a - remainder) / b - adjust  # a whole number, but for rounding
+        whole = apply("floor", quotient)
+        whole = select(quotient == 0, apply("copysign", zero, a / b), whole + (quotient - whole > 0.5))
+        return select(b == 0, a / b, whole)
+
+    if (found := _on_indices(kind, a, b)) is not None:
+        return found
+    return in_common_type(lambda a, b: floats(a, b) if a.dtype.is_float else apply(kind, a, b), a, b)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    def repeated(x: Any, n: int) -> Any:
+        if n < 2:
+            return x if n else wrap(coerce(1, x.dtype, x.length))
+        half = repeated(x, n // 2)
+        return half * half * x if n % 2 else half * half
+
+    exponent, is_float = plain(exponent), common_type((base, exponent))[0].is_float
+    if isinstance(exponent, int) and 0 <= exponent <= (4 if is_float else 64):
+        return in_common_type(lambda x: repeated(x, exponent), base)
+    if not is_float:
+        raise CompileError(
+            f"an integer's power needs a compile-time exponent from 0 to 64; found {exponent!r}",
+            "convert the base with lw.f32, or write 1 << n for a power of two",
+        )
+    return in_common_type(lambda x, y: accurate("pow", x, y), base, exponent)
