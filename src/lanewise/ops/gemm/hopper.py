@@ -11,8 +11,7 @@ from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.gemm.epilogue import finish
 from lanewise.ops.gemm.tilings import REGISTERS, SPAN
-from lanewise.ops.gemm.transfers import fetch as fetch
-from lanewise.ops.gemm.transfers import store
+from lanewise.ops.gemm.transfers import fetch, store
 
 
 def meet() -> None:
