@@ -17,7 +17,7 @@ def test_causal_operations_count_the_visible_pairs(queries, keys):
     assert Case(2, queries, keys, 8, causal=True).operations == 4 * 2 * 8 * np.tri(queries, keys).sum()
 
 
-@pytest.mark.parametrize("flag", ["--heads=0", "--length=0", "--head-size=257", "--rounds=0"])
+@pytest.mark.parametrize("flag", ["--heads=0", "--queries=0", "--head-size=257", "--rounds=0"])
 def test_bad_flags(flag):
     assert CliRunner().invoke(app, ["bench", "attention", flag]).exit_code == 2
 
@@ -33,7 +33,7 @@ def test_the_timed_loops_really_convert(name, form):
 
 @pytest.mark.gpu
 def test_attention_reports_error_with_speed_and_checks_first(monkeypatch):
-    flags = "attention", "--heads=64", "--length=1024", "--rounds=1"
+    flags = "attention", "--heads=64", "--queries=1024", "--rounds=1"
     rows = {row["contender"]: row for row in results(*flags)}
     assert 0.01 < rows["lanewise"]["error"] < 0.017 and rows["FlashAttention-2"]["error"] < 0.005
     monkeypatch.setattr(bench_attention, "TOLERANCE", 0.001)

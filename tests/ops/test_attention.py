@@ -14,7 +14,7 @@ import torch
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.ops.attention import hopper, host, plans, softmax
+from lanewise.ops.attention import hopper, host, plans, selection, softmax
 from lanewise.runtime.arrays import describe
 
 F16, BF16, F32 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32))
@@ -208,6 +208,44 @@ def test_key_masks_that_differ_within_a_group(attention, is_causal):
     assert error(found, exact(*qkv, attn_mask=mask, is_causal=is_causal)) < NORMAL
 
 
+def padded_rows(keys):
+    """For four heads: padding on the right, on the left, in the middle, and nothing else."""
+    key = np.arange(keys)
+    return np.stack([key < 200, key >= 140, (key < 120) | (key >= 400), key < 0])[:, None]
+
+
+@pytest.mark.parametrize(("is_causal", "hidden"), [(True, False), (False, -1e4), (True, np.finfo(F32).min)])
+def test_key_masks_that_leave_tiles_empty(machine, attention, is_causal, hidden):
+    """Under `is_causal`, a query that sees only padding of a finite bias attends to that."""
+    seen = padded_rows(410)[: 4 if hidden is False else 3]
+    qkv = inputs(410 if is_causal else 20, 410, 64, heads=len(seen), k_heads=1)
+    mask = seen if hidden is False else np.where(seen, 0, hidden).astype(F32)
+    check(attention, qkv, attn_mask=mask, is_causal=is_causal)
+    if machine.is_gpu or hidden is False:
+        check(functools.partial(machine.call, by_mma_sync), qkv, attn_mask=mask, is_causal=is_causal)
+
+
+@pytest.mark.parametrize("use_wgmma", [True, False])
+def test_empty_tiles_are_skipped(use_wgmma):
+    """So changing the mask there between the two steps, which a caller must not do, changes nothing."""
+    qkv, mask = inputs(16, 640, 64, heads=4, k_heads=2), padded_rows(640)
+    wanted, given = exact(*qkv, attn_mask=mask), ops.prequantize_int8_attention(*qkv, attn_mask=mask)
+    tiles = mask.reshape(4, 5, 128)
+    tiles[~tiles.any(axis=2)] = True
+    assert error(host.attend(*given, use_wgmma=use_wgmma), wanted) < NORMAL
+
+
+def test_tiles_are_listed_past_one_round_of_a_warp():
+    kinds = np.random.default_rng(1).integers(3, size=64)  # plain, mixed and empty
+    mask = np.arange(128) < np.array([128, 5, 0])[kinds, None]
+    ranges, lists = np.empty((1, 1, 64, 2), F32), np.full((1, 1, 2, 2, 65), -1, np.int32)
+    selection.measure_tiles[64, 32](mask.reshape(1, 1, -1), ranges, PDL=False)
+    selection.list_tiles[1, 32](ranges, lists, CAUSAL=True, PDL=False)
+    for kind, (members, before) in enumerate(lists[0, 0]):
+        np.testing.assert_array_equal(members[members >= 0], np.flatnonzero(kinds == kind))
+        np.testing.assert_array_equal(before, [0, *np.cumsum(kinds == kind)])
+
+
 # Numbers
 
 
@@ -283,6 +321,28 @@ def test_hard_inputs(attention):
         assert error(found, wanted) < (RISING if case == "rising logits" else ELSEWHERE), case
 
 
+def test_logits_that_rise_over_many_keys(machine, either):
+    check(either, hard("rising logits", 53730 if machine.is_gpu else 4200), RISING)
+
+
+@pytest.mark.parametrize(
+    ("size", "plan", "masked"), [(64, plans.FOUR, False), (128, plans.TWO, True), (256, plans.WIDE, False)]
+)
+def test_each_query_near_its_own_far_keys(machine, size, plan, masked):
+    """Under `is_causal` no one centre would serve. Only the first head drifts, and only it gets more centres."""
+    length = 8200 if machine.is_gpu else 400
+    q, k, v = inputs(length, length, size, heads=2, dtype=F32)
+    q[0, 0, :, 0], k[0, 0, :, 0] = math.sqrt(size) / 8, np.arange(length)
+    mask = np.arange(length) // 100 != 1 if masked else None
+
+    def planned(*qkv, **options):
+        given = ops.prequantize_int8_attention(*qkv, **options)
+        assert (given.k_scales[:, 0, 1, 0] > 0).tolist() == [True, False]
+        return host.attend(*given, plan=plan)
+
+    check(functools.partial(machine.call, planned), [q, k, v], RISING, attn_mask=mask, is_causal=True)
+
+
 @pytest.mark.parametrize("keys", [100, 300])
 def test_a_dominant_key_does_not_hide_a_few_others(either, keys):
     check(either, hard("dominant key", keys))
@@ -312,13 +372,14 @@ def test_two_steps_give_the_same_bits_and_keep_no_input(machine):
     assert torch.equal(whole, ops.int8_attention_from_prequantized(quantised))
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(("length", "size"), [(128, 64), (4096, 64), (4096, 256)])
-def test_scratch_is_under_six_tenths_of_the_inputs(monkeypatch, length, size):
+def test_scratch_is_under_six_tenths_of_the_inputs(monkeypatch, length, size, is_causal):
     sizes, empty = [], lw.empty
     monkeypatch.setattr(host, "start", lambda *args, **settings: None)
     monkeypatch.setattr(lw, "empty", lambda *args, **like: sizes.append(x := empty(*args, **like)) or x)
     q = np.empty((2, 3, length, size), BF16)
-    ops.prequantize_int8_attention(q, q, q, attn_mask=np.empty((2, 3, 1, length), F32))
+    ops.prequantize_int8_attention(q, q, q, attn_mask=np.empty((2, 3, 1, length), F32), is_causal=is_causal)
     assert 0.5 < sum(x.size * x.dtype.itemsize for x in sizes) / (3 * q.nbytes) < 0.6
 
 
@@ -376,7 +437,7 @@ def built(monkeypatch, target, size=128, **options):
 @pytest.mark.parametrize(
     ("target", "size", "options", "wanted"),
     [
-        ("sm_90a", 128, {"is_causal": True}, {"IGMMA", "F2IP"}),
+        ("sm_90a", 128, {"is_causal": True}, {"IGMMA", "IMMA", "F2IP"}),
         ("sm_80", 64, {}, {"IMMA"}),
         ("sm_120", 256, {}, {"IMMA", "F2IP"}),
     ],

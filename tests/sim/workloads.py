@@ -34,9 +34,10 @@ def product(m, n, k, tile, cluster=(1, 1), splits=1, dtype=np.float16, **options
         ops.matmul(normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T, **options)
 
 
-def attention(heads, queries, keys, plan=attention_plans.TWO, **options):
+def attention(heads, queries, keys, plan=attention_plans.TWO, drift=0, **options):
+    k = normal(1, 1, keys, 64) + np.linspace(0, drift, keys, dtype=np.float16)[:, None]
     with mock.patch.object(attention_plans, "choose", lambda *_: plan):
-        ops.int8_attention(normal(1, heads, queries, 64), normal(1, 1, keys, 64), normal(1, 1, keys, 64), **options)
+        ops.int8_attention(normal(1, heads, queries, 64), aligned(k), normal(1, 1, keys, 64), **options)
 
 
 # Two callers of the tile library, which rely on more of what it promises than the operators do.
@@ -107,6 +108,7 @@ WORKLOADS = {
     ),
     "attention": (HOPPER, lambda: attention(2, 64, 768)),
     "attention, causal": (HOPPER, lambda: attention(4, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),
+    "attention to drifting keys": (HOPPER, lambda: attention(3, 16, 128, drift=30)),
     "attention to chosen keys": (HOPPER, lambda: attention(1, 16, 1100, attn_mask=normal(1100) > 0)),
     "attention by mma.sync": (AMPERE, lambda: attention(1, 64, 400)),
 }

@@ -48,7 +48,7 @@ STANDARD_CASES = (
     Case(queries=32768, keys=32768),
     Case(56, 53730, 53730),
     Case(head_size=64),
-    Case(causal=True),
+    Case(causal=True, key_mask=True),
     Case(keys=32768, key_mask=True),
 )
 TOLERANCE = 0.02
@@ -119,9 +119,8 @@ def _measure(torch: Any, case: Case, rounds: int) -> list[dict[str, Any]]:
     contenders, error_of = contenders_for(torch, case, inputs), error_meter(torch, case, inputs)
     errors = {name: error_of(function(*inputs)) for name, function in contenders.items()}
     for name, error in errors.items():
-        if name.startswith("lanewise") and not error <= TOLERANCE:
-            typer.echo(f"lanewise: the error of {name} at {case} is {error:.4f}, over {TOLERANCE}", err=True)
-            raise typer.Exit(1)
+        if name.startswith("lanewise"):
+            timing.require_accurate(f"{case} by {name}", error, TOLERANCE)
     nbytes = sum(x.nbytes for x in inputs)
     sets = [inputs, *(inputs_for(torch, case) for _ in range(timing.sets_for(nbytes) - 1 if nbytes < 4e8 else 0))]
     iterations = min(math.ceil(_ROUND_OPERATIONS / (case.operations * len(sets))), 100)
@@ -148,20 +147,20 @@ def _table(title: str, results: list[dict[str, Any]]) -> Table:
 
 def attention(
     heads: Annotated[int | None, typer.Option(min=1, help="With no size or option, the standard cases.")] = None,
-    length: Annotated[int | None, typer.Option(min=1, max=host.LONGEST, help="Of the queries.")] = None,
+    queries: Annotated[int | None, typer.Option(min=1, max=host.LONGEST, help="Their number.")] = None,
     keys: Annotated[int | None, typer.Option(min=1, max=host.LONGEST, help="By default as many as queries.")] = None,
-    head_size: Annotated[int | None, typer.Option(min=1, max=256)] = None,
-    causal: Annotated[bool, typer.Option("--causal")] = False,
+    head_size: Annotated[int | None, typer.Option(min=1, max=256, help="By default 128.")] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Query i sees no key after i.")] = False,
     key_mask: Annotated[bool, typer.Option("--key-mask", help="Also time a key mask that hides nothing.")] = False,
     mma_sync: Annotated[bool, typer.Option("--mma-sync", help="Also time the kernel of other chips.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="In which the contenders take turns.")] = 5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    as_json: timing.AsJson = False,
 ) -> None:
     """Check INT8 attention against float64, then time it, quantisation included, beside PyTorch's bf16 attention."""
     cases: Any = STANDARD_CASES
-    if any((heads, length, keys, head_size, causal, key_mask, mma_sync)):
-        length = length or Case().queries
-        cases = [Case(heads or 32, length, keys or length, head_size or 128, causal, key_mask, mma_sync)]
+    if any((heads, queries, keys, head_size, causal, key_mask, mma_sync)):
+        queries = queries or Case().queries
+        cases = [Case(heads or 32, queries, keys or queries, head_size or 128, causal, key_mask, mma_sync)]
     torch, results = timing.torch_on_gpu(), []
     if not (target := lw.target_of(torch.empty(1, device="cuda"))).matches("sm_80+"):
         raise lw.UnavailableError(f"INT8 attention needs sm_80 or later; this GPU is {target.name}")

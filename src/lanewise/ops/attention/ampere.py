@@ -13,8 +13,9 @@ from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.attention import softmax
 from lanewise.ops.attention.launches import split
-from lanewise.ops.attention.operands import RUNS, TILE
-from lanewise.ops.attention.softmax import Rows, Sight
+from lanewise.ops.attention.operands import TILE
+from lanewise.ops.attention.sight import Sight
+from lanewise.ops.attention.softmax import Queries, Rows
 
 ROWS, THREADS = 64, 128  # of a block
 PART = 64  # channels of the second product at a time
@@ -30,8 +31,8 @@ def fetch(source: Any, index: Any, stage: Any) -> None:
 
 @lw.kernel(min_blocks=2)  # left to itself, the assembler spills a little to fit a third
 def ampere_attention(
-    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, counts: Any, mask: Any, out: Any, keys: int,
-    group: int, *, CAUSAL: lw.Const, WIDTH: lw.Const,
+    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, k_centres: Any, lists: Any, counts: Any,
+    mask: Any, out: Any, keys: int, group: int, *, CAUSAL: lw.Const, WIDTH: lw.Const,
 ) -> None:  # fmt: skip
     team, warps, channels = lw.block, lw.warp.count, min(WIDTH, MOST_CHANNELS)
     q_stage, k_stage = (lw.shared(lw.i8, (n, WIDTH), swizzle=min(WIDTH, 128)) for n in (ROWS, TILE))
@@ -43,10 +44,12 @@ def ampere_attention(
     block, half = divmod(lw.block_idx.x, WIDTH // channels)
     head, index = split(block, windows)
     index, k_head = windows - 1 - index, split(head, group)[0]  # causal windows: the dearest first
-    sight = Sight.of(head, keys, counts, mask, CAUSAL)
-    whole, seen = sight.tiles(index * ROWS, ROWS)
+    sight = Sight.of(head, keys, counts, lists, mask, CAUSAL)
+    whole, sweep = sight.whole(index * ROWS), sight.sweep((index + 1) * ROWS)
     rows = Rows.start(team, qk.layout, pv.layout, channels // PART)
     q_scale = team.load(q_scales[head].tile(ROWS, index)[:, None, None], rows.reference)
+    stash = lw.shared(lw.f32, (THREADS, 2))[team.rank]
+    queries = Queries.of(q_stage, q_scale, stash, k_scales[k_head], k_centres[k_head], sight.keys)
 
     def tile_of(x: Any, j: Any, columns: int) -> Any:
         return x[k_head, j, : TILE * WIDTH].reshape(-1, columns)
@@ -56,16 +59,16 @@ def ampere_attention(
         team.sync()  # and every warp is done with the other buffer
 
     def one_tile(rows: Any, step: Any, j: Any, fit: Any) -> Any:
-        gain = q_scale * team.load(k_scales[k_head, j, :RUNS, None], rows.denominator)
         land()
         fetch(tile_of(v, j, TILE), half, v_stage)
+        gauge = queries.gauge(rows, k_scales[k_head, j, 0], queries.shift(lambda: j))
         qk.store(softmax.OFFSET_BITS)
         lw.mma(qk, q_stage, k_stage.T)
-        scores, lines = fit(softmax.by_key(qk.load()), gain)
+        scores, lines = fit(softmax.by_key(qk.load()), gauge)
         p = nv.pin(softmax.probabilities(scores, lines, pv.a_layout(TILE)))
         land()
-        if step + 1 < sight.steps(seen):
-            fetch(tile_of(k, softmax.tile_at(step + 1, seen), WIDTH), 0, k_stage)
+        if step + 1 < sweep.steps:
+            fetch(tile_of(k, sweep.tile_at(step + 1), WIDTH), 0, k_stage)
         rows, weight = rows.weigh(lines.peak, p)
         for part in lw.unroll(channels // PART):
             values = v_stage.tile((PART, TILE), (part, 0))
@@ -73,12 +76,12 @@ def ampere_attention(
             rows = rows.add(pv.load(), weight, part)
         return rows
 
-    if seen > 0:
+    if sweep.length > 0:
         fetch(q[head], index, q_stage)
-        fetch(tile_of(k, 0, WIDTH), 0, k_stage)
-    for j in range(whole):
-        rows = one_tile(rows, j, j, functools.partial(softmax.fit, curves=softmax.EXACT))
-    for step in range(whole, sight.steps(seen)):
-        j = softmax.tile_at(step, seen)
-        rows = one_tile(rows, step, j, sight.fit(sight.window(ROWS, index, j), index, j, step >= seen))
+        fetch(tile_of(k, sweep.tile_at(0), WIDTH), 0, k_stage)
+    for step in range(whole):
+        rows = one_tile(rows, step, sweep.tile_at(step), functools.partial(softmax.fit, curves=softmax.EXACT))
+    for step in range(whole, sweep.steps):
+        j = sweep.tile_at(step)
+        rows = one_tile(rows, step, j, sight.fit(sight.window(ROWS, index, j), index, j, step >= sweep.length))
     rows.store(v_scales[k_head], out[head], index, half)

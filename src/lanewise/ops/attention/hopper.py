@@ -15,7 +15,8 @@ from lanewise import nv
 from lanewise.ops.attention import softmax
 from lanewise.ops.attention.launches import follow, split
 from lanewise.ops.attention.operands import RUNS, TILE
-from lanewise.ops.attention.softmax import WORDS, Lines, Rows, Sight
+from lanewise.ops.attention.sight import Sight, Sweep
+from lanewise.ops.attention.softmax import WORDS, Gauge, Lines, Queries, Rows
 
 ROWS = 64  # of a warpgroup
 _REGISTERS = {2: 240, 3: 160, 4: 112}  # of a consuming thread, by the number of their warpgroups
@@ -67,26 +68,27 @@ class Products:
 
 
 class Consumer(NamedTuple):
-    """One warpgroup's work on 64 queries. All but `q_scale` are in shared memory."""
+    """One warpgroup's work on 64 queries. Its tensors are the ring's stages."""
 
     ring: lw.Pipeline
-    q: lw.Tensor
     k: lw.Tensor
     v: lw.Tensor
     k_scales: lw.Tensor
-    q_scale: Any
+    queries: Queries
+    sweep: Sweep
 
-    def start(self, x: Products, stage: Any, rows: Rows) -> Any:
-        """Start a tile's scores, and give their gain."""
-        x.start_scores(self.q, self.k[stage])
-        return self.q_scale * x.qk.group.load(self.k_scales[stage][:, None], rows.denominator)
+    def start(self, x: Products, step: Any, stage: Any, rows: Rows) -> Gauge:
+        shift = self.queries.shift(lambda: self.sweep.tile_at(step))  # while the scores' registers are free
+        x.start_scores(self.queries.q, self.k[stage])
+        nv.schedule_barrier()  # or the assembler holds the scores up for what follows
+        return self.queries.gauge(rows, self.k_scales[stage], shift)
 
     @lw.device
-    def one_tile(self, rows: Rows, x: Products, fit: Any) -> Rows:
+    def one_tile(self, rows: Rows, x: Products, step: Any, fit: Any) -> Rows:
         stage = self.ring.wait()
-        gain = self.start(x, stage, rows)
+        gauge = self.start(x, step, stage, rows)
         nv.wgmma_wait_group(0)
-        scores, lines = fit(x.scores(), gain)
+        scores, lines = fit(x.scores(), gauge)
         p, weight = softmax.probabilities(scores, lines, x.p_layout), None
         for part in lw.unroll(len(rows.totals)):
             x.start_sums(p, self.v[stage].tile((x.pv.shape[1], TILE), (part, 0)))
@@ -113,13 +115,12 @@ class Consumer(NamedTuple):
             x.start_sums(p, self.v[stage])
             return rows.weigh(lines.peak, p)
 
-        def step(x: Products, y: Products, state: Any, has_more: Any) -> Any:
+        def advance(x: Products, y: Products, state: Any, step: Any, has_more: Any) -> Any:
             rows, stage, following, lines, p = state
-            gain = self.start(y, following, rows)
-            nv.schedule_barrier()  # or the assembler starts the scores only after the exponentials
+            gauge = self.start(y, step, following, rows)
             rows, weight = finish(rows, x, stage, lines.pinned(), p)
             nv.wgmma_wait_group(1)
-            lines, stage = fit(y.scores(), gain)[1].pinned(), following
+            lines, stage = fit(y.scores(), gauge)[1].pinned(), following
             if has_more:
                 following = self.ring.wait()  # whose loop also keeps the next wait from moving up
             nv.wgmma_wait_group(0)
@@ -127,16 +128,16 @@ class Consumer(NamedTuple):
             return rows.add(x.pv.load(), weight), stage, following, lines, begin(y, lines)
 
         stage = self.ring.wait()
-        gain, following = self.start(a, stage, rows), self.ring.wait()
+        gauge, following = self.start(a, 0, stage, rows), self.ring.wait()
         nv.wgmma_wait_group(0)
-        _, lines = fit(a.scores(), gain)
-        state = rows, stage, following, lines, begin(a, lines)
+        _, lines = fit(a.scores(), gauge)
+        state, done = (rows, stage, following, lines, begin(a, lines)), 0
         while True:
-            tiles -= 2
-            state = step(a, b, state, tiles > 0)
-            if tiles <= 0:
+            done += 2
+            state = advance(a, b, state, done - 1, done < tiles)
+            if done >= tiles:
                 break
-            state = step(b, a, state, True)
+            state = advance(b, a, state, done, True)
         rows, weight = finish(state[0], b, state[1], *state[3:])
         nv.wgmma_wait_group(0)
         self.ring.release()
@@ -165,8 +166,8 @@ def fetch(source: Any, head: Any, index: Any, stage: Any, full: lw.Barrier, shar
 
 @lw.kernel(max_registers=168)
 def hopper_attention(
-    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, counts: Any, mask: Any, out: Any, keys: int,
-    group: int, windows: int, band: int, *, CAUSAL: lw.Const, PLAN: lw.Const,
+    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, k_centres: Any, lists: Any, counts: Any,
+    mask: Any, out: Any, keys: int, group: int, windows: int, band: int, *, CAUSAL: lw.Const, PLAN: lw.Const,
 ) -> None:  # fmt: skip
     """`group` query heads share a key head, and each has `windows` windows of a cluster's queries."""
     width, teams, blocks = v.box_shape[1], PLAN.teams, lw.cluster.blocks
@@ -175,6 +176,7 @@ def hopper_attention(
     v_stage = lw.shared(lw.u8, (stages, width, TILE), swizzle=v.swizzle)
     q_stage = lw.shared(lw.i8, (q_stages, teams * ROWS, width), swizzle=q.swizzle)
     scale_stage, preset, workers = lw.shared(lw.f32, (stages, RUNS)), Preset(), lw.warps(4, 4 + 4 * teams)
+    stash = lw.shared(lw.f32, (workers.size, 2))
     ring, q_ring = lw.Pipeline(stages, workers, across=lw.cluster), lw.Pipeline(q_stages, workers)
     lw.cluster.sync()
     follow(True)
@@ -185,19 +187,19 @@ def hopper_attention(
         turn = 0
         while (number := ticket(turn, lw.i32(lw.cluster.index), clusters)) < heads * windows:
             head, window = causal_window(number, heads, windows, band) if CAUSAL else split(number, windows)
-            sight = Sight.of(head, keys, counts, mask, CAUSAL)
-            _, tiles = sight.tiles(window * together, together)
-            work(head, split(head, group)[0], window * blocks + lw.cluster_rank, sight, tiles)
+            sight = Sight.of(head, keys, counts, lists, mask, CAUSAL)
+            sweep = sight.sweep((window + 1) * together)
+            work(head, split(head, group)[0], window * blocks + lw.cluster_rank, sight, sweep)
             turn += 1
 
-    def produce(head: Any, k_head: Any, place: Any, sight: Sight, tiles: Any) -> None:
+    def produce(head: Any, k_head: Any, place: Any, sight: Sight, sweep: Sweep) -> None:
         s, full = q_ring.acquire()
         if nv.elect_sync():
             full.arrive(expect_tx=q_stage[0].nbytes)
             fetch(q, head, place, q_stage[s], full)
-        for step in range(sight.steps(tiles)):
-            j = softmax.tile_at(step, tiles)
-            scales, sharers = k_scales[k_head, j, :RUNS].load(), 0b11 if blocks > 1 else None
+        for step in range(sweep.steps):
+            j = sweep.tile_at(step)
+            scales, sharers = k_scales[k_head, j, 0, :RUNS].load(), 0b11 if blocks > 1 else None
             s, full = ring.acquire()
             if nv.elect_sync():
                 scale_stage[s] = scales
@@ -207,31 +209,34 @@ def hopper_attention(
                 if lw.cluster_rank == blocks - 1:
                     fetch(v, k_head, j, v_stage[s], full, sharers)
 
-    def consume(head: Any, k_head: Any, place: Any, sight: Sight, tiles: Any) -> None:
+    def consume(head: Any, k_head: Any, place: Any, sight: Sight, sweep: Sweep) -> None:
         team = workers.split(128)
         a, b, index = Products(team, channels, preset), Products(team, channels, preset), place * teams + team.index
         rows = Rows.start(team, a.qk.layout, a.pv.layout, width // channels)
         q_scale = team.load(q_scales[head].tile(ROWS, index)[:, None, None], rows.reference)
         own_q = q_stage[q_ring.wait()].tile((ROWS, width), (team.index, 0))
-        work = Consumer(ring, own_q, k_stage, v_stage, scale_stage, q_scale)
+        queries = Queries.of(own_q, q_scale, stash[workers.rank], k_scales[k_head], k_centres[k_head], sight.keys)
+        work = Consumer(ring, k_stage, v_stage, scale_stage, queries, sweep)
         fit = functools.partial(softmax.fit, curves=softmax.MIXED if PLAN.is_mixed else softmax.EXACT)
-        whole, seen = sight.tiles(index * ROWS, ROWS)
+        whole, reach = sight.whole(index * ROWS), sight.reach((index + 1) * ROWS)
         if PLAN.overlaps:
             whole -= whole % 2
             if whole > 0:
                 rows = work.overlapped(rows, a, b, whole, fit)
         else:
-            for _ in range(whole):
-                rows = work.one_tile(rows, a, fit)
-        for step in range(whole, sight.steps(tiles)):
-            if (j := softmax.tile_at(step, tiles)) >= seen:  # only later queries see it
+            for step in range(whole):
+                rows = work.one_tile(rows, a, step, fit)
+        for step in range(whole, sweep.steps):
+            if (j := sweep.tile_at(step)) >= reach:  # only later queries see it
                 ring.wait()
                 ring.release()
                 continue
             window = sight.window(ROWS, index, j)
             if window is not None and width < 256:  # there are registers to have it arrive under the scores
                 window = team.load(window, softmax.by_key(team.full(0, lw.i32, a.qk.layout)))
-            rows = work.one_tile(rows, a, sight.fit(window, index, j, step >= tiles, pieces=1 if width < 256 else 4))
+            masked = sight.fit(window, index, j, step >= sweep.length, pieces=1 if width < 256 else 4)
+            rows = work.one_tile(rows, a, step, masked)
+        nv.fence_proxy_async("shared")  # `shift` may have loaded the queries
         q_ring.release()
         rows.store(v_scales[k_head], out[head], index)
 

@@ -45,24 +45,28 @@ def _check(q: Any, k: Any, v: Any, mask: Any, is_causal: Any) -> None:
         raise ValueError(f"q is on an {target.name} GPU, and int8_attention needs sm_80 or later")
 
 
-def _choose_keys(q: lw.Array, k: lw.Array, mask: Any, is_causal: bool) -> tuple[Any, Any, Any]:
-    """The keys' order and counts, and the mask that is left to apply. Each may be None."""
+def _choose_keys(q: lw.Array, k: lw.Array, mask: Any, is_causal: bool) -> tuple[Any, Any, Any, Any]:
+    """The keys' order, the lists of tiles, the counts of keys, and the mask that is left to apply. Each may be None."""
     (batch, heads, queries, _), (_, k_heads, keys, _) = q.shape, k.shape
     full = mask and _broadcast(mask, (batch, heads, queries, keys))
     if full is None or not full.size or (queries > 1 and full.strides[2]):
-        return None, None, mask
+        return None, None, None, mask
     own = tuple(n if stride else 1 for n, stride in zip(full.shape[:2], full.strides, strict=False))
     rows = full.as_strided((*own, keys), (*full.strides[:2], full.strides[3]))
     order = lw.empty((own[0], min(own[1], k_heads), keys), lw.i32, like=q)
     if is_causal or own[1] > k_heads:
         grid = order.size // keys * lw.cdiv(keys, selection.THREADS)
         start(selection.mark_keys, grid, selection.THREADS, rows, order)
-        return order, None, mask
+        tiles = lw.cdiv(keys, TILE)
+        ranges, lists = lw.empty((*own, tiles, 2), lw.f32, like=q), lw.empty((*own, 2, 2, tiles + 1), lw.i32, like=q)
+        start(selection.measure_tiles, ranges.size // 2, 32, rows, ranges)
+        start(selection.list_tiles, own[0] * own[1], 32, ranges, lists, CAUSAL=bool(is_causal))
+        return order, lists, None, mask
     counts = lw.empty((*own, 2), lw.i32, like=q)
     biases = None if mask.dtype is lw.bool_ else lw.empty((*own, 1, keys), lw.f32, like=q)
     flat = biases and biases.as_strided(order.shape, order.strides)
     start(selection.select_keys, order.size // keys, selection.THREADS, rows, order, counts, flat)
-    return order, counts, biases
+    return order, None, counts, biases
 
 
 @lw.operator
@@ -83,21 +87,22 @@ def prequantize_int8_attention(
 
     rows = queries + -queries % RUN
     q8, q_scales = new(lw.i8, batch * heads, rows, width), new(lw.f32, batch * heads, rows)
-    k8, k_scales = new(lw.i8, batch * k_heads, tiles * TILE, width), new(lw.f32, batch * k_heads, tiles, RUNS)
+    k8, k_scales = new(lw.i8, batch * k_heads, tiles * TILE, width), new(lw.f32, batch * k_heads, tiles, 2, RUNS)
     v8, v_scales = new(lw.u8, batch * k_heads, tiles * width, TILE), new(lw.f32, batch * k_heads, 2, width)
-    order, counts, mask = _choose_keys(q, k, attn_mask, is_causal)
+    k_centres = new(lw.i8, batch * k_heads, tiles, RUNS, width)
+    order, lists, counts, mask = _choose_keys(q, k, attn_mask, is_causal)
     if q.size:
         chosen = [x and _broadcast(x, (batch, k_heads, x.shape[2])) for x in (order, counts)]
         chunks = min(tiles, quantise.CHUNKS)
         parts = new(lw.f32, batch * k_heads, chunks, quantise.FIGURES, width)
-        centres = new(lw.f32, batch * k_heads, width)
-        start(quantise.survey, batch * k_heads * chunks, width, k, v, *chosen, parts)
-        start(quantise.settle, batch * k_heads, width, parts, centres, v_scales)
-        arrays: Any = q, k, v, *chosen, centres, v_scales, scale, q8, k8, v8, q_scales, k_scales
+        sums = new(lw.f32, batch * k_heads, chunks, width // 32, quantise.SUMS)
+        centres, drifts = new(lw.f32, batch * k_heads, width), new(lw.bool_, batch * k_heads)
+        start(quantise.survey, batch * k_heads * chunks, width, k, v, *chosen, parts, sums)
+        start(quantise.settle, batch * k_heads, width, parts, sums, centres, drifts, v_scales)
+        arrays: Any = q, k, v, *chosen, centres, drifts, v_scales, scale, q8, k8, v8, q_scales, k_scales, k_centres
         start(quantise.quantise, quantise.blocks_for(q8, k_scales), quantise.THREADS, *arrays, WIDTH=width)
-    return PrequantizedInt8Attention(
-        q8, k8, v8, q_scales, k_scales, v_scales, counts, mask, q.shape, keys, q.dtype, bool(is_causal)
-    )
+    fields = q8, k8, v8, q_scales, k_scales, v_scales, k_centres, lists, counts, mask
+    return PrequantizedInt8Attention._make([*fields, q.shape, keys, q.dtype, bool(is_causal)])
 
 
 def configure(
@@ -105,10 +110,10 @@ def configure(
 ) -> tuple[lw.Launch, list[Any], dict[str, Any]]:
     """The launch that makes `out` from the quantised operands, and its arguments."""
     (heads, _, width), queries, target = given.q.shape, out.shape[2], lw.target_of(out)
-    counts = given.counts and _broadcast(given.counts, (*out.shape[:2], 2))
+    lists, counts = (x and _broadcast(x, (*out.shape[:2], *x.shape[2:])) for x in (given.lists, given.counts))
     mask = given.mask and _broadcast(given.mask, (*out.shape[:3], given.keys))
-    rest = [*given[3:6], counts, mask, out.as_strided((heads, *out.shape[2:]), out.strides[1:]), given.keys]
-    rest.append(heads // given.k.shape[0])
+    rest = [*given[3:7], lists, counts, mask, out.as_strided((heads, *out.shape[2:]), out.strides[1:])]
+    rest += [given.keys, heads // given.k.shape[0]]
     if not (use_wgmma and target.matches("sm_90a")):
         shape = *given.k_scales.shape[:2], TILE * width
         tiles = [x.as_strided(shape, (x.strides[0], shape[2], 1)) for x in (given.k, given.v)]
@@ -126,12 +131,12 @@ def configure(
 
 @lw.operator
 def attend(
-    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, counts: Any, mask: Any,
-    shape: Any, keys: int, dtype: Any, is_causal: bool, use_wgmma: bool = True, plan: Any = None,
+    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, k_centres: Any, lists: Any, counts: Any,
+    mask: Any, shape: Any, keys: int, dtype: Any, is_causal: bool, use_wgmma: bool = True, plan: Any = None,
 ) -> Any:  # fmt: skip
     """The fields of a `PrequantizedInt8Attention`, one by one. The last two arguments are for tests and benchmarks."""
     given = PrequantizedInt8Attention(
-        q, k, v, q_scales, k_scales, v_scales, counts, mask, shape, keys, dtype, is_causal
+        q, k, v, q_scales, k_scales, v_scales, k_centres, lists, counts, mask, shape, keys, dtype, is_causal
     )
     out = lw.empty(shape, dtype, like=q)
     if out.size:

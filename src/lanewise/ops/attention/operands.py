@@ -7,7 +7,8 @@ Batch and head are one axis, and the head size is padded to a width W of 64, 128
 | `q` | i8 [heads, Lq padded to 32, W] | rotated queries |
 | `q_scales` | f32 [heads, Lq padded to 32] | their scales, times the softmax scale and log2(e) |
 | `k` | i8 [K heads, tiles × 128, W] | centred and rotated keys, each tile's in the order of `KEY_COLUMNS` |
-| `k_scales` | f32 [K heads, tiles, 4] | a scale for each run of 32 keys |
+| `k_centres` | i8 [K heads, tiles, 4, W] | where a head's keys drift, what was also subtracted from each run of 32 |
+| `k_scales` | f32 [K heads, tiles, 2, 4] | a scale for each run's keys, and one for its centre, or 0 with no drift |
 | `v` | u8 [K heads, tiles × W, 128] | each tile transposed, in the orders `CHANNELS` and `POSITION_KEYS` |
 | `v_scales` | f32 [K heads, 2, W] | each channel's step and base: a value is `base + step * byte` |
 
@@ -38,6 +39,8 @@ class PrequantizedInt8Attention(NamedTuple):
     q_scales: Any
     k_scales: Any
     v_scales: Any
+    k_centres: Any
+    lists: Any  # if tiles were listed: see `selection.list_tiles`
     counts: Any  # if keys were selected: i32 [B, H, 2], how many have no bias, and how many there are
     mask: Any  # the caller's, or with `counts` the selected keys' biases
     shape: tuple[int, int, int, int]  # of the queries

@@ -20,21 +20,19 @@ def _attention(q: Any, k: Any, v: Any, scale: float | None, attn_mask: Any, is_c
 def _quantise(q: Any, k: Any, v: Any, scale: float | None, attn_mask: Any, is_causal: bool) -> Any:
     """A custom op cannot return an argument, so the caller's own mask is left out."""
     found = host.prequantize_int8_attention(q, k, v, scale=scale, attn_mask=attn_mask, is_causal=is_causal)
-    return (*found[:7], None if found.counts is None else found.mask)
+    return (*found[:9], None if found.counts is None else found.mask)
 
 
-def _fake_selection(q: Any, k: Any, mask: Any, is_causal: bool) -> tuple[Any, Any]:
-    """The counts and biases, which there are when all the queries that share a key head see the same keys."""
-    if mask is None or is_causal:
-        return None, None
-    full = mask.expand(*q.shape[:3], k.shape[2])
-    if full.numel() == 0 or (q.shape[2] > 1 and full.stride(2) != 0):
-        return None, None
+def _fake_selection(q: Any, k: Any, mask: Any, is_causal: bool, tiles: Any) -> tuple[Any, Any, Any]:
+    """The lists, counts and biases, some of which there are when a mask is the same for every query."""
+    full = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
+    if full is None or full.numel() == 0 or (q.shape[2] > 1 and full.stride(2) != 0):
+        return None, None, None
     own = [full.shape[axis] if full.stride(axis) != 0 else 1 for axis in (0, 1)]
-    if own[1] > k.shape[1]:
-        return None, None
+    if is_causal or own[1] > k.shape[1]:
+        return q.new_empty((*own, 2, 2, tiles + 1), dtype=torch.int32), None, None
     biases = None if mask.dtype == torch.bool else q.new_empty((*own, 1, k.shape[2]), dtype=torch.float32)
-    return q.new_empty((*own, 2), dtype=torch.int32), biases
+    return None, q.new_empty((*own, 2), dtype=torch.int32), biases
 
 
 def _fake_quantise(q: Any, k: Any, v: Any, scale: float | None, attn_mask: Any, is_causal: bool) -> Any:
@@ -46,17 +44,18 @@ def _fake_quantise(q: Any, k: Any, v: Any, scale: float | None, attn_mask: Any, 
         q.new_empty((k_heads, tiles * TILE, width), dtype=torch.int8),
         q.new_empty((k_heads, tiles * width, TILE), dtype=torch.uint8),
         q.new_empty((heads, rows), dtype=torch.float32),
-        q.new_empty((k_heads, tiles, RUNS), dtype=torch.float32),
+        q.new_empty((k_heads, tiles, 2, RUNS), dtype=torch.float32),
         q.new_empty((k_heads, 2, width), dtype=torch.float32),
-        *_fake_selection(q, k, attn_mask, is_causal),
+        q.new_empty((k_heads, tiles, RUNS, width), dtype=torch.int8),
+        *_fake_selection(q, k, attn_mask, is_causal, tiles),
     )
 
 
 def _attend(
-    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, counts: Any, mask: Any,
-    shape: Any, keys: int, dtype: Any, is_causal: bool,
+    q: Any, k: Any, v: Any, q_scales: Any, k_scales: Any, v_scales: Any, k_centres: Any, lists: Any, counts: Any,
+    mask: Any, shape: Any, keys: int, dtype: Any, is_causal: bool,
 ) -> Any:  # fmt: skip
-    arrays = q, k, v, q_scales, k_scales, v_scales, counts, mask
+    arrays = q, k, v, q_scales, k_scales, v_scales, k_centres, lists, counts, mask
     return host.attend(*arrays, tuple(shape), keys, OURS[dtype], is_causal)
 
 
@@ -67,11 +66,12 @@ def _fake_attend(*fields: Any) -> Any:
 
 _ATTENTION = Op(f"int8_attention({_INPUTS}) -> Tensor", _attention, lambda q, *_: q.new_empty(q.shape))
 _QUANTISE = Op(
-    f"prequantize_int8_attention({_INPUTS}) -> ({'Tensor, ' * 6}Tensor?, Tensor?)", _quantise, _fake_quantise
+    f"prequantize_int8_attention({_INPUTS}) -> ({'Tensor, ' * 7}Tensor?, Tensor?, Tensor?)", _quantise, _fake_quantise
 )
 _ATTEND = Op(
     "int8_attention_from_prequantized(Tensor q, Tensor k, Tensor v, Tensor q_scales, Tensor k_scales, Tensor v_scales, "
-    "Tensor? counts, Tensor? mask, SymInt[] shape, SymInt keys, ScalarType dtype, bool is_causal) -> Tensor",
+    "Tensor k_centres, Tensor? lists, Tensor? counts, Tensor? mask, "
+    "SymInt[] shape, SymInt keys, ScalarType dtype, bool is_causal) -> Tensor",
     _attend,
     _fake_attend,
 )
