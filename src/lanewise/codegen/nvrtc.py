@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import importlib.util
 import re
 import shutil
@@ -67,8 +68,9 @@ def _library() -> tuple[Any, tuple[int, int]]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception as error:  # its type depends on the version of the bindings
+        is_12 = importlib.metadata.version("cuda-bindings").startswith("12.")  # which loads only its own major version
         raise UnavailableError(
-            "NVRTC, NVIDIA's compiler library, was not found: pip install nvidia-cuda-nvrtc"
+            f"NVRTC, NVIDIA's compiler library, was not found: pip install nvidia-cuda-nvrtc{'-cu12' * is_12}"
         ) from error
     return nvrtc, (major, minor)
 
