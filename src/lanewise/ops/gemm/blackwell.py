@@ -10,8 +10,8 @@ import lanewise as lw
 from lanewise import nv
 from lanewise.ops.gemm import operands
 from lanewise.ops.gemm.epilogue import finish
-from lanewise.ops.gemm.hopper import fetch
 from lanewise.ops.gemm.tilings import SPAN, Plan, Problem, Tiling
+from lanewise.ops.gemm.transfers import fetch
 
 ROWS, WARP_ROWS, THREADS = 128, 32, 192
 _BARRIER_BYTES, _MOST_STAGES = 256, 8
