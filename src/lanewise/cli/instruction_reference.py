@@ -20,6 +20,7 @@ _FAMILIES = {
     "barriers": "Barriers and fences",
     "mbarrier": "mbarriers",
     "atomics": "Loads, stores and atomics",
+    "loads": "Loads, stores and atomics",
     "cluster": "Clusters",
     "async_copy": "Asynchronous copies",
     "bulk_copy": "Bulk and tensor copies",
