@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 KIB = 1024
 CDNA = "gfx942 gfx950"
@@ -10,14 +11,20 @@ CDNA = "gfx942 gfx950"
 
 @dataclass(frozen=True)
 class Target:
-    """An architecture. `sm_count` is that of a typical card, or of the real one where there is one."""
+    """A chip and its limits, from `lw.target_of`. To simulate a smaller one, use `dataclasses.replace`.
+
+    `generation` is the number in its `name`. `sm_count` is that of a typical card, or of the real one where there is
+    one. `shared_bytes`, `max_threads`, `max_block` and `named_barriers` are for a block, and `max_registers` and
+    `max_local_bytes` for a thread. `max_cluster` and `max_grid` count blocks.
+    """
 
     name: str
     generation: int
     sm_count: int
-    shared_bytes: int  # a block may use
+    shared_bytes: int
     threads_per_sm: int
     blocks_per_sm: int
+    _: KW_ONLY
     max_cluster: int = 1
     warp_size: int = 32
     max_threads: int = 1024
@@ -41,8 +48,8 @@ class Target:
 
 def _cdna(generation: int, compute_units: int, shared_bytes: int) -> Target:
     """A block has one barrier, and a wave's scratch memory ends just short of 8 MiB."""
-    target = Target(f"gfx{generation}", generation, compute_units, shared_bytes, 2048, 32)
-    return replace(target, warp_size=64, max_registers=512, max_local_bytes=127 * KIB, named_barriers=1)
+    limits: dict[str, Any] = {"warp_size": 64, "max_registers": 512, "max_local_bytes": 127 * KIB, "named_barriers": 1}
+    return Target(f"gfx{generation}", generation, compute_units, shared_bytes, 2048, 32, **limits)
 
 
 TARGETS = {

@@ -14,7 +14,12 @@ Rounding = Literal["nearest", "zero", "down", "up"]
 
 
 class DType:
-    """An element type. Calling it converts: `lw.i8(x, round="nearest", saturate=True)`."""
+    """An element type. Calling it converts: `lw.i8(x, round="nearest", saturate=True)`.
+
+    It has a `name`, `bits`, an `itemsize` in bytes, a `numpy` type and a `kind`: "bool", "int", "uint" or "float".
+    `is_integer` and `is_float` test that. `lowest` and `highest` are integers that bound its finite values tightly.
+    Users do not make these.
+    """
 
     def __init__(self, name: str, kind: Kind, bits: int, numpy: Any) -> None:
         self.name = name
@@ -24,9 +29,12 @@ class DType:
         self.numpy: np.dtype[Any] = np.dtype(numpy)
         self.is_integer = kind in ("int", "uint")
         self.is_float = kind == "float"
-        # The range of an integer or boolean type.
-        self.lowest = -(1 << bits - 1) if kind == "int" else 0
-        self.highest = 1 if kind == "bool" else self.lowest + (1 << bits) - 1
+        if kind == "float":
+            limits = ml_dtypes.finfo(numpy)  # type: ignore[no-untyped-call]
+            self.lowest, self.highest = int(float(limits.min)), int(float(limits.max))
+        else:
+            self.lowest = -(1 << bits - 1) if kind == "int" else 0
+            self.highest = 1 if kind == "bool" else self.lowest + (1 << bits) - 1
 
     def __call__(self, value: Any, *, round: Rounding | None = None, saturate: bool = False) -> Any:
         return dispatch.frontend.convert(value, self, round, saturate)
@@ -38,9 +46,13 @@ class DType:
         return self.name  # types are compared by identity, so copies must be the same object
 
     def holds(self, number: int) -> bool:
+        """Whether `number` lies from `lowest` to `highest`."""
         return self.lowest <= number <= self.highest
 
     def wrap(self, number: int) -> int:
+        """Of an integer type: the value with the same low bits as `number`."""
+        if self.is_float:
+            raise TypeError(f"only integer types wrap; found {self}")
         return (number - self.lowest) % (1 << self.bits) + self.lowest
 
 
