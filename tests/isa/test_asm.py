@@ -212,7 +212,12 @@ def narrow(x: lw.u8) -> None: ...
         (scalar, "neg.f32 $out, $x;", {"syncs": [("flush",)]}, "the kind of a sync"),
         (tensor, "", {"effects": {}}, "must have an lw.Access for the tensor x"),
         (tensor, "", {"effects": {"x": lw.Access("load", "global")}}, "the kind of x's access"),
-        (tensor, "", {"effects": {"x": lw.Access("read", "global", 8)}}, "has 4 bytes, but its access declares 8"),
+        (
+            tensor,
+            "",
+            {"effects": {"x": lw.Access("read", "global", nbytes=8)}},
+            "has 4 bytes, but its access declares 8",
+        ),
         (untyped, "", {}, "x must be annotated"),
         (narrow, "", {}, "must fill a register"),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.isa import bulk_copy
+from lanewise.isa import bulk_copy, tensor_copy
 
 HINTS = (None, "evict_normal", "evict_first", "evict_last")
 OPS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")
@@ -18,22 +18,24 @@ def variants(x, maps):
     n, stage, barrier = lw.i32(x[0]), lw.shared(lw.u64, 512), lw.shared(lw.u64, 1)
     remote, remote_barrier = nv.mapa(stage, n), nv.mapa(barrier, n)
     for hint, size in zip((*HINTS, lw.u64(x[1])), itertools.cycle((16, n))):
-        yield from ((nv.cp_async_bulk, stage, x, size, barrier, mask, hint) for mask in (None, 3, n))
-        yield nv.cp_async_bulk, remote, x, size, remote_barrier, None, hint
-        yield nv.cp_async_bulk, x, stage, size, None, None, hint
+        yield from ((nv.cp_async_bulk, stage, x, size, barrier, mask, {"cache_hint": hint}) for mask in (None, 3, n))
+        yield nv.cp_async_bulk, remote, x, size, remote_barrier, {"cache_hint": hint}
+        yield nv.cp_async_bulk, x, stage, size, {"cache_hint": hint}
         yield nv.cp_async_bulk, remote, stage, size, remote_barrier
         yield nv.cp_async_bulk_prefetch, x, size, {"cache_hint": hint}
         yield nv.cp_reduce_async_bulk, x, stage, size, {"op": "add", "cache_hint": hint}
     for tensor_map, hint in itertools.product(maps, HINTS[:2]):
         place = (tensor_map, *(n, 0, n, 7, n)[: tensor_map.ndim])
-        yield from ((nv.cp_async_bulk_tensor, stage, place, barrier, mask, hint) for mask in (None, 3, n))
-        yield nv.cp_async_bulk_tensor, remote, place, remote_barrier, None, hint
+        yield from (
+            (nv.cp_async_bulk_tensor, stage, place, barrier, mask, {"cache_hint": hint}) for mask in (None, 3, n)
+        )
+        yield nv.cp_async_bulk_tensor, remote, place, remote_barrier, {"cache_hint": hint}
         yield nv.cp_async_bulk_tensor, place, stage, {"cache_hint": hint}
         yield from ((nv.cp_reduce_async_bulk_tensor, place, stage, {"op": op, "cache_hint": hint}) for op in OPS)
         yield nv.cp_async_bulk_prefetch_tensor, place, {"cache_hint": hint}
         yield nv.prefetch_tensormap, tensor_map
     yield (nv.cp_async_bulk_commit_group,)
-    yield from ((nv.cp_async_bulk_wait_group, pending, read) for pending in (0, 63) for read in (False, True))
+    yield from ((nv.cp_async_bulk_wait_group, pending, {"read": read}) for pending in (0, 63) for read in (False, True))
 
 
 def issue_all(x, maps, issued):
@@ -63,7 +65,8 @@ def test_every_variant_assembles(target):
     built = everything.configure(2, 32, cluster=2).compile(np.zeros(4, np.uint64), *maps, target=target)
     assert built.source.count("const __grid_constant__ TensorMap") == 6
     assert built.local_bytes == 0 or target == "sm_120"  # which copies to other blocks by a call
-    assert issued >= set(bulk_copy.__all__) and len(issued) == len(bulk_copy.__all__) + 34 + 16
+    records = {*bulk_copy.__all__, *tensor_copy.__all__}
+    assert issued >= records and len(issued) == len(records) + 34 + 16
 
 
 def shared(nbytes=1024):

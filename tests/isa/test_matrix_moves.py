@@ -26,7 +26,7 @@ def load(x, y, COUNT: lw.Const, TRANS: lw.Const):
     if lw.lane_idx < 8 * COUNT:  # the other lanes' rows stay uninitialised
         row.store(x[t, 0:8])
     lw.sync_warp()
-    y[t, 0 : 2 * COUNT] = nv.ldmatrix(row, COUNT, TRANS).view(lw.u16)
+    y[t, 0 : 2 * COUNT] = nv.ldmatrix(row, COUNT, trans=TRANS).view(lw.u16)
 
 
 @lw.kernel
@@ -35,7 +35,7 @@ def store(x, y, COUNT: lw.Const, TRANS: lw.Const):
     row.store(0)
     lw.sync_warp()
     scattered = lw.vector(x[t, 0:16]).view(lw.u32)[::-2]
-    nv.stmatrix(row, scattered[:COUNT], TRANS)
+    nv.stmatrix(row, scattered[:COUNT], trans=TRANS)
     lw.sync_warp()
     y[t, 0:8] = row
 

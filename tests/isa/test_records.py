@@ -5,12 +5,14 @@ from itertools import product
 
 import numpy as np
 import pytest
+from machines import aligned
 from numerics import TARGETS, assert_refused
 
 import lanewise as lw
-from lanewise import nv
+from lanewise import amd, nv
 from lanewise.ir.targets import find_target
-from lanewise.isa import bulk_copy, tcgen05, wgmma
+from lanewise.isa import bulk_copy, tcgen05, tensor_copy, wgmma
+from lanewise.isa.record import Instruction
 
 WORDS = (lw.i32, lw.u32, lw.i64, lw.u64, lw.f32, lw.f64)
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
@@ -116,9 +118,9 @@ def ordering_variants(places, n):
         yield variant(nv.redux_sync, dtype(n), op=op)
     yield from (variant(nv.fence, order=order, scope=s) for order in ("sc", *ORDERS[1:]) for s in SCOPES)
     yield from (variant(nv.fence_proxy_async, space) for space in (None, "shared", "global"))
-    for order, aligned in product(("release", "relaxed"), FLAGS):
-        yield variant(nv.barrier_cluster_arrive, order=order, aligned=aligned)
-        yield variant(nv.barrier_cluster_wait, aligned=aligned)
+    for order, together in product(("release", "relaxed"), FLAGS):
+        yield variant(nv.barrier_cluster_arrive, order=order, aligned=together)
+        yield variant(nv.barrier_cluster_wait, aligned=together)
     yield from map(variant, (nv.fence_mbarrier_init, nv.griddepcontrol_wait, nv.griddepcontrol_launch_dependents))
     yield from map(variant, (nv.schedule_barrier, nv.clock64, nv.globaltimer))
     yield from (variant(nv.nanosleep, 100), variant(nv.nanosleep, n))
@@ -148,8 +150,8 @@ def matrix_variants(places, n):
         return lw.vector([n] * (count * dtype.bits // 32)).view(dtype)
 
     for count, trans in product((1, 2, 4), FLAGS):
-        yield variant(nv.ldmatrix, places[1], count, trans)
-        yield variant(nv.stmatrix, places[1], filled(lw.u32, count), trans)
+        yield variant(nv.ldmatrix, places[1], count, trans=trans)
+        yield variant(nv.stmatrix, places[1], filled(lw.u32, count), trans=trans)
     for types, sums, shapes in [
         ([lw.f16], [lw.f16, lw.f32], [(16, 8, 8), (16, 8, 16)]),
         ([lw.bf16], [lw.f32], [(16, 8, 8), (16, 8, 16)]),
@@ -176,7 +178,7 @@ FAMILIES = (
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_variant_assembles(target):
     chip, issued, lacking = find_target(target), set(), []
-    ours = set(nv.__all__) - {*bulk_copy.__all__, *wgmma.__all__, *tcgen05.__all__, "tcgen05_mma"}
+    ours = set(nv.__all__) - {*bulk_copy.__all__, *tensor_copy.__all__, *wgmma.__all__, *tcgen05.__all__, "tcgen05_mma"}
 
     def issue_all(x, y):
         n, stage = lw.u32(x[0]), lw.shared(lw.u64, 2)
@@ -328,3 +330,29 @@ def test_an_illegal_use_is_refused(use, message):
 
 def test_st_async_needs_a_cluster():
     assert_refused(lambda x: nv.st_async(lw.shared(lw.f32, 1), x[0], barrier()), "at least two blocks")
+
+
+@pytest.mark.parametrize("vendor", [nv, amd])
+def test_a_vendors_module_shows_its_instructions_and_nothing_else(vendor):
+    assert sorted(name for name in vars(vendor) if not name.startswith("_")) == sorted(vendor.__all__)
+    assert all(isinstance(getattr(vendor, name), Instruction) for name in vendor.__all__)
+
+
+def test_a_barrier_object_serves_as_any_barrier_operand(machine):
+    @lw.kernel
+    def load(x, y):
+        stage, full = lw.shared(x.dtype, 64, align=16), lw.Barrier(1 + 32, 2)[1]
+        lw.sync_threads()
+        if lw.thread_idx.x == 0:
+            nv.mbarrier_arrive(full, expect_tx=128)
+            nv.cp_async_bulk(stage, x, 128, full)
+        nv.cp_async(stage.at(32 + lw.thread_idx.x), x.at(32 + lw.thread_idx.x), 4)
+        nv.cp_async_mbarrier_arrive(full, noinc=True)
+        while not nv.mbarrier_try_wait(full, 0):
+            pass
+        y[lw.thread_idx.x] = stage[31 - lw.thread_idx.x] + stage[63 - lw.thread_idx.x]
+
+    x, y = aligned(np.arange(64, dtype=np.int32)), np.zeros(32, np.int32)
+    machine.run(load[1, 32], x, y)
+    np.testing.assert_array_equal(y, (x[:32] + x[32:])[::-1])
+    assert_refused(lambda x: nv.mbarrier_inval(lw.Barrier(1, 2)), "array of 2 barriers")

@@ -33,7 +33,7 @@ def test_every_variant_assembles(group):
         for (shape, each), pack, is_long in itertools.product(SHAPES.items(), (False, True), (False, True)):
             options = {"shape": shape, "half_split_offset": 256 if shape == "16x32bx2" else None}
             words = nv.tcgen05_ld(
-                at, num=(128 if group == 1 and not pack else 8) // each if is_long else 1, pack=pack, **options
+                at, count=(128 if group == 1 and not pack else 8) // each if is_long else 1, pack=pack, **options
             )
             nv.tcgen05_wait("ld")
             nv.tcgen05_st(at, words, unpack=pack, **options)
@@ -62,8 +62,8 @@ def test_unpacking_gives_each_half_its_own_column(shape):
         with lw.tensor_memory(lw.block, 32) as memory:
             nv.tcgen05_st(memory, x[lw.lane_idx, :16].load(), unpack=True, **options)
             nv.tcgen05_wait("st")
-            back[lw.lane_idx, :16] = nv.tcgen05_ld(memory, num=8 // SHAPES[shape], pack=True, **options).view(lw.u16)
-            plain[lw.lane_idx, :8] = nv.tcgen05_ld(memory, shape="16x32bx2", num=8, half_split_offset=8)
+            back[lw.lane_idx, :16] = nv.tcgen05_ld(memory, count=8 // SHAPES[shape], pack=True, **options).view(lw.u16)
+            plain[lw.lane_idx, :8] = nv.tcgen05_ld(memory, shape="16x32bx2", count=8, half_split_offset=8)
             nv.tcgen05_wait("ld")
 
     x = np.arange(512, dtype=np.uint16).reshape(32, 16)
@@ -119,7 +119,7 @@ SCALED = {"atype": lw.e2m1, "shape": (128, 64, 64)}
         (lambda x: nv.tcgen05_alloc(x, 32), "shared memory"),
         (lambda x: nv.tcgen05_alloc(lw.shared(lw.u32, ()), 32, cta_group=2), "at least two blocks"),
         (lambda x: nv.tcgen05_dealloc(x, 32), "tensor in tensor memory, or a u32"),
-        (lambda x: nv.tcgen05_ld(lw.u32(0), shape="16x256b", num=64), "num must be"),
+        (lambda x: nv.tcgen05_ld(lw.u32(0), shape="16x256b", count=64), "count must be"),
         (lambda x: nv.tcgen05_ld(lw.u32(0), shape="16x32bx2"), "half_split_offset goes with"),
         (lambda x: nv.tcgen05_st(lw.u32(0), x[:3].load(), shape="16x128b"), "multiple of 8 bytes"),
         (lambda x: nv.tcgen05_st(lw.u32(0), x[:4].load(), shape="16x32bx2", half_split_offset=2), "overlap"),

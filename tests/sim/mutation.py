@@ -13,6 +13,7 @@ import numpy as np
 
 import lanewise as lw
 from lanewise.ir.source import Location
+from lanewise.isa.record import BarrierAccess
 from lanewise.runtime import simulation
 from lanewise.sim.checker.grids import Footprint
 from lanewise.sim.checker.phases import Phases
@@ -102,7 +103,7 @@ def deleted(ops):
 
 
 def _synchronises(form):
-    moves_data = any(not access.is_barrier for access in form.accesses.values())
+    moves_data = any(not isinstance(access, BarrierAccess) for access in form.accesses.values())
     hints = all(sync.on == "compiler" or (sync.kind, sync.on) == ("arrive", "grid") for sync in form.syncs)
     return not (moves_data or hints)
 

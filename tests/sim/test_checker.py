@@ -128,6 +128,20 @@ def test_an_instruction_that_declares_a_barrier_it_cannot_model_is_unchecked():
     flagged("unchecked", meet, meet[1, 64])
 
 
+def test_an_instruction_that_ends_on_a_barrier_it_cannot_signal_is_unchecked():
+    @lw.asm("st.shared.u32 [$cell], 1;", effects={"cell": lw.Access("write", "shared", completion="mbarrier")})
+    def send(cell: lw.Tensor[lw.u32, 1]) -> None:
+        cell[:] = 1
+
+    @lw.kernel
+    def collide():
+        send(lw.shared(lw.u32, 1))  # <-
+
+    assert "cannot signal" in flagged("unchecked", collide, collide[1, 32])
+    with pytest.raises(lw.CompileError, match="proxy must be"):
+        lw.Access("write", "shared", proxy="asynchronous")
+
+
 def test_no_barrier_makes_a_write_visible_to_the_non_coherent_cache():
     @lw.kernel
     def read_back(y, NC: lw.Const):

@@ -6,8 +6,12 @@ A sample of the deletions is tried, and with LANEWISE_TEST_ALL=1 all of them. Ne
 import importlib
 import pkgutil
 import random
+import runpy
+from pathlib import Path
 
+import ml_dtypes
 import pytest
+import torch
 from sim.expectations import how_many
 from sim.mutation import deleted, recorded, spelled
 from sim.workloads import HOPPER, WORKLOADS, normal
@@ -17,6 +21,7 @@ from lanewise import ops
 from lanewise.ops.decode import plans as decode_plans
 from lanewise.runtime.arrays import describe
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 THROTTLE = "weights.py: self.ring.wait()"  # the one wait that is for speed and not for order; the last test holds it
 
 
@@ -37,6 +42,19 @@ def test_kernels_are_clean_in_other_orders(launches):
     several = [launch for launch in launches if launch.grid != launch.function.cluster]
     for launch in how_many(sorted(several, key=lambda launch: launch.seconds)[:8], several):
         assert [launch.findings(seed) for seed in (0, 2, 3)] == [[]] * 3
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_examples_are_clean_in_other_orders(seed):
+    """Their own tests run them in the first."""
+    softmax, transpose, attention = (
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))[name] for name in ("softmax", "transpose", "attention")
+    )
+    with lw.simulate(seed=seed, strict=False) as run:
+        softmax(torch.ones(3, 1500, requires_grad=True)).backward(torch.ones(3, 1500))
+        transpose(normal(70, 131))
+        attention(*(normal(2, 150, 40, dtype=ml_dtypes.bfloat16) for _ in range(3)), True)
+    assert not run.findings
 
 
 def test_every_deletion_is_flagged(launches):

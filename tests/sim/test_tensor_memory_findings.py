@@ -42,7 +42,7 @@ def twice(y, SKIP: lw.Const):
                 done.wait(turn)
                 if SKIP != "fence after commit":
                     nv.tcgen05_fence("after_thread_sync")
-                y[team.rank, :8] = nv.tcgen05_ld(own, shape="32x32b", num=8).view(lw.f32)
+                y[team.rank, :8] = nv.tcgen05_ld(own, shape="32x32b", count=8).view(lw.f32)
                 if SKIP != "wait for loads" or turn == 1:
                     nv.tcgen05_wait("ld")
             elif nv.elect_sync():

@@ -122,8 +122,8 @@ def test_a_tile_takes_the_slice_of_a_layout_with_more_axes(machine):
     @lw.kernel
     def kernel(x, rows, columns):
         scratch = lw.shared(x.dtype, 64)
-        dump(lw.convert_layout(lw.block.load(x.tile(64))[:, None], whole, scratch=scratch), rows)
-        dump(lw.convert_layout(lw.block.load(x.tile(16)), whole, scratch=scratch), columns)
+        dump(lw.convert_layout(lw.block.load(x.tile(64, 0))[:, None], whole, scratch=scratch), rows)
+        dump(lw.convert_layout(lw.block.load(x.tile(16, 0)), whole, scratch=scratch), columns)
 
     x, rows, columns = numbered((64,)), np.zeros((128, 2), np.int32), np.zeros((128, 4), np.int32)
     machine.run(kernel[1, 128], x, rows, columns)

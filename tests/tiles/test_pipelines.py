@@ -18,7 +18,7 @@ def column_sums(x, sums, STAGES: lw.Const):
     if writer.active:
         for i in range(len(x)):
             s, full = ring.acquire()
-            writer.load(x[i].tile(64)).store(stage[s])
+            writer.load(x[i].tile(64, 0)).store(stage[s])
             full.arrive()
     else:
         total = lw.i32(0)

@@ -18,7 +18,7 @@ def test_columns_are_stored_sliced_and_loaded():
     @lw.kernel
     def swap_halves(x, y):
         with lw.tensor_memory(lw.block, 128) as memory:
-            lw.block.load(x.tile(memory.shape), memory.layout_for(lw.block)).store(memory)
+            lw.block.load(x.tile(memory.shape, 0), memory.layout_for(lw.block)).store(memory)
             for half in range(2):
                 lw.block.load(memory.tile((128, 64), (0, 1 - half))).store(y.tile((128, 64), (0, half)))
 
@@ -31,7 +31,7 @@ def test_f32_is_read_as_packed_f16_and_by_single_columns():
     @lw.kernel
     def reinterpret(x, halves, columns):
         with lw.tensor_memory(lw.block, 32) as memory:
-            lw.block.load(x.tile(memory.shape), memory.layout_for(lw.block)).store(memory)
+            lw.block.load(x.tile(memory.shape, 0), memory.layout_for(lw.block)).store(memory)
             (lw.block.load(memory[:, 5]) + 1).store(memory[:, 7])
             lw.block.load(memory.view(lw.f16)).store(halves)
             lw.block.load(memory[:, 6:9]).store(columns)
@@ -81,7 +81,7 @@ def test_two_buffers_of_64_rows_share_128_columns():
 def test_four_sliced_products_with_a_in_tensor_memory_add_to_a_preloaded_accumulator():
     @lw.kernel
     def sliced(a, b, c):
-        team, done, right = lw.block, lw.Barrier(1), staged(b.tile((128, 128)))
+        team, done, right = lw.block, lw.Barrier(1), staged(b.tile((128, 128), 0))
         with lw.tensor_memory(team, 256) as memory:
             sums, left = memory.matrix((64, 128)), memory[:, 128:].view(lw.f16).matrix((64, 128))
             team.load(a, left.layout_for(team)).store(left)
@@ -142,7 +142,7 @@ def test_a_copy_from_shared_memory(shape, block, warps, swizzle):
 def test_a_source_that_broadcasts_is_repeated_in_other_lanes(rows, places, expected):
     @lw.kernel
     def repeat(x, y):
-        done, stage = lw.Barrier(1), staged(x.tile((rows, 4)), None)
+        done, stage = lw.Barrier(1), staged(x.tile((rows, 4), 0), None)
         with lw.tensor_memory(lw.block, 32) as memory:
             if lw.block.leader:
                 lw.copy(stage, places(memory[:, :4]))
@@ -197,7 +197,7 @@ def test_operands_in_core_matrices_with_no_swizzle(strides):
     @lw.kernel
     def square(a, c):
         done, stage = lw.Barrier(1), lw.shared(lw.f16, Layout(((8, 16), (8, 2)), strides))
-        lw.block.load(a.tile(stage.shape)).store(stage)
+        lw.block.load(a.tile(stage.shape, 0)).store(stage)
         nv.fence_proxy_async("shared")
         with lw.tensor_memory(lw.block, 32) as memory:
             acc = lw.Accumulator(lw.block, lw.f32, (128, 32), using=nv.tcgen05_mma, inputs=lw.f16, at=memory)
@@ -251,15 +251,17 @@ def test_a_pair_fills_a_ring_whose_full_barriers_are_in_the_even_block():
 @lw.kernel
 def scaled_product(a, b, a_scales, b_scales, c, INPUTS: lw.Const, COUNT: lw.Const):
     """One side's scales come through shared memory, and the other's through registers."""
-    team, done, left, right = lw.block, lw.Barrier(1), staged(a.tile((128, 128))), staged(b.tile((64, 128)))
+    team, done, left, right = lw.block, lw.Barrier(1), staged(a.tile((128, 128), 0)), staged(b.tile((64, 128), 0))
     chunks = lw.shared(a_scales.dtype, Layout(((32, 4), (4, COUNT // 4)), ((16, 4), (1, 512))))
-    team.load(a_scales.tile(chunks.shape)).store(chunks)
+    team.load(a_scales.tile(chunks.shape, 0)).store(chunks)
     nv.fence_proxy_async("shared")
     with lw.tensor_memory(team, 128) as memory:
         acc = lw.Accumulator(team, lw.f32, (128, 64), using=nv.tcgen05_mma, inputs=INPUTS, at=memory)
         by_row = memory[:, 64:].view(a_scales.dtype).scales((128, COUNT))
         by_column = memory[:, 96:].view(b_scales.dtype).scales((64, COUNT))
-        team.load(b_scales.tile((64, COUNT)).broadcast_to(by_column.shape), by_column.layout_for(team)).store(by_column)
+        team.load(b_scales.tile((64, COUNT), 0).broadcast_to(by_column.shape), by_column.layout_for(team)).store(
+            by_column
+        )
         hand_over()
         if team.leader:
             lw.copy(chunks, by_row)

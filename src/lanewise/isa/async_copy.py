@@ -6,9 +6,10 @@ from typing import Any
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import u8, u32
-from lanewise.isa.atomics import aligned_operand, with_l2_hints
+from lanewise.isa.loads import with_l2_hints
 from lanewise.isa.machine import Cells, Machine
-from lanewise.isa.mbarrier import barrier_access, signal
+from lanewise.isa.mbarrier import own_barrier, signal
+from lanewise.isa.operands import aligned_operand
 from lanewise.isa.record import (
     Access,
     Form,
@@ -47,8 +48,8 @@ def cp_async(
     require_one_of("cache", cache, ("ca", "cg"))
     require(cache == "ca" or size == 16, f'cache="cg" copies 16 bytes; found size {size}')
     operands: dict[str, Register | Memory] = {
-        "dst": aligned_operand("dst", dst, Access("write", "shared", size, size, completion=QUEUE)),
-        "src": aligned_operand("src", src, Access("read", "global", size, size, completion=QUEUE)),
+        "dst": aligned_operand("dst", dst, Access("write", "shared", nbytes=size, align=size, completion=QUEUE)),
+        "src": aligned_operand("src", src, Access("read", "global", nbytes=size, align=size, completion=QUEUE)),
     }
     if src_size is not None:
         require_between("src_size", constant_of(src_size), 0, size)
@@ -108,7 +109,7 @@ def cp_async_mbarrier_arrive(barrier: Any, *, noinc: bool = False) -> Form:
 
     return Form(
         f"cp.async.mbarrier.arrive{'.noinc' * noinc}.shared.b64 [$barrier];",
-        {"barrier": aligned_operand("barrier", barrier, barrier_access("atomic", "shared", "relaxed", queue=QUEUE))},
+        {"barrier": own_barrier(barrier, "atomic", "relaxed", queue=QUEUE)},
         model=model,
         syncs=(Sync("arrive", "cta", "relaxed", "barrier"),),
     )

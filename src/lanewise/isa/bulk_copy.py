@@ -39,23 +39,13 @@ from lanewise.isa.record import (
     require_one_of,
     space_of,
 )
-from lanewise.isa.tensor_copy import (
-    cp_async_bulk_prefetch_tensor,
-    cp_async_bulk_tensor,
-    cp_reduce_async_bulk_tensor,
-    prefetch_tensormap,
-)
 
 __all__ = [
     "cp_async_bulk",
     "cp_async_bulk_commit_group",
     "cp_async_bulk_prefetch",
-    "cp_async_bulk_prefetch_tensor",
-    "cp_async_bulk_tensor",
     "cp_async_bulk_wait_group",
     "cp_reduce_async_bulk",
-    "cp_reduce_async_bulk_tensor",
-    "prefetch_tensormap",
 ]
 
 _SOURCES = {"shared": "global", "global": "shared", "cluster": "global shared"}  # of each kind of destination
@@ -137,7 +127,7 @@ def _hinted(form: Form, cache_hint: Any) -> Form:
 
 @instruction("sm_90+")
 def cp_async_bulk(
-    dst: Any, src: Any, size: Any, barrier: Any = None, multicast: Any = None, cache_hint: Any = None
+    dst: Any, src: Any, size: Any, barrier: Any = None, multicast: Any = None, *, cache_hint: Any = None
 ) -> Form:
     """Start copying `size` bytes: global to shared, shared to global, or shared to another block's (see `mapa`).
 
@@ -182,7 +172,7 @@ def cp_async_bulk_prefetch(src: Any, size: Any, *, cache_hint: Any = None) -> Fo
         src.check_alignment()
 
     operands: dict[str, Register | Memory] = {
-        "src": Memory(src, Access("none", "global", _known_size(size), RUN)),
+        "src": Memory(src, Access("none", "global", nbytes=_known_size(size), align=RUN)),
         "size": Register(size, u32),
     }
     text = "cp.async.bulk.prefetch.L2.global [$src], $size;"
@@ -198,7 +188,7 @@ def cp_async_bulk_commit_group() -> Form:
 
 
 @instruction("sm_90+")
-def cp_async_bulk_wait_group(pending: int, read: bool = False) -> Form:
+def cp_async_bulk_wait_group(pending: int, *, read: bool = False) -> Form:
     """Wait until at most the newest `pending` of this thread's groups are unfinished.
 
     With `read`, wait only until the others have read their sources, which may then be written again.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import DType, bf16, f16, f32, f64, i32, i64, u16, u32, u64
+from lanewise.isa.atomics import REDUCTIONS, UPDATES
 from lanewise.isa.machine import Cells, Machine
-from lanewise.isa.mbarrier import barrier_operand
+from lanewise.isa.mbarrier import barrier_operand, cell_of
 from lanewise.isa.record import (
     Access,
     Form,
@@ -28,16 +28,7 @@ QUEUE = "cp.async.bulk"
 ON_BARRIER = "mbarrier::complete_tx::bytes"
 CACHE_HINTS = {"evict_normal": 0x1000 << 48, "evict_first": 0x12F0 << 48, "evict_last": 0x14F0 << 48}
 
-COMBINE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "min": np.fmin,
-    "max": np.fmax,
-    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
-    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+COMBINE = {op: UPDATES[op][1] for op in REDUCTIONS} | {"min": np.fmin, "max": np.fmax}  # which also take floats
 _WORDS, _INTEGERS = (i32, u32), (i32, u32, i64, u64)
 # For each kind of destination, the types of "add", of "min" and "max", and of the bitwise operations.
 _REDUCIBLE = {
@@ -56,7 +47,16 @@ def require_reducible(op: str, dtype: DType, space: str) -> None:
 
 def bulk_access(kind: Any, space: str, nbytes: int, align: int, has_barrier: bool) -> Access:
     order, scope = ("relaxed", "gpu") if kind == "atomic" else ("weak", "cta")
-    return Access(kind, space, nbytes, align, order, scope, "mbarrier" if has_barrier else QUEUE, "async")
+    return Access(
+        kind,
+        space,
+        nbytes=nbytes,
+        align=align,
+        order=order,
+        scope=scope,
+        completion="mbarrier" if has_barrier else QUEUE,
+        proxy="async",
+    )
 
 
 def _extended(form: Form, qualifier: str, name: str, operand: Register) -> Form:
@@ -77,7 +77,9 @@ def with_hint(form: Form, cache_hint: Any) -> Form:
 def with_barrier(form: Form, barrier: Any, multicast: Any) -> Form:
     """Finish a copy into shared memory: its text lacks the barrier, and its model takes `barrier` and `multicast`."""
     require(barrier is not None, "a copy into shared memory needs the barrier that counts its bytes")
-    space = space_of("barrier", barrier, ("shared", "cluster") if form.cta_group else [form.accesses["dst"].space])
+    space = space_of(
+        "barrier", cell_of(barrier), ("shared", "cluster") if form.cta_group else [form.accesses["dst"].space]
+    )
     form = replace(
         form,
         text=f"{form.text.removesuffix(';')}, [$barrier];",
@@ -88,7 +90,7 @@ def with_barrier(form: Form, barrier: Any, multicast: Any) -> Form:
     if multicast is None:
         return form
     require(space == "shared", "with multicast, dst and barrier are the block's own; the mask names the others")
-    require_between("multicast", multicast, 1, 0xFFFF)
+    require_between("multicast", constant_of(multicast), 1, 0xFFFF)
     form = _extended(form, "multicast::cluster", "multicast", Register(multicast, u16))
     return replace(form, highest_rank=(constant_of(multicast) or 1).bit_length() - 1)
 

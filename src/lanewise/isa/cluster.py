@@ -7,9 +7,10 @@ from typing import Any
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import POINTERS, i32, u32
-from lanewise.isa.atomics import REDUCTIONS, UPDATES, aligned_operand, update_name
+from lanewise.isa.atomics import REDUCTIONS, UPDATES, update_name
 from lanewise.isa.machine import Cells, Machine
 from lanewise.isa.mbarrier import barrier_operand, signal
+from lanewise.isa.operands import aligned_operand
 from lanewise.isa.record import (
     Access,
     Form,
@@ -33,7 +34,7 @@ def mapa(tensor: Any, rank: Any) -> Form:
     """
     return Form(
         "mapa.shared::cluster.u32 $remote, $tensor, $rank;",
-        {"tensor": Memory(tensor, Access("none", "shared", 0, 1)), "rank": Register(rank, u32)},
+        {"tensor": Memory(tensor, Access("none", "shared")), "rank": Register(rank, u32)},
         {"remote": POINTERS["cluster"]},
         lambda machine, tensor, rank: tensor.in_block(rank),
     )
@@ -68,7 +69,7 @@ def st_async(dst: Any, value: Any, barrier: Any) -> Form:
     nbytes = dtype.itemsize * max(length, 1)
     require(nbytes in (4, 8, 16), f"value must be 4, 8 or 16 bytes; found {nbytes}")
     shape = f"v{length}.b{dtype.bits}" if length > 1 else f"b{dtype.bits}"
-    memory = aligned_operand("dst", dst, Access("write", "cluster", nbytes, nbytes, completion="mbarrier"))
+    memory = aligned_operand("dst", dst, Access("write", "cluster", nbytes=nbytes, align=nbytes, completion="mbarrier"))
     return _counted("st.async.weak", shape, memory, Register(value, dtype, length), barrier, lambda at, x: at.write(x))
 
 
@@ -87,7 +88,11 @@ def red_async(dst: Any, value: Any, barrier: Any, *, op: str) -> Form:
         "red.async.relaxed.cluster",
         update_name(op, dtype),
         aligned_operand(
-            "dst", dst, Access("atomic", "cluster", size, size, "relaxed", "cluster", completion="mbarrier")
+            "dst",
+            dst,
+            Access(
+                "atomic", "cluster", nbytes=size, align=size, order="relaxed", scope="cluster", completion="mbarrier"
+            ),
         ),
         Register(value, dtype),
         barrier,

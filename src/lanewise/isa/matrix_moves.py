@@ -12,8 +12,8 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import u16, u32
-from lanewise.isa.atomics import aligned_operand
 from lanewise.isa.machine import Cells, Machine
+from lanewise.isa.operands import aligned_operand
 from lanewise.isa.record import Access, Form, Memory, Register, instruction, require, require_one_of
 
 __all__ = ["ldmatrix", "stmatrix"]
@@ -35,7 +35,7 @@ def _spelling(verb: str, count: int, trans: bool) -> tuple[str, str]:
 
 
 @instruction()
-def ldmatrix(row: Any, count: int = 1, trans: bool = False) -> Form:
+def ldmatrix(row: Any, count: int = 1, *, trans: bool = False) -> Form:
     """The whole warp loads 1, 2 or 4 matrices of 8 × 8 16-bit elements. Each lane gets a u32 vector of `count`.
 
     `row` starts at 16 aligned bytes of shared memory: in lane 8j + r, row r of matrix j. That of the lanes from
@@ -50,18 +50,18 @@ def ldmatrix(row: Any, count: int = 1, trans: bool = False) -> Form:
         rows = row.among(machine.lane < 8 * count).read(u16).reshape(-1, 8 * count, 8)
         return np.ascontiguousarray(rows[:, owners, columns]).view(np.uint32).reshape(-1, count)
 
-    memory = aligned_operand("row", row, Access("read", "shared", _ROW_BYTES, _ROW_BYTES))
+    memory = aligned_operand("row", row, Access("read", "shared", nbytes=_ROW_BYTES, align=_ROW_BYTES))
     return Form(f"{name} {registers}, [$row];", {"row": memory}, {"words": (u32, count)}, model, together=32)
 
 
 @instruction("sm_90+")
-def stmatrix(row: Any, words: Any, trans: bool = False) -> Form:
-    """The reverse of `ldmatrix`. `words` is 1, 2 or 4 u32, or a vector of any type that fills as many registers.
+def stmatrix(row: Any, value: Any, *, trans: bool = False) -> Form:
+    """The reverse of `ldmatrix`. `value` is 1, 2 or 4 u32, or a vector of any type that fills as many registers.
 
     Lanes read what it wrote after a `lw.sync_warp()`.
     """
-    bits = getattr(getattr(words, "dtype", None), "bits", 0) * max(getattr(words, "length", 0), 1)
-    require(bits in (32, 64, 128) and hasattr(words, "length"), f"words must fill 1, 2 or 4 registers; found {words!r}")
+    bits = getattr(getattr(value, "dtype", None), "bits", 0) * max(getattr(value, "length", 0), 1)
+    require(bits in (32, 64, 128) and hasattr(value, "length"), f"value must fill 1, 2 or 4 registers; found {value!r}")
     count = bits // 32
     name, registers = _spelling("stmatrix", count, trans)
     owners, columns = _places(count, trans)
@@ -72,7 +72,7 @@ def stmatrix(row: Any, words: Any, trans: bool = False) -> Form:
         row.among(machine.lane < 8 * count).write(rows.reshape(-1, 8))
 
     operands: dict[str, Register | Memory] = {
-        "row": aligned_operand("row", row, Access("write", "shared", _ROW_BYTES, _ROW_BYTES)),
-        "words": Register(words.view(u32), u32, count),
+        "row": aligned_operand("row", row, Access("write", "shared", nbytes=_ROW_BYTES, align=_ROW_BYTES)),
+        "words": Register(value.view(u32), u32, count),
     }
     return Form(f"{name} [$row], {registers};", operands, model=model, together=32)

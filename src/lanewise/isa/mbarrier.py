@@ -8,11 +8,11 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import bool_, i64, u32, u64
-from lanewise.isa.atomics import aligned_operand
 from lanewise.isa.machine import Cells, Machine
+from lanewise.isa.operands import aligned_operand
 from lanewise.isa.record import (
     PTX_SPACES,
-    Access,
+    BarrierAccess,
     Form,
     Memory,
     Register,
@@ -93,14 +93,24 @@ def signal(machine: Machine, barrier: Cells, arrivals: Any, tx: Any, *, drop: bo
     return found
 
 
-def barrier_access(kind: Any, space: str, order: str = "weak", scope: str = "cta", queue: str | None = None) -> Access:
-    return Access(kind, space, 8, 8, order, scope, queue, is_barrier=True)
+def cell_of(barrier: Any) -> Any:
+    """The tensor that a barrier operand stands for, which may be given as an `lw.Barrier`."""
+    if not hasattr(barrier, "cell"):
+        return barrier
+    require(not barrier.cell.ndim, f"this is an array of {barrier.cell.size} barriers", "index it")
+    return barrier.cell
+
+
+def own_barrier(barrier: Any, kind: Any, order: str = "weak", scope: str = "cta", queue: str | None = None) -> Memory:
+    access = BarrierAccess(kind, "shared", nbytes=8, align=8, order=order, scope=scope, completion=queue)
+    return aligned_operand("barrier", cell_of(barrier), access)
 
 
 def barrier_operand(barrier: Any, order: str, scope: str) -> Memory:
     """A barrier that is signalled, in this block or another."""
-    space = space_of("barrier", barrier, ("shared", "cluster"))
-    return aligned_operand("barrier", barrier, barrier_access("atomic", space, order, scope))
+    cell = cell_of(barrier)
+    space = space_of("barrier", cell, ("shared", "cluster"))
+    return aligned_operand("barrier", cell, BarrierAccess("atomic", space, nbytes=8, align=8, order=order, scope=scope))
 
 
 def _check_count(machine: Machine, count: Any) -> None:
@@ -112,7 +122,8 @@ def _check_count(machine: Machine, count: Any) -> None:
 def mbarrier_init(barrier: Any, count: Any) -> Form:
     """Make 8 bytes of shared memory a barrier whose phases each await `count` arrivals.
 
-    Other threads may use it after a barrier of the block, or of the cluster if they are in other blocks.
+    Other threads may use it after a barrier of the block, or of the cluster if they are in other blocks. Wherever an
+    instruction takes a `barrier`, an `lw.Barrier` will do too.
     """
     require_between("count", constant_of(count), 1, LIMIT)
 
@@ -124,10 +135,7 @@ def mbarrier_init(barrier: Any, count: Any) -> Form:
 
     return Form(
         "mbarrier.init.shared.b64 [$barrier], $count;",
-        {
-            "barrier": aligned_operand("barrier", barrier, barrier_access("write", "shared")),
-            "count": Register(count, u32),
-        },
+        {"barrier": own_barrier(barrier, "write"), "count": Register(count, u32)},
         model=model,
     )
 
@@ -142,7 +150,7 @@ def mbarrier_inval(barrier: Any) -> Form:
 
     return Form(
         "mbarrier.inval.shared.b64 [$barrier];",
-        {"barrier": aligned_operand("barrier", barrier, barrier_access("write", "shared"))},
+        {"barrier": own_barrier(barrier, "write")},
         model=model,
     )
 
@@ -270,9 +278,7 @@ def _wait(verb: str, barrier: Any, parity: Any, state: Any, order: str, scope: s
     require((parity is None) != (state is None), "name the phase by either a parity or state=")
     require_one_of("order", order, ("acquire", "relaxed"))
     require_one_of("scope", scope, _SCOPES)
-    operands: dict[str, Register | Memory] = {
-        "barrier": aligned_operand("barrier", barrier, barrier_access("read", "shared", order, scope))
-    }
+    operands: dict[str, Register | Memory] = {"barrier": own_barrier(barrier, "read", order, scope)}
     if state is None:
         require(getattr(parity, "dtype", None) is not u64, "parity must be 0 or 1", "for a state token, write state=")
         require_between("parity", constant_of(parity), 0, 1)

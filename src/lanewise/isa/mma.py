@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from lanewise.ir.nodes import Array
-from lanewise.ir.types import DType, bf16, e4m3, e5m2, f16, f32, i8, i32, u8, u32
+from lanewise.ir.types import DType, bf16, e4m3, e5m2, f16, f32, i8, i32, u8
 from lanewise.isa.machine import Machine
-from lanewise.isa.packed import TF32_BITS, integer_name, packed_operand, unpacking
+from lanewise.isa.matrices import TF32_BITS
+from lanewise.isa.operands import fragment_operand, integer_name, packed_operand, unpacking
 from lanewise.isa.record import Form, Memory, Register, require, require_one_of
 
 __all__ = ["mma_sync"]
@@ -39,17 +40,6 @@ def _fragments(shape: Shape, per_word: int) -> list[tuple[Array, Array]]:
     element = np.arange(m * n // 32)
     c = (group + 8 * (element // 2)) * n + 2 * member + element % 2
     return [(places.ravel(), np.argsort(places.ravel())) for places in (a, b, c)]
-
-
-def _words(name: str, value: Any, dtype: DType, elements: int) -> Register:
-    """An input fragment, given as its elements or as the words that hold them."""
-    count = elements * dtype.bits // 32
-    found = getattr(value, "dtype", None), max(getattr(value, "length", 0), 1)
-    require(
-        hasattr(value, "length") and found in ((dtype, elements), (u32, count)),
-        f"for this shape {name} must be {elements} {dtype} or {count} u32; found {value!r}",
-    )
-    return Register(value.view(u32), u32, count)
 
 
 def _elements(words: Array, dtype: DType) -> Array:
@@ -104,7 +94,7 @@ def mma_sync(
             d = (np.clip(d, i32.lowest, i32.highest) if satfinite else d).astype(np.int64)
         return d.reshape(-1, m * n)[:, c_places].astype(dtype.numpy, "C").view(c.dtype).reshape(c.shape)
 
-    fragments = {"a": _words("a", a, atype, m * k // 32), "b": _words("b", b, btype, k * n // 32)}
+    fragments = {"a": fragment_operand("a", a, atype, m * k // 32), "b": fragment_operand("b", b, btype, k * n // 32)}
     inputs = "tf32.tf32" if atype is f32 else f"{_name(atype)}.{_name(btype)}"
     lists = ", ".join(f"${key}" if x.length > 1 else f"{{${key}}}" for key, x in fragments.items())
     name = f"mma.sync.aligned.m{m}n{n}k{k}.row.col{'.satfinite' * satfinite}.{_name(dtype)}.{inputs}.{_name(dtype)}"

@@ -6,7 +6,6 @@ unpacks it. On vectors of words they repeat for each element.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,11 @@ from lanewise.ir.arithmetic import bits_of
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import FLOAT_FORMATS, DType, bf16, e4m3, e5m2, f16, f32, i8, i16, i32, u8, u16, u32
 from lanewise.isa.machine import Machine
+from lanewise.isa.matrices import TF32_BITS
+from lanewise.isa.operands import integer_name
 from lanewise.isa.record import (
     Form,
-    Instruction,
     Memory,
-    P,
     Register,
     instruction,
     require,
@@ -30,47 +29,7 @@ from lanewise.isa.record import (
 
 __all__ = ["cvt_pack", "cvt_tf32", "cvt_x2", "dp2a", "dp4a", "fma_x2", "lop3", "max3", "min3", "prmt"]
 
-TF32_BITS = 0xFFFFE000  # of an f32
 _MODES = {"nearest": "rn", "zero": "rz", "away": "rna"}
-
-
-def integer_name(dtype: DType) -> str:
-    return f"{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
-
-
-def in_registers(dtype: DType, length: int) -> tuple[DType, int]:
-    """The type and length with which a scalar or vector crosses into an instruction: narrow elements are packed."""
-    bits = dtype.bits * length
-    return (dtype, length) if dtype.bits >= 32 or not length else (u16, 0) if bits == 16 else (u32, bits // 32)
-
-
-def packed_operand(name: str, value: Any, dtype: DType, length: int) -> Register:
-    unit, count = in_registers(dtype, length)
-    if (unit, count) != (dtype, length):
-        found = getattr(value, "dtype", None), getattr(value, "length", 0)
-        require(found == (dtype, length), f"{name} must be a vector of {length} {dtype}; found {value!r}")
-        value = value.view(unit) if count else value.view(unit)[0]
-    return Register(value, unit, count)
-
-
-class _Unpacking(Instruction[P]):
-    like: str
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        result = super().__call__(*args, **kwargs)
-        operand = inspect.signature(self.describe).bind(*args, **kwargs).arguments[self.like]
-        return result.view(operand.dtype) if hasattr(operand, "view") and operand.dtype.bits < 32 else result
-
-
-def unpacking(targets: str = "sm_75+", *, like: str) -> Callable[[Callable[P, Form]], Instruction[P]]:
-    """As `instruction`, where the result is packed and the caller gets elements of the type of operand `like`."""
-
-    def make(describe: Callable[P, Form]) -> Instruction[P]:
-        record = _Unpacking(describe, targets)
-        record.like = like
-        return record
-
-    return make
 
 
 def _for_each(
@@ -149,7 +108,7 @@ def cvt_x2(
 
 
 @instruction("sm_80+")
-def cvt_tf32(x: Any, *, round: str = "away") -> Form:
+def cvt_tf32(value: Any, *, round: str = "away") -> Form:
     """Round an f32 to the 10 mantissa bits that tensor cores read. The result is an f32 too.
 
     "away" rounds to nearest with ties away from zero. From sm_90 "nearest", with ties to even, and "zero" are faster.
@@ -164,7 +123,7 @@ def cvt_tf32(x: Any, *, round: str = "away") -> Form:
 
     targets = "sm_80+" if round == "away" else "sm_90+"
     text = f"{{ .reg .b32 bits; cvt.{_MODES[round]}.tf32.f32 bits, $x; mov.b32 $out, bits; }}"
-    return _for_each(text, {"x": Register(x, f32)}, f32, compute, targets)
+    return _for_each(text, {"x": Register(value, f32)}, f32, compute, targets)
 
 
 @instruction()

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Literal, ParamSpec
 
 from lanewise.ir import dispatch
@@ -30,19 +30,36 @@ ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 
 @dataclass(frozen=True)
 class Access:
-    """What an instruction does to the memory behind one operand. "modify" reads and writes it, but not atomically."""
+    """What an instruction does to the memory behind one operand, for the compiler and the checker.
+
+    - `kind` is "read", "write", "atomic", "modify" to read and write but not atomically, or "none".
+    - `space` is "global", "shared", "local", or "cluster", which also admits the block's own shared memory.
+    - `nbytes` runs from the operand's first byte to its last, and `align` is what its address must be a multiple of.
+    - `order` is "weak", "relaxed", "acquire", "release" or "acq_rel", and `scope` "cta", "cluster", "gpu" or "sys".
+    - `completion` makes it asynchronous, until a wait for that queue: "cp.async", "cp.async.bulk" or "wgmma".
+    - `proxy` is "async" for what needs `nv.fence_proxy_async` after ordinary accesses.
+    - `chain` names asynchronous accesses of one thread that happen in order, with no fence or wait between.
+    - `coherent=False` is a read through a cache that does not see this kernel's writes.
+    """
 
     kind: Literal["read", "write", "modify", "atomic", "none"]
-    space: str  # "global", "shared", "local", or "cluster", which also admits the block's own shared memory
-    nbytes: int = 0  # from the operand's first byte to its last; 0 if only the model can tell
+    space: str
+    _: KW_ONLY
+    nbytes: int = 0  # 0 if only the model can tell
     align: int = 1
     order: str = "weak"
     scope: str = "cta"
-    completion: str | None = None  # if asynchronous: the queue of commit groups, or "mbarrier"
+    completion: str | None = None  # a record whose model signals a barrier may also say "mbarrier"
     proxy: Literal["generic", "async"] = "generic"
-    chain: str = ""  # a thread's asynchronous accesses of one chain happen in order, with no fence or wait between
-    coherent: bool = True  # otherwise a read, through a cache that does not see this kernel's writes
-    is_barrier: bool = False  # an mbarrier, whose model tells the machine what becomes of its phases
+    chain: str = ""
+    coherent: bool = True
+
+    def __post_init__(self) -> None:
+        require_one_of("proxy", self.proxy, ("generic", "async"))
+
+
+class BarrierAccess(Access):
+    """To an mbarrier, whose model tells the machine what becomes of its phases."""
 
 
 @dataclass(frozen=True)

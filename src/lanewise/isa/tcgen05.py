@@ -9,10 +9,10 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import u16, u32
-from lanewise.isa.atomics import aligned_operand
 from lanewise.isa.bulk_operands import receivers
 from lanewise.isa.machine import Area, Cells, Machine
-from lanewise.isa.mbarrier import barrier_access, signal
+from lanewise.isa.mbarrier import own_barrier, signal
+from lanewise.isa.operands import aligned_operand
 from lanewise.isa.record import (
     Access,
     Form,
@@ -95,7 +95,7 @@ def tcgen05_alloc(dst: Any, columns: int, *, cta_group: int = 1) -> Form:
         found = [machine.tensor_memory.allocate(row, columns) for row, _ in _addresses(machine, dst.address)]
         dst.among(slice(None, None, WARP)).write(np.array(found, np.uint32))
 
-    place = aligned_operand("dst", dst, Access("write", "shared", 4, 4))
+    place = aligned_operand("dst", dst, Access("write", "shared", nbytes=4, align=4))
     return _managing("alloc", group_of(cta_group), f".shared::cta.b32 [$dst], {columns}", {"dst": place}, model)
 
 
@@ -126,18 +126,18 @@ def tcgen05_relinquish_alloc_permit(*, cta_group: int = 1) -> Form:
 class _Move:
     """What a load and a store have in common."""
 
-    def __init__(self, verb: str, shape: str, num: int, is_packed: bool, offset: int | None) -> None:
+    def __init__(self, verb: str, shape: str, count: int, is_packed: bool, offset: int | None) -> None:
         require_one_of("shape", shape, MOVE_SHAPES)
         each, width = MOVE_SHAPES[shape]
-        require_one_of(f"with {shape}, num", num, [2**n for n in range(8) if each << n <= MOST_REGISTERS])
+        require_one_of(f"with {shape}, count", count, [2**n for n in range(8) if each << n <= MOST_REGISTERS])
         require(
             (offset is None) != (shape == "16x32bx2"), "half_split_offset goes with the shape 16x32bx2, and no other"
         )
         require_between("half_split_offset", offset or 0, 0, COLUMNS - 1, constant=True)
-        self.verb, self.shape, self.registers, self.offset = verb, shape, each * num, offset
-        self.is_packed, self.columns = is_packed, width * num << is_packed
+        self.verb, self.shape, self.registers, self.offset = verb, shape, each * count, offset
+        self.is_packed, self.columns = is_packed, width * count << is_packed
         packing = f".{'un' * (verb == 'st')}pack::16b" * is_packed
-        self.opcode = f"tcgen05.{verb}.sync.aligned.{shape}.x{num}{packing}.b32"
+        self.opcode = f"tcgen05.{verb}.sync.aligned.{shape}.x{count}{packing}.b32"
         self.place = "[$address]" + (f", {offset}" if offset is not None else "")
 
     def parts(self, machine: Machine, address: Array) -> Iterator[tuple[int, Area, slice, tuple[Array, Array]]]:
@@ -160,16 +160,16 @@ class _Move:
 
 @instruction(TARGETS)
 def tcgen05_ld(
-    address: Any, *, shape: str, num: int = 1, pack: bool = False, half_split_offset: int | None = None
+    address: Any, *, shape: str, count: int = 1, pack: bool = False, half_split_offset: int | None = None
 ) -> Form:
     """A whole warp starts loading from its own 32 lanes, and gets a vector of u32. Warp w's start at `w % 4 * 32`.
 
-    `shape` is "32x32b", "16x64b", "16x128b", "16x256b" or "16x32bx2", repeated `num` times along the columns. For the
+    `shape` is "32x32b", "16x64b", "16x128b", "16x256b" or "16x32bx2", repeated `count` times along the columns. For the
     last, threads 16 to 31 start `half_split_offset` columns further on. `pack` joins the low halves of two columns.
     The result can be used at once, but the columns are in use until `tcgen05_wait("ld")`.
     """
     require_one_of("pack", pack, (False, True))
-    move = _Move("ld", shape, num, pack, half_split_offset)
+    move = _Move("ld", shape, count, pack, half_split_offset)
 
     def model(machine: Machine, address: Array) -> Array:
         words = np.zeros((len(address), move.registers), np.uint32)
@@ -245,11 +245,10 @@ def tcgen05_commit(barrier: Any, multicast: Any = None, *, cta_group: int = 1) -
 
     With the mask `multicast`, it arrives on that barrier in each of those blocks of the cluster.
     """
-    group, cell = group_of(cta_group), barrier.place() if hasattr(barrier, "place") else barrier
-    access = barrier_access("atomic", "shared", "release", "cluster", QUEUE)
-    operands: dict[str, Register | Memory] = {"barrier": aligned_operand("barrier", cell, access)}
+    group = group_of(cta_group)
+    operands: dict[str, Register | Memory] = {"barrier": own_barrier(barrier, "atomic", "release", "cluster", QUEUE)}
     if multicast is not None:
-        require_between("multicast", multicast, 1, 0xFFFF)
+        require_between("multicast", constant_of(multicast), 1, 0xFFFF)
         operands["multicast"] = Register(multicast, u16)
 
     def model(machine: Machine, barrier: Cells, multicast: Array | None = None) -> None:
@@ -270,8 +269,8 @@ def tcgen05_commit(barrier: Any, multicast: Any = None, *, cta_group: int = 1) -
 
 
 @instruction(TARGETS)
-def tcgen05_cp(address: Any, source: Any, *, shape: str, cta_group: int | None = None) -> Form:
-    """One thread starts copying the K-major matrix that the descriptor `source` describes into all 128 lanes.
+def tcgen05_cp(address: Any, src: Any, *, shape: str, cta_group: int | None = None) -> Form:
+    """One thread starts copying the K-major matrix that the descriptor `src` describes into all 128 lanes.
 
     `shape` is rows by bits: "128x256b" or "128x128b"; or, with rows that repeat in the four quarters of the lanes,
     "64x128b.warpx2::02_13", "64x128b.warpx2::01_23" or "32x128b.warpx4". In a pair, each block copies its own matrix.
@@ -280,16 +279,16 @@ def tcgen05_cp(address: Any, source: Any, *, shape: str, cta_group: int | None =
     require_one_of("shape", shape, COPY_SHAPES)
     (nbytes, rows), group = COPY_SHAPES[shape], group_of(cta_group, address)
 
-    def model(machine: Machine, address: Array, source: Array) -> None:
+    def model(machine: Machine, address: Array, src: Array) -> None:
         for half in halves(group):
-            matrices = from_shared(machine, "source", source, int(rows.max()) + 1, nbytes, 0, half).view(np.uint32)
+            matrices = from_shared(machine, "src", src, int(rows.max()) + 1, nbytes, 0, half).view(np.uint32)
             for row, start in enumerate(address.tolist()):
                 area = Area("cp", np.arange(LANES) + (start >> 16), start & 0xFFFF, nbytes // 4, half)
                 machine.tensor_memory.write(row, area, matrices[row, rows])
 
     return Form(
-        f"tcgen05.cp.cta_group::{group}.{shape} [$address], $source;",
-        {"address": address_operand("address", address), "source": descriptor_operand("source", source)},
+        f"tcgen05.cp.cta_group::{group}.{shape} [$address], $src;",
+        {"address": address_operand("address", address), "src": descriptor_operand("src", src)},
         model=model,
         cta_group=group,
     )

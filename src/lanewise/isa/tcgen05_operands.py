@@ -13,16 +13,18 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import u8, u32, u64
-from lanewise.isa.boxes import RUN, swizzled
+from lanewise.isa.boxes import RUN
 from lanewise.isa.machine import Machine
+from lanewise.isa.matrices import run_offsets, start_addresses
 from lanewise.isa.record import Access, Register, require
 
 TARGETS = "sm_100a"
 QUEUE = "tcgen05"  # of the products and copies, which end at a commit
-LANES, COLUMNS, WARP, K_BYTES = 128, 512, 32, 32
+LANES, COLUMNS, WARP = 128, 512, 32
 BAND = 16  # lanes, of which every instruction takes all or none
 ALLOCATIONS = (32, 64, 128, 256, 512)
 SWIZZLE_CODES = {None: 0, 128: 2, 64: 4, 32: 6}  # in bits 61 to 63 of a descriptor
+_SPANS = {code: span for span, code in SWIZZLE_CODES.items()}
 VERSION = 1 << 46
 
 # Of loads and stores: a thread's registers and the columns of one repeat.
@@ -66,7 +68,9 @@ def address_operand(name: str, value: Any) -> Register:
 def descriptor_operand(name: str, value: Any) -> Register:
     is_descriptor = isinstance(value, int) or getattr(value, "dtype", None) is u64
     require(is_descriptor and not hasattr(value, "space"), f"{name} must be a u64 descriptor; found {value!r}")
-    return Register(value, u64, describes=Access("read", "shared", 0, RUN, completion=QUEUE, proxy="async"))
+    return Register(
+        value, u64, describes=Access("read", "shared", nbytes=0, align=RUN, completion=QUEUE, proxy="async")
+    )
 
 
 def group_of(cta_group: Any, *operands: Any) -> int:
@@ -83,26 +87,6 @@ def halves(cta_group: int) -> tuple[int | None, ...]:
     return (None,) if cta_group == 1 else (0, 1)
 
 
-def _field(descriptor: int, first_bit: int) -> int:
-    return (descriptor >> first_bit & 0x3FFF) * RUN
-
-
-@functools.lru_cache(maxsize=4096)
-def _offsets(descriptor: int, rows: int, nbytes: int, turned: int) -> Array:
-    """Each 16-byte run's offset from the start address: by row and then k, or if turned by k and then row."""
-    start, leading, stride = (_field(descriptor, bit) for bit in (0, 16, 32))
-    span = next((span for span, code in SWIZZLE_CODES.items() if code == descriptor >> 61), None)
-    if turned:
-        outer, inner = np.ogrid[: nbytes // turned, : rows * turned : RUN]
-        leading, stride = (leading, stride) if span else (stride, leading)
-    else:
-        outer, inner = np.ogrid[:rows, :nbytes:RUN]
-    width = span or RUN
-    offsets = outer // 8 * stride + outer % 8 * width + inner // width * leading + inner % width
-    found: Array = swizzled(start + offsets.ravel(), span, descriptor >> 49 & 7) - start
-    return found
-
-
 def from_shared(
     machine: Machine, name: str, descriptors: Array, rows: int, nbytes: int, turned: int, half: int | None
 ) -> Array:
@@ -113,10 +97,11 @@ def from_shared(
         machine.report("out-of-bounds", message)
     elif any(x >> 61 == 1 for x in own):
         machine.report("unchecked", "the swizzle with 32-byte atoms has no model")
-    cells = machine.described(name, np.array([_field(x, 0) for x in own]))
+    cells = machine.described(name, start_addresses(own))
     if half is not None:
         cells = cells.of_block(cells.block // 2 * 2 + half)
-    octets = cells.runs(np.array([_offsets(x, rows, nbytes, turned) for x in own]), RUN).read(u8)
+    offsets = [run_offsets(x, _SPANS.get(x >> 61), rows, nbytes, turned) for x in own]
+    octets = cells.runs(np.array(offsets), RUN).read(u8)
     if turned:
         octets = octets.reshape(len(own), -1, rows, turned).swapaxes(1, 2)
     return np.ascontiguousarray(octets).reshape(len(own), rows, nbytes)

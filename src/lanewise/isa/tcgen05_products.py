@@ -10,10 +10,10 @@ import numpy as np
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import DType, bf16, bool_, e2m1, e4m3, e5m2, e8m0, f16, f32, i8, i32, u8
 from lanewise.isa.machine import Area, Machine
+from lanewise.isa.matrices import K_BYTES, numbers, require_flags, require_triple
 from lanewise.isa.record import Form, Memory, Register, constant_of, instruction, require, require_one_of
 from lanewise.isa.tcgen05_operands import (
     BAND,
-    K_BYTES,
     LANES,
     TARGETS,
     WARP,
@@ -28,7 +28,7 @@ from lanewise.isa.tcgen05_operands import (
 __all__ = ["tcgen05_mma"]
 
 # The types of A and B that may be mixed: their kind, and the types of D.
-FAMILIES = {
+_FAMILIES = {
     (f16,): ("f16", (f32, f16)),
     (bf16,): ("f16", (f32,)),
     (f32,): ("tf32", (f32,)),
@@ -40,16 +40,6 @@ _SCALED = {("f8f6f4", e8m0, 32): "mxf8f6f4", ("mxf4", e8m0, 32): "mxf4"}  # by t
 _SCALED |= {("mxf4", e8m0, 16): "mxf4nvf4", ("mxf4", e4m3, 16): "mxf4nvf4"}
 _INPUT_CODES = {f16: 0, bf16: 1, f32: 2, e4m3: 0, e5m2: 1, u8: 0, i8: 1, e2m1: 1}
 _SUM_CODES = {f16: 0, f32: 1, i32: 2}
-_TF32_BITS = np.uint32(0xFFFFE000)
-
-
-def _numbers(octets: Array, dtype: DType) -> Array:
-    """As f32, in which even the sums of the integer products are exact."""
-    if dtype is f32:
-        return (octets.view(np.uint32) & _TF32_BITS).view(np.float32)
-    if dtype is e2m1:
-        octets = np.stack([octets & 15, octets >> 4], axis=-1).reshape(*octets.shape[:-1], -1)
-    return octets.view(dtype.numpy).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -103,7 +93,7 @@ class _Product:
         octets = np.ascontiguousarray(machine.tensor_memory.read(row, area)).view(np.uint8).reshape(4, WARP, -1, 4)
         octets = octets.swapaxes(1, 2).reshape(4, -1, 4)[:, :count, first : first + self.shape[2] // self.scale_block]
         assert self.scale_type
-        scales = _numbers(octets & 127 if self.scale_type is e4m3 else octets, self.scale_type)
+        scales = numbers(octets & 127 if self.scale_type is e4m3 else octets, self.scale_type)
         return scales.astype(np.float64).repeat(self.scale_block, axis=2)
 
     def _add(self, machine: Machine, row: int, area: Area, product: Array, keeps: bool) -> None:
@@ -117,7 +107,7 @@ class _Product:
     def model(self, machine: Machine, d: Array, a: Array, b: Array, keeps: Array, *scales: Array) -> None:
         size, n, blocks = self.atype.itemsize, self.shape[1], halves(self.group)
         parts = [from_shared(machine, "b", b, n // self.group, K_BYTES, size * self.trans_b, half) for half in blocks]
-        right, is_held = _numbers(np.concatenate(parts, axis=1), self.btype), a.dtype == np.uint32
+        right, is_held = numbers(np.concatenate(parts, axis=1), self.btype), a.dtype == np.uint32
         if is_held and (a >> 16 != d >> 16).any():
             machine.report("misaligned", "a and d must start on the same lane of tensor memory")
         for half in blocks:
@@ -127,7 +117,7 @@ class _Product:
                 if is_held:
                     area = Area("mma", lanes, int(x) & 0xFFFF, K_BYTES // 4, half, chain)
                     x = np.ascontiguousarray(machine.tensor_memory.read(row, area)).view(np.uint8)
-                x = _numbers(x, self.atype)
+                x = numbers(x, self.atype)
                 if scales:
                     by_row, by_column = (
                         self._scales(machine, row, int(scales[i][row]), half, i, chain) for i in (0, 1)
@@ -175,19 +165,14 @@ def tcgen05_mma(
     K, from the bytes `scale_ids` of each column on. 8-bit floats may have e8m0 for 32. e2m1 must have that, or e8m0 or
     e4m3 for 16.
     """
-    require_one_of("atype", atype, [x for family in FAMILIES for x in family])
-    family = next(family for family in FAMILIES if atype in family)
-    (kind, sums), group = FAMILIES[family], group_of(cta_group, d, a)
+    require_one_of("atype", atype, [x for family in _FAMILIES for x in family])
+    family = next(family for family in _FAMILIES if atype in family)
+    (kind, sums), group = _FAMILIES[family], group_of(cta_group, d, a)
     require_one_of(f"with {atype}, btype", btype or atype, family)
     require_one_of(f"with {atype}, dtype", dtype or sums[0], sums if scales is None else sums[:1])
-    is_shape = isinstance(shape, tuple) and len(shape) == 3 and all(isinstance(n, int) for n in shape)
-    require(is_shape, f"shape must be three compile-time integers (M, N, K); found {shape!r}")
-    flags = {"trans_a": trans_a, "trans_b": trans_b, "negate_a": negate_a, "negate_b": negate_b, "satfinite": satfinite}
-    for name, flag in flags.items():
-        require_one_of(name, flag, (False, True))
+    require_triple(shape)
+    require_flags(atype, trans_a=trans_a, trans_b=trans_b, negate_a=negate_a, negate_b=negate_b, satfinite=satfinite)
     require(atype.bits in (8, 16) or not (trans_a or trans_b), f"only 8- and 16-bit types transpose; found {atype}")
-    require(atype.is_float or not (negate_a or negate_b), "integers cannot be negated")
-    require(atype.is_integer or not satfinite, "satfinite is for integers")
 
     is_held = is_address(a)
     require(not (is_held and trans_a), "trans_a needs a in shared memory")

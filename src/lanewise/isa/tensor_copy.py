@@ -135,7 +135,7 @@ def _store(dst: Any, src: Any, op: str | None) -> Form:
 
 @instruction("sm_90+")
 def cp_async_bulk_tensor(
-    dst: Any, src: Any, barrier: Any = None, multicast: Any = None, cache_hint: Any = None, *, cta_group: int = 1
+    dst: Any, src: Any, barrier: Any = None, multicast: Any = None, *, cache_hint: Any = None, cta_group: int = 1
 ) -> Form:
     """Start copying a box. One side is `(map, x, y, ...)`, innermost coordinate first, and the other shared memory.
 

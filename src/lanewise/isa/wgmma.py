@@ -15,6 +15,7 @@ from lanewise.ir.nodes import Array
 from lanewise.ir.types import DType, bf16, bool_, e4m3, e5m2, f16, f32, i8, i32, u8, u32, u64
 from lanewise.isa.boxes import RUN
 from lanewise.isa.machine import Cells, Machine
+from lanewise.isa.matrices import K_BYTES, numbers, require_flags, require_triple
 from lanewise.isa.record import (
     Access,
     Form,
@@ -28,7 +29,7 @@ from lanewise.isa.record import (
     require_one_of,
     space_of,
 )
-from lanewise.isa.wgmma_operands import K_BYTES, THREADS, M, from_registers, from_shared, to_threads, uniform
+from lanewise.isa.wgmma_operands import THREADS, M, from_registers, from_shared, to_threads, uniform
 
 __all__ = ["wgmma_commit_group", "wgmma_fence", "wgmma_mma_async", "wgmma_wait_group"]
 
@@ -36,11 +37,11 @@ QUEUE = "wgmma"
 # The types of A and B that may be mixed, and those of the accumulator that go with them.
 _FAMILIES = {(f16,): (f16, f32), (bf16,): (f32,), (f32,): (f32,), (e4m3, e5m2): (f16, f32), (i8, u8): (i32,)}
 _PTX_TYPES = {f32: "tf32", i8: "s8"}
-_TF32_BITS, _FP8_SUM_BITS = np.uint32(0xFFFFE000), np.uint32(0xFFFFFC00)  # 10 and 13 bits of mantissa
+_FP8_SUM_BITS = np.uint32(0xFFFFFC00)  # 13 bits of mantissa
 
 
 def _access(kind: Any, space: str, nbytes: int, align: int, chain: str = "") -> Access:
-    return Access(kind, space, nbytes, align, completion=QUEUE, proxy="async", chain=chain)
+    return Access(kind, space, nbytes=nbytes, align=align, completion=QUEUE, proxy="async", chain=chain)
 
 
 def _registers(name: str, tensor: Any, access: Access) -> Memory:
@@ -70,21 +71,13 @@ def _a_operand(a: Any, atype: DType) -> Register | Memory:
 
 def _require_shape(shape: Any, atype: DType) -> int:
     """Return N."""
-    is_shape = isinstance(shape, tuple) and len(shape) == 3 and all(isinstance(n, int) for n in shape)
-    require(is_shape, f"shape must be three compile-time integers (M, N, K); found {shape!r}")
+    require_triple(shape)
     (m, n, k), depth = shape, K_BYTES // atype.itemsize
     require((m, k) == (M, depth), f"for {atype} the shape is ({M}, N, {depth}); found {shape}")
     steps = "8, 16, 24 or a multiple of 16" if atype.is_integer else "a multiple of 8"
     step = 16 if atype.is_integer and n > 32 else 8
     require(8 <= n <= 256 and n % step == 0, f"for {atype}, N must be {steps}, up to 256; found {n}")
     return int(n)
-
-
-def _numbers(octets: Array, dtype: DType) -> Array:
-    """As f32, in which even the sums of the integer products are exact."""
-    if dtype is f32:
-        return (octets.view(np.uint32) & _TF32_BITS).view(np.float32)
-    return octets.view(dtype.numpy).astype(np.float32)
 
 
 def _summing(atype: DType, dtype: DType, satfinite: bool) -> Callable[[Array, Array | None], Any]:
@@ -133,12 +126,8 @@ def wgmma_mma_async(
     require_one_of(f"with {atype}, btype", right, family)
     require_one_of(f"with {atype}, the type of d", dtype, _FAMILIES[family])
     n = _require_shape(shape, atype)
-    flags = {"trans_a": trans_a, "trans_b": trans_b, "negate_a": negate_a, "negate_b": negate_b, "satfinite": satfinite}
-    for name, flag in flags.items():
-        require_one_of(name, flag, (False, True))
+    require_flags(atype, trans_a=trans_a, trans_b=trans_b, negate_a=negate_a, negate_b=negate_b, satfinite=satfinite)
     require(atype.bits == 16 or not (trans_a or trans_b), f"only f16 and bf16 can be transposed; found {atype}")
-    require(atype.is_float or not (negate_a or negate_b), "integers cannot be negated")
-    require(atype.is_integer or not satfinite, "satfinite is for integers")
 
     size = f"m{M}n{n}k{shape[2]}"
     operands: dict[str, Register | Memory] = {
@@ -157,7 +146,7 @@ def wgmma_mma_async(
             a = from_shared(machine, "a", a, M, trans_a)
         else:
             a = from_registers(a.read(u32) if isinstance(left, Memory) else a)
-        product = to_threads(_numbers(a, atype) @ _numbers(from_shared(machine, "b", b, n, trans_b), right).mT)
+        product = to_threads(numbers(a, atype) @ numbers(from_shared(machine, "b", b, n, trans_b), right).mT)
         kept = np.array(bool(keeps)) if scale_d is None else uniform(machine, "scale_d", scale_d).repeat(THREADS)
         old = d.read(dtype) if kept.all() else None
         if old is None and kept.any():

@@ -11,36 +11,12 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import u8
-from lanewise.isa.boxes import RUN, swizzled
+from lanewise.isa.boxes import RUN
 from lanewise.isa.machine import Machine
+from lanewise.isa.matrices import K_BYTES, run_offsets, start_addresses
 
-THREADS, M, K_BYTES = 128, 64, 32
+THREADS, M = 128, 64
 _SPANS = (None, 128, 64, 32)
-
-
-def _field(descriptor: int, first_bit: int) -> int:
-    return (descriptor >> first_bit & 0x3FFF) * RUN
-
-
-@functools.lru_cache(maxsize=4096)
-def _offsets(descriptor: int, rows: int, transposed: bool) -> Array:
-    """Each 16-byte run's offset from the start address: by row and then k, or if transposed by k and then row."""
-    start, leading, stride = (_field(descriptor, bit) for bit in (0, 16, 32))
-    span = _SPANS[descriptor >> 62]
-    if transposed:
-        k, row_bytes = np.ogrid[: K_BYTES // 2, : 2 * rows : RUN]
-        if span:
-            offsets = row_bytes // span * leading + row_bytes % span + k % 8 * span + k // 8 * stride
-        else:
-            offsets = row_bytes // RUN * stride + k % 8 * RUN + k // 8 * leading
-    else:
-        row, k_bytes = np.ogrid[:rows, :K_BYTES:RUN]
-        if span:
-            offsets = row // 8 * stride + row % 8 * span + k_bytes
-        else:
-            offsets = row // 8 * stride + row % 8 * RUN + k_bytes // RUN * leading
-    found: Array = swizzled(start + offsets.ravel(), span, descriptor >> 49 & 7) - start
-    return found
 
 
 def uniform(machine: Machine, name: str, values: Array) -> Array:
@@ -54,8 +30,9 @@ def uniform(machine: Machine, name: str, values: Array) -> Array:
 def from_shared(machine: Machine, name: str, descriptors: Array, rows: int, transposed: bool) -> Array:
     """The bytes of each warpgroup's matrix, shaped [warpgroups, rows, 32]."""
     own = uniform(machine, f"the descriptor {name}", descriptors).tolist()
-    cells = machine.among(slice(None, None, THREADS)).described(name, np.array([_field(x, 0) for x in own]))
-    octets = cells.runs(np.array([_offsets(x, rows, transposed) for x in own]), RUN).read(u8)
+    cells = machine.among(slice(None, None, THREADS)).described(name, start_addresses(own))
+    offsets = [run_offsets(x, _SPANS[x >> 62], rows, K_BYTES, 2 * transposed) for x in own]
+    octets = cells.runs(np.array(offsets), RUN).read(u8)
     if transposed:
         octets = np.ascontiguousarray(octets.view(np.uint16).reshape(len(own), -1, rows).swapaxes(1, 2)).view(np.uint8)
     return octets.reshape(len(own), rows, K_BYTES)

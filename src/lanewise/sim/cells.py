@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import DType, bool_
-from lanewise.isa.record import Access
+from lanewise.isa.record import Access, BarrierAccess
 from lanewise.sim.lanes import turns
 from lanewise.sim.memory import Span, Touch, Verb, gather
 
@@ -82,7 +82,7 @@ class Cells:
         for span, touch in self.machine.memory.reach(
             verb, self.lanes, self.pointer, self.nbytes, self.align, self.access
         ):
-            if self.access.is_barrier:
+            if isinstance(self.access, BarrierAccess):
                 self._reached.append((span.rows, touch))
             yield span
 

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from lanewise.ir.nodes import Array, Op
+from lanewise.isa.record import BarrierAccess
 from lanewise.sim.checker.keys import run_starts
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Touch
@@ -75,7 +76,7 @@ class Costs:
         access, space = touch.access, touch.allocation.space
         if space == "local" or touch.is_remote or (access and (access.proxy == "async" or access.kind == "atomic")):
             return
-        if access and access.is_barrier:
+        if isinstance(access, BarrierAccess):
             return
         warps, reads = self._lanes.warp[touch.lanes], touch.verb == "read"
         requests = int(run_starts(warps).sum())

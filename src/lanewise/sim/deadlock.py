@@ -7,7 +7,7 @@ import numpy as np
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
 from lanewise.isa.mbarrier import State
-from lanewise.isa.record import Register
+from lanewise.isa.record import BarrierAccess, Register
 from lanewise.sim.checker.core import Checker
 from lanewise.sim.checker.keys import distinct
 from lanewise.sim.findings import Finding
@@ -57,7 +57,7 @@ class Deadlock:
             return
         element = touch.allocation.element(int(touch.offsets[0]))
         octets = gather(touch.allocation.data, touch.places, touch.nbytes)
-        if touch.access is not None and touch.access.is_barrier:
+        if isinstance(touch.access, BarrierAccess):
             self._add(loop.location, lanes, "wait", f"on {element}, {self._phase(touch, octets)}")
         else:
             value = int.from_bytes(octets.tobytes(), "little", signed=True)

@@ -10,20 +10,24 @@ from lanewise.ir.source import Location
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault: its `kind`, a `message`, the author's `lines` as (file, line) pairs, and for most a `fix`."""
+    """One fault that a simulation reports: its `kind`, a `message`, the `kernel`'s name, and for most a `fix`.
+
+    Users do not make these. A kind keeps its meaning, but the wording of the two texts may change.
+    """
 
     kind: str
     message: str
     kernel: str
-    locations: tuple[Location, ...]
+    _locations: tuple[Location, ...]
     fix: str = ""
 
     @property
     def lines(self) -> list[tuple[str, int]]:
-        return [(place.user.file, place.user.line) for place in self.locations]
+        """The author's own, as (file, line) pairs."""
+        return [(place.user.file, place.user.line) for place in self._locations]
 
     def __str__(self) -> str:
-        places = "".join(f"\n  at {place.describe()}" for place in dict.fromkeys(self.locations))
+        places = "".join(f"\n  at {place.describe()}" for place in dict.fromkeys(self._locations))
         return f"{self.kind} in {self.kernel}: {self.message}{places}" + f"\n  fix: {self.fix}" * bool(self.fix)
 
 

@@ -25,7 +25,8 @@ from lanewise.tiles.groups import Group
 class Barrier:
     """An mbarrier whose phases each await `count` arrivals; with `length`, an array of them to index.
 
-    Thread 0 initialises it, so all who use it must first sync with that thread. `cell` is what `nv.*` calls take.
+    Thread 0 initialises it, so all who use it must first sync with that thread. `nv` calls take it as a barrier
+    operand. `cell` is its u64 in shared memory, as for `nv.mapa`.
     """
 
     cell: Tensor
@@ -39,23 +40,18 @@ class Barrier:
         object.__setattr__(one, "cell", self.cell.at(index))
         return one
 
-    def place(self) -> Tensor:
-        if self.cell.ndim:
-            raise CompileError(f"this is an array of {len(self.cell)} barriers", "index it")
-        return self.cell
-
     def arrive(self, *, expect_tx: Any = None, block: Any = None, scope: str = "cta") -> None:
         """Arrive once, here or in that `block` of the cluster. `expect_tx` first adds bytes for the phase to await.
 
         To hand data that this thread wrote to another block, both sides say `scope="cluster"`.
         """
-        place = self.place() if block is None else mapa(self.place(), block)
+        place = self if block is None else mapa(mbarrier.cell_of(self), block)
         mbarrier.mbarrier_arrive(place, expect_tx=expect_tx, scope=scope)
 
     @device
     def wait(self, parity: Any, *, scope: str = "cta") -> None:
         """Wait for the end of a phase. The first has parity 0, the second 1, the third 0 again."""
-        while not mbarrier.mbarrier_try_wait(self.place(), parity, scope=scope):
+        while not mbarrier.mbarrier_try_wait(self, parity, scope=scope):
             pass
 
 
@@ -90,6 +86,7 @@ class Pipeline(Fixed):
 
     A stage is full after `writers` arrivals and the bytes that they expect. It is empty again when every warp of
     `readers` has released it, in each block of `across`: `lw.cluster` if the blocks fill one another's stages.
+    `full` and `empty` are the two arrays of `Barrier`s, and `stages` their length.
     """
 
     def __init__(self, stages: int, readers: Group, across: Group | None = None, *, writers: int = 1) -> None:

@@ -61,11 +61,11 @@ class TensorMemory(Tensor):
         )
         return self
 
-    def load(self, mask: Any = True, fill: Any = 0) -> NoReturn:
+    def load(self, *, mask: Any = True, fill: Any = 0) -> NoReturn:
         raise CompileError("only whole warps reach tensor memory", "write group.load(view), and tile.store(view)")
 
-    def store(self, value: Any, mask: Any = True) -> None:
-        return value.store(self, mask) if isinstance(value, Composite) else self.load()
+    def store(self, value: Any, *, mask: Any = True) -> None:
+        return value.store(self, mask=mask) if isinstance(value, Composite) else self.load()
 
     def layout_for(self, group: Group) -> Layout:
         """That of `group.load(self)`, in which a tile can also be stored here."""

@@ -64,7 +64,7 @@ def by_lanes(view: TensorMemory, size: int) -> Spread:
 class _Move(NamedTuple):
     address: Any
     options: dict[str, Any]
-    num: int
+    repeats: int
     values: list[int]  # of the tile, in the order of the instruction's bytes
 
 
@@ -124,7 +124,7 @@ def _plan(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> list[_
 
 def load(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> Any:
     moves = _plan(view, spread, group, mask)
-    words = vector([tcgen05.tcgen05_ld(move.address, num=move.num, **move.options) for move in moves])
+    words = vector([tcgen05.tcgen05_ld(move.address, count=move.repeats, **move.options) for move in moves])
     tcgen05.tcgen05_wait("ld")
     return words.view(view.dtype)[np.argsort([value for move in moves for value in move.values]).tolist()]
 

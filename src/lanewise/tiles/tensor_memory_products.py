@@ -11,7 +11,8 @@ from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.values import known
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import f16, u16, u32
-from lanewise.isa.tcgen05_operands import BAND, K_BYTES, LANES, WARP
+from lanewise.isa.matrices import K_BYTES
+from lanewise.isa.tcgen05_operands import BAND, LANES, WARP
 from lanewise.isa.tcgen05_products import tcgen05_mma
 from lanewise.layout import Layout
 from lanewise.tiles import descriptors
@@ -132,9 +133,9 @@ class TensorCores(Engine):
             left = descriptors.describe("a", a, rows, "tcgen05")
         else:
             self._require_blocks("a", a, self.depth)
-        modifiers = {"atype": acc.inputs[0], "btype": acc.inputs[1], "dtype": acc.dtype, "trans_b": right.transposed}
+        modifiers: dict[str, Any] = {"atype": acc.inputs[0], "btype": acc.inputs[1], "dtype": acc.dtype}
         modifiers |= {"shape": (rows * self.b_parts, width, 8 * K_BYTES // acc.inputs[0].bits)}
-        modifiers |= {"trans_a": bool(left and left.transposed)}
+        modifiers |= {"trans_a": bool(left and left.transposed), "trans_b": right.transposed}
         scaling = scales and self._scaling(acc, scales, steps)
         for i, j, k in itertools.product(range(m // rows), range(n // width), range(steps)):
             tcgen05_mma(

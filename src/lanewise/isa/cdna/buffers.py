@@ -9,10 +9,10 @@ import numpy as np
 from lanewise.ir.nodes import Array
 from lanewise.ir.targets import CDNA
 from lanewise.ir.types import bool_, i32, u8, u32, u64
-from lanewise.isa.atomics import aligned_operand
 from lanewise.isa.cdna.lanes import require_uniform
 from lanewise.isa.cdna.record import IN_ORDER, WAVE, cpp, instruction
 from lanewise.isa.machine import Cells, Machine
+from lanewise.isa.operands import aligned_operand
 from lanewise.isa.record import (
     Access,
     Form,
@@ -168,7 +168,7 @@ def global_load_lds(dst: Any, src: Any, size: int) -> Form:
     """
     operands: dict[str, Register | Memory] = {
         "dst": _lds(dst, size),
-        "src": aligned_operand("src", src, Access("read", "global", size, _WORD, completion=QUEUE)),
+        "src": aligned_operand("src", src, Access("read", "global", nbytes=size, align=_WORD, completion=QUEUE)),
     }
     call = f"__builtin_amdgcn_global_load_lds((GLOBAL void*)$src, (LDS void*)$dst, {size}, 0, 0)"
     return _to_lds(call, operands, lambda machine, dst, src: _land(machine, dst, src.read(u8)), size)

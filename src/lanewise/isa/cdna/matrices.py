@@ -13,6 +13,7 @@ from lanewise.ir.targets import CDNA
 from lanewise.ir.types import DType, bf16, e2m1, e4m3, e4m3fnuz, e5m2, e5m2fnuz, e8m0, f16, f32, i8, i32, u8, u32
 from lanewise.isa.cdna.record import WAVE, cpp, instruction
 from lanewise.isa.machine import Machine
+from lanewise.isa.operands import fragment_operand
 from lanewise.isa.record import Form, Register, require, require_one_of
 
 __all__ = ["mfma", "mfma_scale"]
@@ -42,17 +43,6 @@ def shape_of(side: int, items: int) -> Shape:
 def _require_shape(shape: Any, shapes: list[Shape], purpose: str) -> None:
     is_constant = isinstance(shape, tuple) and all(isinstance(extent, int | np.integer) for extent in shape)
     require(is_constant and shape in shapes, f"{purpose}shape must be one of {shapes}; found {shape!r}")
-
-
-def _fragment(name: str, value: Any, dtype: DType, items: int) -> Register:
-    """An input, given as its elements or as the words that hold them."""
-    count = items * dtype.bits // 32
-    found = getattr(value, "dtype", None), max(getattr(value, "length", 0), 1)
-    require(
-        hasattr(value, "length") and found in ((dtype, items), (u32, count)),
-        f"for this shape {name} must be {items} {dtype} or {count} u32; found {value!r}",
-    )
-    return Register(value.view(u32), u32, count)
 
 
 @functools.cache
@@ -124,7 +114,7 @@ def mfma(a: Any, b: Any, c: Any, *, shape: Shape, atype: DType, btype: DType | N
         return _added(_matrices(a, atype, side), _matrices(b, btype, side), c)
 
     name = f"__builtin_amdgcn_mfma_{dtype}_{side}x{side}x{depth}{ending.format(_FP8.get(atype), _FP8.get(btype))}"
-    operands = {"a": _fragment("a", a, atype, items), "b": _fragment("b", b, btype, items), "c": total}
+    operands = {"a": fragment_operand("a", a, atype, items), "b": fragment_operand("b", b, btype, items), "c": total}
     text = f"{name}(bits<{kind}>($a), bits<{kind}>($b), {sums}, 0, 0, 0)"
     return cpp(text, operands, {"d": (dtype, total.length)}, model, together=WAVE, targets=targets)
 
@@ -170,7 +160,11 @@ def mfma_scale(
     def model(machine: Machine, a: Array, b: Array, c: Array, a_scale: Array, b_scale: Array) -> Array:
         return _added(scaled(a, atype, a_scale), scaled(b, btype, b_scale), c)
 
-    operands = {"a": _fragment("a", a, atype, SCALED_ITEMS), "b": _fragment("b", b, btype, SCALED_ITEMS), "c": total}
+    operands = {
+        "a": fragment_operand("a", a, atype, SCALED_ITEMS),
+        "b": fragment_operand("b", b, btype, SCALED_ITEMS),
+        "c": total,
+    }
     operands |= {"a_scale": _scale("a_scale", a_scale), "b_scale": _scale("b_scale", b_scale)}
     # To the compiler two scales of 0 mean none, and then it picks the unscaled instruction. Other constants are hidden.
     scales = "0, 0, 0, 0" if a_scale is None and b_scale is None else "0, opaque($a_scale), 0, opaque($b_scale)"

@@ -7,7 +7,7 @@ from typing import Any
 
 from lanewise.ir.targets import CDNA
 from lanewise.ir.types import bf16, f16, u64
-from lanewise.isa import atomics
+from lanewise.isa import atomics, loads
 from lanewise.isa.cdna.record import FULL_WAVE, IN_ORDER, cpp, instruction
 from lanewise.isa.record import Form, Register, Sync, require, require_between, require_one_of, space_of
 
@@ -116,7 +116,7 @@ def atomic_load(src: Any, *, order: str = "acquire", scope: str = "gpu") -> Form
     require_one_of("order", order, ("acquire", "relaxed"))
     kind, pointer, reach = _place("src", src, scope)
     text = f"__scoped_atomic_load_n({pointer.replace(kind, f'u{src.dtype.bits}')}, {_order(order)}, {reach})"
-    return _as_cpp(atomics.ld.describe(src, order=order, scope=scope), text)
+    return _as_cpp(loads.ld.describe(src, order=order, scope=scope), text)
 
 
 @instruction()
@@ -125,7 +125,7 @@ def atomic_store(dst: Any, value: Any, *, order: str = "release", scope: str = "
     require_one_of("order", order, ("release", "relaxed"))
     (kind, pointer, reach), word = _place("dst", dst, scope), f"u{dst.dtype.bits}"
     text = f"__scoped_atomic_store_n({pointer.replace(kind, word)}, bits<{word}>($value), {_order(order)}, {reach});"
-    return _as_cpp(atomics.st.describe(dst, value, order=order, scope=scope), text)
+    return _as_cpp(loads.st.describe(dst, value, order=order, scope=scope), text)
 
 
 @instruction()

@@ -20,7 +20,7 @@ import numpy as np
 
 from lanewise.ir import passes
 from lanewise.ir.nodes import Array, Buffer, Function, Node, Op, static_place
-from lanewise.isa.record import Access, Form, Memory
+from lanewise.isa.record import Access, BarrierAccess, Form, Memory
 
 RAN, READ, WRITTEN = 0, 1, 2
 BLOCK, CLUSTER, GRID = 0, 1, 2  # how far apart two threads are, and how far a scope reaches
@@ -129,7 +129,9 @@ class Columns:
 
     def _count_mbarriers(self) -> int:
         """As many as fit in the buffers that barrier operands can lie in."""
-        buffers = {_buffer_behind(node) for op in self.calls for a, node in memory_operands(op) if a.is_barrier}
+        buffers = {
+            _buffer_behind(node) for op in self.calls for a, node in memory_operands(op) if isinstance(a, BarrierAccess)
+        }
         nbytes = sum(buffer.nbytes if buffer else self.function.bytes_in("shared") for buffer in buffers)
         return min(-(-nbytes // 8), MOST_MBARRIERS)
 
@@ -146,7 +148,7 @@ class Columns:
     def _twins(self, space: str) -> tuple[list[tuple[int, int, int]], list[tuple[slice, slice]], list[tuple[int, int]]]:
         # A fenced write to shared memory has landed, so a peer that is told so in any scope may copy over it.
         strength, source = (READ, self.reads) if space == "shared" else (WRITTEN, self.writes)
-        generic = {a.completion for a, _ in self.accesses if a.proxy == "generic" and not a.is_barrier}
+        generic = {a.completion for a, _ in self.accesses if a.proxy == "generic" and not isinstance(a, BarrierAccess)}
         sources = [(source, 1, [self.reads, self.writes])]
         for name, queue in self.queues.items():
             if name in generic:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
-from lanewise.isa.record import Form, Register, Sync
+from lanewise.isa.record import BarrierAccess, Form, Register, Sync
 from lanewise.isa.tcgen05_operands import QUEUE as TENSOR_QUEUE
 from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import RAN, REACH, READ, Columns, Queue
@@ -96,7 +96,7 @@ class Checker:
                 self._tick()
                 self._registers.touch(touch)
             return
-        if access is not None and access.is_barrier and touch.verb != "write":
+        if isinstance(access, BarrierAccess) and touch.verb != "write":
             return  # the model says what became of it
         site = self._stamps.number(touch.op, touch.verb, access)
         if space == "global":
@@ -194,6 +194,9 @@ class Checker:
     def executed(self, op: Op, lanes: Array, values: Sequence[Array]) -> None:
         """After an instruction's model. One that waits at a gate has yet to pass it."""
         form: Form = op.attrs["form"]
+        if self._undelivered and not any(isinstance(access, BarrierAccess) for access in form.accesses.values()):
+            message = "this declares an access that ends on an mbarrier, but its model cannot signal one"
+            self._reporter.add("unchecked", message, (op.location,), "use the nv instruction for this copy")
         self._undelivered.clear()
         if self._columns.queues:
             self._tick()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise.ir.nodes import Array
-from lanewise.isa.record import Sync
+from lanewise.isa.record import BarrierAccess, Sync
 from lanewise.sim.checker.clocks import UNKNOWN, Clocks, Known, Source
 from lanewise.sim.checker.columns import ACQUIRES, GRID, REACH, RELEASES
 from lanewise.sim.checker.keys import distinct
@@ -101,7 +101,11 @@ class Flags:
     def __init__(self, lanes: Lanes, clocks: Clocks, fences: Fences) -> None:
         self._lanes, self._clocks, self._fences = lanes, clocks, fences
         self._locations: dict[Shadow, dict[int, _Released]] = {}
-        strong = [access for access, _ in clocks.columns.accesses if access.order != "weak" and not access.is_barrier]
+        strong = [
+            access
+            for access, _ in clocks.columns.accesses
+            if access.order != "weak" and not isinstance(access, BarrierAccess)
+        ]
         self._reaches = {far for a in strong for far, _ in fences.listeners(a.order, REACH[a.scope])}
 
     def exchange(self, visit: Visit, origin: int) -> None:

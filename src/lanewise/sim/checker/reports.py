@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lanewise.ir.source import Location
+from lanewise.isa.record import BarrierAccess
 from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import BLOCK, CLUSTER, space_of
 from lanewise.sim.checker.stamps import WEAK, Site
@@ -77,13 +78,13 @@ class Reporter:
 
     @staticmethod
     def through(site: Site, thread: str) -> str:
-        if site.completion is None or (site.access and site.access.is_barrier):
+        if site.completion is None or isinstance(site.access, BarrierAccess):
             return thread
         return f"a {'copy' if site.completion == 'mbarrier' else site.completion} started by {thread}"
 
     @staticmethod
     def verb(site: Site) -> str:
-        if site.access and site.access.is_barrier:
+        if isinstance(site.access, BarrierAccess):
             return "initialises or invalidates" if site.verb == "write" else "uses"
         return _VERBS[site.verb]
 
@@ -116,7 +117,7 @@ class Reporter:
             missing = "but no wait for that phase of the barrier comes between them"
             return "in-flight", missing, f"first wait for {barrier}, or sync with a thread that has"
         owner = lane - int(clocks.rank[lane]) + rank
-        if earlier.completion and not (earlier.access and earlier.access.is_barrier):
+        if earlier.completion and not isinstance(earlier.access, BarrierAccess):
             if distance > CLUSTER or clocks.own[owner, columns.plane_of[column]] < time:
                 then = "" if owner == lane else ", and then sync the two threads"
                 missing = f"but no wait for the {earlier.completion} comes between them"

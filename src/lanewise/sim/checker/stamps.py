@@ -12,7 +12,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
-from lanewise.isa.record import Access
+from lanewise.isa.record import Access, BarrierAccess
 from lanewise.sim.checker.columns import GRID, REACH, Columns
 
 WEAK = -1  # the reach of an access that is not atomic
@@ -32,7 +32,7 @@ class Site:
     def reach(self) -> int:
         if self.access is None or self.access.order == "weak":
             return WEAK
-        return GRID if self.access.is_barrier else REACH[self.access.scope]
+        return GRID if isinstance(self.access, BarrierAccess) else REACH[self.access.scope]
 
     @property
     def completion(self) -> str | None:
@@ -68,7 +68,7 @@ class Stamps:
         """Of the site."""
         key = op, verb, id(access)
         if key not in self._of_op:
-            is_strong = access is not None and access.order != "weak" and not access.is_barrier
+            is_strong = access is not None and access.order != "weak" and not isinstance(access, BarrierAccess)
             observes = is_strong and verb != "write" and any(node in self._used for node in op.results)
             team = op.attrs["form"].together if access is not None and access.completion else 0
             if access is not None and access.proxy == "generic" and access.space in ("global", "shared"):
