@@ -5,7 +5,7 @@ import inspect
 import griffe
 
 # Internal members whose names are public elsewhere, so that the filters of mkdocs.yml cannot hide them.
-INTERNAL = {"Accumulator": "registers", "Array": "export source span stream", "Tensor": "shuffle start"}
+INTERNAL = {"Tensor": "shuffle start"}
 
 
 class PublicInterface(griffe.Extension):

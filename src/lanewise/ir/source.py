@@ -50,7 +50,10 @@ class Location(NamedTuple):
 
 
 class CompileError(Exception):
-    """A kernel cannot be compiled. The text gives the cause, the author's line and what to write instead."""
+    """A kernel cannot be compiled. The text gives the cause, the author's line and what to write instead.
+
+    `message`, `file`, `line` and `fix` hold those parts of it. Users catch these, and do not make them.
+    """
 
     def __init__(self, message: str, fix: str = "", location: Location | None = None) -> None:
         super().__init__(message)
