@@ -6,6 +6,7 @@
 import numpy as np
 
 import lanewise as lw
+from lanewise.layout import blocked
 
 SIDE = 64
 
@@ -13,9 +14,12 @@ SIDE = 64
 @lw.kernel
 def turn(x, y):
     m, n = divmod(lw.block.index, lw.cdiv(x.shape[1], SIDE))
-    square = lw.block.load(x.tile((SIDE, SIDE), (m, n)))  # adjacent threads hold adjacent parts of a row
-    turned = lw.convert_layout(square.T, square, scratch=lw.shared(x.dtype, (SIDE, SIDE)))  # and now of a column
-    turned.store(y.tile((SIDE, SIDE), (n, m)))
+    share = blocked((SIDE, SIDE), lw.block.size)  # adjacent threads take adjacent elements of a row
+    padding = lw.cdiv(4, x.dtype.itemsize)  # a word on each row spreads a column over all the banks
+    stage = lw.shared(x.dtype, (SIDE, SIDE + padding))[:, :SIDE]
+    lw.block.load(x.tile((SIDE, SIDE), (m, n)), share).store(stage)
+    lw.block.sync()
+    lw.block.load(stage.T, share).store(y.tile((SIDE, SIDE), (n, m)))
 
 
 @lw.operator

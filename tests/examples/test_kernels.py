@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+import lanewise as lw
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -33,6 +35,12 @@ def test_softmax_and_its_gradient(machine, softmax, shape):
 def test_transpose(machine, shape, dtype):
     x = normal(*shape, dtype=dtype)
     np.testing.assert_array_equal(machine.call(runpy.run_path(str(EXAMPLES / "transpose.py"))["transpose"], x), x.T)
+
+
+def test_the_transpose_has_no_bank_conflicts():
+    with lw.simulate(costs=True) as run:
+        runpy.run_path(str(EXAMPLES / "transpose.py"))["transpose"](normal(64, 64, dtype=np.float32))
+    assert [cost.wasted for cost in run.costs if cost.kind.startswith("shared")] == [0, 0]
 
 
 @pytest.mark.parametrize(("queries", "keys", "width", "is_causal"), [(70, 150, 40, False), (100, 100, 128, True)])
