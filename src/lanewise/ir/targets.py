@@ -36,6 +36,7 @@ class Target:
 
     @property
     def is_amd(self) -> bool:
+        """Whether this is one of AMD's chips, and not NVIDIA's."""
         return self.name.startswith("gfx")
 
     def matches(self, targets: str) -> bool:
