@@ -38,6 +38,7 @@ class Cost:
 
     @property
     def wasted(self) -> int:
+        """How much more was `used` than `needed`."""
         return self.used - self.needed
 
 
