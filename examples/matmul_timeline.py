@@ -7,7 +7,7 @@ On a Hopper GPU it times a 4096³ product. Anywhere else it simulates a small on
 
 import argparse
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -30,15 +30,20 @@ def operands():
 
 
 def summarise(timeline):
-    roles = {(span.block, span.warp): span.role for span in timeline.spans if span.role}
-    durations = defaultdict(lambda: defaultdict(list))
+    """A share is of the warps' time from their first span to their last. None of the product's spans nest."""
+    warps, durations, totals = defaultdict(list), defaultdict(lambda: defaultdict(list)), Counter()
     for span in timeline.spans:
-        durations[roles[span.block, span.warp]][span.name].append(span.duration)
-    print(f"{'':10}{'':24}{'count':>8}{'median':>9}{'share':>7}   in {timeline.unit}")
-    for role, by_name in durations.items():
-        total = sum(map(sum, by_name.values()))
-        for name, times in by_name.items():
+        warps[span.block, span.warp].append(span)
+    for spans in warps.values():
+        role = next(span.role for span in spans if span.role)
+        totals[role] += spans[-1].start + spans[-1].duration - spans[0].start
+        for span in spans:
+            durations[role][span.name].append(span.duration)
+    print(f"{'':34}{'count':>8}{'median':>9}{'share':>7}   in {timeline.unit}")
+    for role, total in totals.items():
+        for name, times in durations[role].items():
             print(f"{role:10}{name:24}{len(times):8}{statistics.median(times):9.2f}{sum(times) / total:7.0%}")
+        print(f"{role:10}{'(between spans)':41}{1 - sum(map(sum, durations[role].values())) / total:7.0%}")
 
 
 def main():

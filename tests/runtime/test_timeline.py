@@ -16,6 +16,7 @@ import torch
 import lanewise as lw
 from lanewise import nv, ops
 from lanewise.frontend.spans import LogShape
+from lanewise.isa import scheduling
 from lanewise.runtime import span_logs
 from lanewise.runtime import timeline as timelines
 from lanewise.runtime.kernel import variant_of
@@ -274,9 +275,9 @@ def test_remembered_calls_are_timed_inside_a_timeline_and_only_there(tensor, cle
 
 
 def test_what_cannot_be_timed_is_refused_before_its_launch(fake, clearing):
-    kernel, y = lw.kernel(count.__wrapped__), torch.zeros(9000, 32, dtype=torch.int32)
-    with pytest.raises(ValueError, match="fewer blocks or a smaller capacity"), lw.timeline(blocks=range(9000)):
-        kernel[9000, 32](y, 2)
+    kernel, y = lw.kernel(count.__wrapped__), torch.zeros(99, 32, dtype=torch.int32)
+    with pytest.raises(ValueError, match="a smaller capacity"), lw.timeline(blocks=range(99), capacity=10**6):
+        kernel[99, 32](y, 2)
     with pytest.raises(ValueError, match="only NVIDIA's chips; count is for gfx942"), lw.timeline():
         with lw.simulate("gfx942"):
             kernel[1, 32](y, 2)
@@ -302,17 +303,25 @@ def test_another_thread_is_not_timed():
 
 @pytest.mark.parametrize("tick", [32, 1000])
 def test_cycles_of_separate_clocks_become_one_time(tick):
-    """Two SMs at 1.5 GHz whose counts are far apart, and a shared clock that moves in ticks."""
-    epoch, random = 1_700_000_000 * 10**9, np.random.default_rng(0)
-    ends = np.sort(random.integers(1000, 200_000, (2, 300)) * 2, axis=1) + np.c_[[0, 50_000]]
-    cycles = (ends * 3 // 2 + np.c_[[2**40, 77]]).ravel()
-    block, zeros = np.repeat([0, 1], 300), np.zeros(600, int)
-    records = span_logs.Records(block, zeros, zeros, zeros, cycles - 300, cycles, (epoch + ends.ravel()) // tick * tick)
-    gigahertz = span_logs.measured_gigahertz(records)
+    """Two SMs at 1.5 GHz that begin 50 µs apart, and a shared clock that moves in ticks."""
+    epoch, began = 1_700_000_000 * 10**9, np.c_[[0, 50_000]]
+    ends = np.sort(np.random.default_rng(0).integers(1000, 200_000, (2, 300)) * 2, axis=1)
+    cycles, true = ends * 3 // 2, epoch + began + ends
+    readings = list(map(span_logs.Readings, cycles, true // tick * tick))
+    gigahertz = span_logs.measured_gigahertz(readings)
     assert gigahertz == pytest.approx(1.5, rel=tick / 390_000)
-    starts, found = span_logs.in_nanoseconds(records, gigahertz)
-    assert np.ptp(found - epoch - ends.ravel()) <= tick and abs(found - starts - 200).max() <= 1
-    assert span_logs.measured_gigahertz(span_logs.Records(*(column[:3] for column in records))) is None
+    records = span_logs.Records(np.repeat([0, 1], 300), None, None, None, cycles.ravel() - 300, cycles.ravel())
+    starts, found = span_logs.in_nanoseconds(records, readings, gigahertz)
+    assert np.ptp(found - true.ravel()) <= tick and abs(found - starts - 200).max() <= 1
+    assert span_logs.measured_gigahertz([span_logs.Readings(cycles[0, :3], true[0, :3])]) is None
+
+
+@pytest.mark.parametrize("first", [2**46 - 5000, 2**63 + 2**47 - 5000])
+def test_the_count_of_cycles_may_outgrow_its_bits(first, monkeypatch):
+    monkeypatch.setattr(scheduling, "_TIME", itertools.count(first, 1000))
+    with lw.timeline() as timeline:
+        count[1, 32](np.zeros((1, 32), np.int32), 3)
+    assert [(x.start, x.duration) for x in timeline.spans] == [(0, 7), (1, 1), (3, 1), (5, 1)]
 
 
 def misuse_number():

@@ -1,15 +1,18 @@
 """`lw.span`, and the code with which a timed variant of a kernel writes its spans to a log in global memory.
 
-The lowest lane that enters a span reads the clock, and writes one record when it leaves. Lanes of a warp may diverge
-and each do so, so they cannot share a cursor in a register, and an atomic for each record would take longer than many
-spans. So each lane has a cursor of its own into a chunk of its warp's records, and takes a ticket only for a new chunk:
+The lowest lane that enters a span reads the clock, and writes one record when it leaves. Beside busy tensor cores
+every store and branch is slow, so that is usually all: one predicated store. Lanes of a warp may diverge and each do
+so, which rules out a cursor that they share. Each has its own, into a chunk of its warp's records, and takes a ticket
+for the next:
 
-    a warp's records:  | header, and lane 0's first chunk | chunk of ticket 0 | chunk of ticket 1 | ...
-    the header:        tickets taken, spans dropped, 0, 0
-    a record:          cycles at the start, cycles at the end, nanoseconds at the end, (1 + label) * LANES + lane
+    a warp's chunks:  the header | lane 0's first | that of ticket 0 | that of ticket 1 | ...
+    the header:       (tickets taken, spans dropped), a reading as the kernel begins
+    another chunk:    its lane's latest reading, span, span, ...
+    a span:           (cycles at its start, cycles at its end tagged with 1 + its label)
+    a reading:        (nanoseconds on the clock that all SMs share, cycles tagged with the lane)
 
-The cursor is all that a lane keeps between spans. It is the number of its next record, so a multiple of a chunk's size
-when it needs a new one. Once the warp has none left it is `~header`.
+The cursor is all that a lane keeps between spans. It is the number of its next record, so a multiple of CHUNK when it
+needs a new one. Once the warp has none left it is `-header - CHUNK`.
 """
 
 from __future__ import annotations
@@ -19,23 +22,25 @@ from typing import Any, NamedTuple
 
 from lanewise.frontend import threads
 from lanewise.frontend.allocation import local
-from lanewise.frontend.functions import vector, where
+from lanewise.frontend.functions import maximum, vector, where
 from lanewise.frontend.interpreter import device
 from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.text import without_values
 from lanewise.frontend.trace import Trace, current, tracing
 from lanewise.frontend.values import Fixed
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import i32, i64, u64
+from lanewise.ir.types import i32, i64, u32, u64
 from lanewise.isa.atomics import red
 from lanewise.isa.scheduling import clock64, globaltimer
 from lanewise.isa.span_log import lanes_below, own_lane, take_ticket
 
 LOG, LOG_SHAPE = "span log", "span log shape"  # the hidden parameters, whose names no Python parameter can have
-WORDS = 4  # of 64 bits, in a record
-TICKETS, DROPPED = 0, 1  # in a header
+WORDS = 2  # of 64 bits, in a record
+TICKETS, DROPPED = 0, 1  # in a header's first record
 LANES = 32
-_CHUNK = 64  # records
+CHUNK = 64  # records
+CYCLE_BITS = 46  # which last for hours; a tag lies above them
+_PERIOD_BITS = 15  # a span that reaches into another period of so many cycles is followed by a reading
 _UNTIMED = 0  # the cursor in other blocks
 
 
@@ -50,12 +55,12 @@ class LogShape(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        """For each warp. Every lane may leave one unfinished."""
-        return -(-self.capacity // _CHUNK) + LANES
+        """For each warp, with its header. Every lane may leave one unfinished."""
+        return 1 + -(-self.capacity // (CHUNK - 1)) + LANES
 
     @property
     def records(self) -> int:
-        return self.chunks * _CHUNK
+        return self.chunks * CHUNK
 
 
 class Log(Fixed):
@@ -71,13 +76,19 @@ class Log(Fixed):
             -(-current().function.threads // LANES),
         )
         header = (number * warps + threads.thread_rank() // LANES) * shape.records
-        self._cursor[0] = where(is_timed, header + where(threads.lane_idx == 0, 1, _CHUNK), _UNTIMED)
+        is_first = threads.lane_idx == 0
+        self._cursor[0] = where(is_timed, header + CHUNK + i32(is_first), _UNTIMED)
+        self._read_clocks(header + 1, is_timed & is_first)
 
     def _counter(self, header: Any, word: int) -> Tensor:
         return self._words.at(header * WORDS + word).unguarded()
 
-    def _write(self, pair: Any, first: Any, second: Any) -> None:
-        self._words.tile((2,), (pair,)).unguarded().store(vector([first, second]))
+    def _write(self, record: Any, first: Any, cycles: Any, tag: Any, mask: Any) -> None:
+        second = cycles & (1 << CYCLE_BITS) - 1 | u64(tag) << CYCLE_BITS
+        self._words.tile((WORDS,), (record,)).unguarded().store(vector([first, second]), mask=mask)
+
+    def _read_clocks(self, record: Any, mask: Any) -> None:
+        self._write(record, globaltimer(), clock64(), own_lane(), mask)
 
     def begin(self) -> tuple[Any, Any]:
         """Whether this lane times the span, and the clock."""
@@ -85,20 +96,19 @@ class Log(Fixed):
 
     @device
     def end(self, label: int, is_timer: Any, start: Any) -> None:
-        stop = clock64()
-        if is_timer:
-            cursor = self._cursor[0]
-            if cursor % _CHUNK == 0:
+        stop, cursor = clock64(), self._cursor[0]
+        if is_timer & ((cursor % CHUNK == 0) | (u32(start ^ stop) >> _PERIOD_BITS != 0)):
+            if (cursor > 0) & (cursor % CHUNK == 0):
                 header = cursor - 1 - (cursor - 1) % self._shape.records
-                chunk = i32(take_ticket(self._counter(header, TICKETS))) + 1
-                cursor = where(chunk < self._shape.chunks, header + chunk * _CHUNK, ~header)
+                chunk = i32(take_ticket(self._counter(header, TICKETS))) + 2
+                cursor = where(chunk < self._shape.chunks, header + chunk * CHUNK + 1, -header - CHUNK)
             if cursor < 0:
-                red(self._counter(~cursor, DROPPED), 1, op="add")
+                red(self._counter(-cursor - CHUNK, DROPPED), 1, op="add")
             else:
-                self._write(2 * cursor, start, stop)
-                self._write(2 * cursor + 1, globaltimer(), u64((1 + label) * LANES + own_lane()))
-                cursor += 1
-            self._cursor[0] = cursor
+                self._read_clocks(cursor & -CHUNK, True)
+        is_kept = is_timer & (cursor > 0)
+        self._write(maximum(cursor, 0), start, stop, 1 + label, is_kept)
+        self._cursor[0] = cursor + i32(is_kept)
 
 
 class _Span(Fixed):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.frontend.spans import DROPPED, LANES, LOG, LOG_SHAPE, WORDS, LogShape
+from lanewise.frontend.spans import CHUNK, CYCLE_BITS, DROPPED, LANES, LOG, LOG_SHAPE, WORDS, LogShape
 from lanewise.ir.nodes import Array as Numbers
 from lanewise.ir.types import u64
 from lanewise.runtime import driver
@@ -21,10 +22,10 @@ _LEAST_TO_MEASURE = 20_000  # nanoseconds. On some chips the shared clock moves 
 
 
 def new_log(shape: LogShape, blocks: int, threads: int) -> Numbers:
-    """Zeros for a grid of so many blocks, indexed by timed block, warp, record and word."""
+    """Zeros for a grid of so many blocks, indexed by timed block, warp, chunk, record and word."""
     timed = range(shape.blocks.start, min(shape.blocks.stop, blocks), shape.blocks.step)
-    size = len(timed), -(-threads // LANES), shape.records, WORDS
-    if (nbytes := size[0] * size[1] * size[2] * WORDS * u64.itemsize) > MOST_BYTES:
+    size = len(timed), -(-threads // LANES), shape.chunks, CHUNK, WORDS
+    if (nbytes := math.prod(size) * u64.itemsize) > MOST_BYTES:
         raise ValueError(
             f"the spans of {len(timed)} blocks would take {nbytes >> 20} MiB, and the limit is {MOST_BYTES >> 20}; "
             "give lw.timeline fewer blocks or a smaller capacity"
@@ -64,37 +65,53 @@ def lent(log: Numbers, gpu: driver.Device | None, stream: int) -> Iterator[Array
 
 
 class Records(NamedTuple):
-    """A column for each field. `block` counts only those that are timed."""
+    """A column for each field of the spans. `block` counts only those that are timed."""
 
     block: Numbers
     warp: Numbers
     lane: Numbers
     label: Numbers
-    start: Numbers  # in the cycles of the block's SM
+    start: Numbers  # in cycles since the block began
     end: Numbers
-    end_nanoseconds: Numbers  # on the coarse clock that all SMs share
+
+
+class Readings(NamedTuple):
+    """Of both clocks at once, in one block."""
+
+    cycles: Numbers
+    nanoseconds: Numbers  # coarse, but the same on all SMs
+
+
+def _cycles(log: Numbers, block: Any, words: Numbers) -> Numbers:
+    """Since the block's first warp began, which others may have done a little sooner."""
+    half = 1 << CYCLE_BITS - 1
+    cycles: Numbers = ((words - log[block, 0, 0, 1, 1]).astype(np.int64) + half) % (2 * half) - half
+    return cycles
 
 
 def read(log: Numbers, capacity: int, most: int) -> tuple[Records, int]:
     """Each warp's first `capacity` spans to end, up to `most` in all, and how many others there were."""
-    block, warp, place = np.nonzero(log[:, :, :, -1])
-    start, end, nanoseconds, tag = log[block, warp, place].astype(np.int64).T
-    order = np.lexsort((end, warp, block))
+    chunks = log[:, :, 1:]
+    block, warp, chunk, place = np.nonzero(chunks[..., 1:, 1])
+    first, second = chunks[block, warp, chunk, 1 + place].T
+    lane, tag = ((word >> CYCLE_BITS).astype(np.int64) for word in (chunks[block, warp, chunk, 0, 1], second))
+    every = Records(block, warp, lane, tag - 1, _cycles(log, block, first), _cycles(log, block, second))
+    order = np.lexsort((every.end, warp, block))
     owner = (block * log.shape[1] + warp)[order]
     kept = order[np.arange(len(order)) - np.searchsorted(owner, owner) < capacity][:most]
-    columns = block, warp, tag % LANES, tag // LANES - 1, start, end, nanoseconds
-    return Records(*(column[kept] for column in columns)), int(log[:, :, 0, DROPPED].sum()) + len(order) - len(kept)
+    return Records(*(column[kept] for column in every)), int(log[:, :, 0, 0, DROPPED].sum()) + len(order) - len(kept)
 
 
-def _by_block(records: Records) -> list[Numbers]:
-    return np.split(np.arange(len(records.block)), np.flatnonzero(np.diff(records.block)) + 1)
+def readings_of(log: Numbers, block: int) -> Readings:
+    records = np.concatenate([log[block, :, 0, 1], log[block, :, 1:, 0].reshape(-1, WORDS)])
+    nanoseconds, cycles = records[records[:, 0] != 0].T
+    return Readings(_cycles(log, block, cycles), nanoseconds.astype(np.int64))
 
 
-def measured_gigahertz(records: Records) -> float | None:
-    """The SMs' clock changes with their load. It can be found only from spans that end far enough apart."""
-    blocks = _by_block(records)
-    cycles, nanoseconds = ([np.ptp(x[rows]) for rows in blocks] for x in (records.end, records.end_nanoseconds))
-    return float(sum(cycles) / sum(nanoseconds)) if max(nanoseconds) >= _LEAST_TO_MEASURE else None
+def measured_gigahertz(blocks: Sequence[Readings]) -> float | None:
+    """The SMs' clock changes with their load. It can be found only from readings that are far enough apart."""
+    cycles, nanoseconds = np.array([[np.ptp(clock) for clock in readings] for readings in blocks]).T
+    return float(cycles.sum() / nanoseconds.sum()) if nanoseconds.max() >= _LEAST_TO_MEASURE else None
 
 
 def nominal_gigahertz(gpu: driver.Device) -> float:
@@ -102,16 +119,17 @@ def nominal_gigahertz(gpu: driver.Device) -> float:
     return float(driver.call("cuDeviceGetAttribute", kilohertz, driver.call("cuDeviceGet", gpu.index)) / 1e6)
 
 
-def in_nanoseconds(records: Records, gigahertz: float) -> Numbers:
-    """The starts and the ends on the shared clock. Each block's cycles are shifted to fit its readings of that."""
-    times = np.stack([records.start, records.end])
-    for rows in _by_block(records):
-        own = np.rint((times[:, rows] - times[0, rows[0]]) / gigahertz).astype(np.int64)
-        shifts = records.end_nanoseconds[rows] - own[1]
-        times[:, rows] = own + shifts[0] + round(float(np.mean(shifts - shifts[0])))  # too large to add up as floats
-    return times
+def in_nanoseconds(records: Records, blocks: Sequence[Readings], gigahertz: float) -> Numbers:
+    """The starts and the ends on the shared clock. Each block's cycles are shifted to fit its readings."""
+    epoch = blocks[0].nanoseconds[0]  # too large for a float
+    shifts = np.array([np.mean(nanoseconds - epoch - cycles / gigahertz) for cycles, nanoseconds in blocks])
+    times: Numbers = np.rint(np.stack([records.start, records.end]) / gigahertz + shifts[records.block])
+    return times.astype(np.int64) + int(epoch)
 
 
 def in_steps(records: Records) -> Numbers:
-    """The starts and the ends of a simulated launch, numbered in the order in which they ran."""
-    return np.unique(np.concatenate([records.start, records.end]), return_inverse=True)[1].reshape(2, -1)
+    """The starts and the ends of a simulated launch, numbered in the order in which each block ran them."""
+    times = np.stack([records.start, records.end])
+    for rows in np.split(np.arange(len(records.block)), np.flatnonzero(np.diff(records.block)) + 1):
+        times[:, rows] = np.unique(times[:, rows], return_inverse=True)[1].reshape(2, -1)
+    return times

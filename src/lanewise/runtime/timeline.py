@@ -98,10 +98,11 @@ class Timer:
         if not len(records.block):
             return
         if gpu:
-            measured = span_logs.measured_gigahertz(records)
+            readings = [span_logs.readings_of(log, block) for block in range(len(log))]
+            measured = span_logs.measured_gigahertz(readings)
             gigahertz = measured or span_logs.nominal_gigahertz(gpu)
             facts |= {"gigahertz": round(gigahertz, 4), "gigahertz_is_measured": bool(measured)}
-            times = span_logs.in_nanoseconds(records, gigahertz)
+            times = span_logs.in_nanoseconds(records, readings, gigahertz)
             self._origin = int(times.min()) if self._origin is None else self._origin
             starts, durations = (times[0] - self._origin) / 1000, (times[1] - times[0]) / 1000
         else:
