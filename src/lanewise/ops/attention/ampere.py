@@ -12,10 +12,11 @@ import lanewise as lw
 from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.attention import softmax
+from lanewise.ops.attention.centres import Centres
 from lanewise.ops.attention.launches import split
-from lanewise.ops.attention.operands import TILE
+from lanewise.ops.attention.operands import RUNS, TILE
 from lanewise.ops.attention.sight import Sight
-from lanewise.ops.attention.softmax import Queries, Rows
+from lanewise.ops.attention.softmax import Rows
 
 ROWS, THREADS = 64, 128  # of a block
 PART = 64  # channels of the second product at a time
@@ -48,8 +49,7 @@ def ampere_attention(
     whole, sweep = sight.whole(index * ROWS), sight.sweep((index + 1) * ROWS)
     rows = Rows.start(team, qk.layout, pv.layout, channels // PART)
     q_scale = team.load(q_scales[head].tile(ROWS, index)[:, None, None], rows.reference)
-    stash = lw.shared(lw.f32, (THREADS, 2))[team.rank]
-    queries = Queries.of(q_stage, q_scale, stash, k_scales[k_head], k_centres[k_head], sight.keys)
+    centres = Centres.of(k_centres[k_head], k_scales[k_head], sight.keys)
 
     def tile_of(x: Any, j: Any, columns: int) -> Any:
         return x[k_head, j, : TILE * WIDTH].reshape(-1, columns)
@@ -59,12 +59,12 @@ def ampere_attention(
         team.sync()  # and every warp is done with the other buffer
 
     def one_tile(rows: Any, step: Any, j: Any, fit: Any) -> Any:
+        gain = q_scale * team.load(k_scales[k_head, j, 0, :RUNS, None], rows.denominator)
         land()
         fetch(tile_of(v, j, TILE), half, v_stage)
-        gauge = queries.gauge(rows, k_scales[k_head, j, 0], queries.shift(lambda: j))
         qk.store(softmax.OFFSET_BITS)
         lw.mma(qk, q_stage, k_stage.T)
-        scores, lines = fit(softmax.by_key(qk.load()), gauge)
+        scores, lines = fit(softmax.by_key(qk.load()), gain)
         p = nv.pin(softmax.probabilities(scores, lines, pv.a_layout(TILE)))
         land()
         if step + 1 < sweep.steps:
@@ -76,12 +76,16 @@ def ampere_attention(
             rows = rows.add(pv.load(), weight, part)
         return rows
 
+    def fit_any(step: Any, j: Any, scores: lw.Tile, gain: Any) -> Any:
+        shift, window = centres.logits(j, q_stage, q_scale, gain), sight.window(ROWS, index, j)
+        return sight.fit(window, index, j, shift, step < whole, step >= sweep.length)(scores, gain)
+
     if sweep.length > 0:
         fetch(q[head], index, q_stage)
         fetch(tile_of(k, sweep.tile_at(0), WIDTH), 0, k_stage)
-    for step in range(whole):
+    quick = lw.where(centres.exist, 0, whole)
+    for step in range(quick):
         rows = one_tile(rows, step, sweep.tile_at(step), functools.partial(softmax.fit, curves=softmax.EXACT))
-    for step in range(whole, sweep.steps):
-        j = sweep.tile_at(step)
-        rows = one_tile(rows, step, j, sight.fit(sight.window(ROWS, index, j), index, j, step >= sweep.length))
+    for step in range(quick, sweep.steps):
+        rows = one_tile(rows, step, j := sweep.tile_at(step), functools.partial(fit_any, step, j))
     rows.store(v_scales[k_head], out[head], index, half)

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import lanewise as lw
 from lanewise import nv
 from lanewise.ops.attention import softmax
+from lanewise.ops.attention.centres import Centres
 from lanewise.ops.attention.launches import follow, split
 from lanewise.ops.attention.operands import RUNS, TILE
 from lanewise.ops.attention.sight import Sight, Sweep
-from lanewise.ops.attention.softmax import WORDS, Gauge, Lines, Queries, Rows
+from lanewise.ops.attention.softmax import WORDS, Lines, Rows
 
 ROWS = 64  # of a warpgroup
 _REGISTERS = {2: 240, 3: 160, 4: 112}  # of a consuming thread, by the number of their warpgroups
@@ -68,27 +69,26 @@ class Products:
 
 
 class Consumer(NamedTuple):
-    """One warpgroup's work on 64 queries. Its tensors are the ring's stages."""
+    """One warpgroup's work on 64 queries. All but `q_scale` are in shared memory."""
 
     ring: lw.Pipeline
+    q: lw.Tensor
     k: lw.Tensor
     v: lw.Tensor
     k_scales: lw.Tensor
-    queries: Queries
-    sweep: Sweep
+    q_scale: Any
 
-    def start(self, x: Products, step: Any, stage: Any, rows: Rows) -> Gauge:
-        shift = self.queries.shift(lambda: self.sweep.tile_at(step))  # while the scores' registers are free
-        x.start_scores(self.queries.q, self.k[stage])
-        nv.schedule_barrier()  # or the assembler holds the scores up for what follows
-        return self.queries.gauge(rows, self.k_scales[stage], shift)
+    def start(self, x: Products, stage: Any, rows: Rows) -> Any:
+        """Start a tile's scores, and give their gain."""
+        x.start_scores(self.q, self.k[stage])
+        return self.q_scale * x.qk.group.load(self.k_scales[stage][:, None], rows.denominator)
 
     @lw.device
-    def one_tile(self, rows: Rows, x: Products, step: Any, fit: Any) -> Rows:
+    def one_tile(self, rows: Rows, x: Products, fit: Any) -> Rows:
         stage = self.ring.wait()
-        gauge = self.start(x, step, stage, rows)
+        gain = self.start(x, stage, rows)
         nv.wgmma_wait_group(0)
-        scores, lines = fit(x.scores(), gauge)
+        scores, lines = fit(x.scores(), gain)
         p, weight = softmax.probabilities(scores, lines, x.p_layout), None
         for part in lw.unroll(len(rows.totals)):
             x.start_sums(p, self.v[stage].tile((x.pv.shape[1], TILE), (part, 0)))
@@ -115,12 +115,13 @@ class Consumer(NamedTuple):
             x.start_sums(p, self.v[stage])
             return rows.weigh(lines.peak, p)
 
-        def advance(x: Products, y: Products, state: Any, step: Any, has_more: Any) -> Any:
+        def step(x: Products, y: Products, state: Any, has_more: Any) -> Any:
             rows, stage, following, lines, p = state
-            gauge = self.start(y, step, following, rows)
+            gain = self.start(y, following, rows)
+            nv.schedule_barrier()  # or the assembler starts the scores only after the exponentials
             rows, weight = finish(rows, x, stage, lines.pinned(), p)
             nv.wgmma_wait_group(1)
-            lines, stage = fit(y.scores(), gauge)[1].pinned(), following
+            lines, stage = fit(y.scores(), gain)[1].pinned(), following
             if has_more:
                 following = self.ring.wait()  # whose loop also keeps the next wait from moving up
             nv.wgmma_wait_group(0)
@@ -128,16 +129,16 @@ class Consumer(NamedTuple):
             return rows.add(x.pv.load(), weight), stage, following, lines, begin(y, lines)
 
         stage = self.ring.wait()
-        gauge, following = self.start(a, 0, stage, rows), self.ring.wait()
+        gain, following = self.start(a, stage, rows), self.ring.wait()
         nv.wgmma_wait_group(0)
-        _, lines = fit(a.scores(), gauge)
-        state, done = (rows, stage, following, lines, begin(a, lines)), 0
+        _, lines = fit(a.scores(), gain)
+        state = rows, stage, following, lines, begin(a, lines)
         while True:
-            done += 2
-            state = advance(a, b, state, done - 1, done < tiles)
-            if done >= tiles:
+            tiles -= 2
+            state = step(a, b, state, tiles > 0)
+            if tiles <= 0:
                 break
-            state = advance(b, a, state, done, True)
+            state = step(b, a, state, True)
         rows, weight = finish(state[0], b, state[1], *state[3:])
         nv.wgmma_wait_group(0)
         self.ring.release()
@@ -176,7 +177,6 @@ def hopper_attention(
     v_stage = lw.shared(lw.u8, (stages, width, TILE), swizzle=v.swizzle)
     q_stage = lw.shared(lw.i8, (q_stages, teams * ROWS, width), swizzle=q.swizzle)
     scale_stage, preset, workers = lw.shared(lw.f32, (stages, RUNS)), Preset(), lw.warps(4, 4 + 4 * teams)
-    stash = lw.shared(lw.f32, (workers.size, 2))
     ring, q_ring = lw.Pipeline(stages, workers, across=lw.cluster), lw.Pipeline(q_stages, workers)
     lw.cluster.sync()
     follow(True)
@@ -213,30 +213,32 @@ def hopper_attention(
         team = workers.split(128)
         a, b, index = Products(team, channels, preset), Products(team, channels, preset), place * teams + team.index
         rows = Rows.start(team, a.qk.layout, a.pv.layout, width // channels)
-        q_scale = team.load(q_scales[head].tile(ROWS, index)[:, None, None], rows.reference)
+        q_scale = functools.partial(team.load, q_scales[head].tile(ROWS, index)[:, None, None], rows.reference)
         own_q = q_stage[q_ring.wait()].tile((ROWS, width), (team.index, 0))
-        queries = Queries.of(own_q, q_scale, stash[workers.rank], k_scales[k_head], k_centres[k_head], sight.keys)
-        work = Consumer(ring, k_stage, v_stage, scale_stage, queries, sweep)
+        work = Consumer(ring, own_q, k_stage, v_stage, scale_stage, q_scale())
+        centres = Centres.of(k_centres[k_head], k_scales[k_head], sight.keys)
         fit = functools.partial(softmax.fit, curves=softmax.MIXED if PLAN.is_mixed else softmax.EXACT)
         whole, reach = sight.whole(index * ROWS), sight.reach((index + 1) * ROWS)
+        quick = lw.where(centres.exist, 0, whole)
         if PLAN.overlaps:
-            whole -= whole % 2
-            if whole > 0:
-                rows = work.overlapped(rows, a, b, whole, fit)
+            quick -= quick % 2
+            if quick > 0:
+                rows = work.overlapped(rows, a, b, quick, fit)
         else:
-            for step in range(whole):
-                rows = work.one_tile(rows, a, step, fit)
-        for step in range(whole, sweep.steps):
+            for _ in range(quick):
+                rows = work.one_tile(rows, a, fit)
+        for step in range(quick, sweep.steps):
             if (j := sweep.tile_at(step)) >= reach:  # only later queries see it
                 ring.wait()
                 ring.release()
                 continue
-            window = sight.window(ROWS, index, j)
+            again = work._replace(q_scale=q_scale())  # this loop has no registers to keep it in
+            shift, window = centres.logits(j, own_q, again.q_scale, rows.denominator), sight.window(ROWS, index, j)
             if window is not None and width < 256:  # there are registers to have it arrive under the scores
                 window = team.load(window, softmax.by_key(team.full(0, lw.i32, a.qk.layout)))
-            masked = sight.fit(window, index, j, step >= sweep.length, pieces=1 if width < 256 else 4)
-            rows = work.one_tile(rows, a, step, masked)
-        nv.fence_proxy_async("shared")  # `shift` may have loaded the queries
+            fit_any = sight.fit(window, index, j, shift, step < whole, step >= sweep.length, 1 if width < 256 else 4)
+            rows = again.one_tile(rows, a, fit_any)
+        nv.fence_proxy_async("shared")  # `centres` may have loaded the queries
         q_ring.release()
         rows.store(v_scales[k_head], out[head], index)
 

@@ -73,7 +73,7 @@ def _neighbours(rows: Any, every: Any) -> Any:
     return place + (place // half + rows // half) * half
 
 
-@lw.kernel
+@lw.kernel(max_registers=128)  # left to itself, the assembler spills a little to fit more blocks
 def survey(k: Any, v: Any, order: Any, counts: Any, parts: Any, sums: Any, *, PDL: lw.Const) -> None:
     """`parts` [K heads, chunks, FIGURES, width] and `sums` [K heads, chunks, warps, SUMS] describe chunks of slots."""
     team, width, (head, chunk) = lw.block, lw.block.size, split(lw.block_idx.x, parts.shape[1])

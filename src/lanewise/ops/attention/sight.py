@@ -69,12 +69,15 @@ class Sight(NamedTuple):
         """Of the mask if there is one, for window `index` of the queries and tile `j` of the keys."""
         return None if self.mask is None else self.mask.tile((rows, TILE), (index, j)).reshape(rows, RUNS, RUN)
 
-    def fit(self, window: Any, index: Any, j: Any, is_second: Any, pieces: int = 1) -> Any:
-        """What takes the place of `softmax.fit` for that tile. The mask's `window` may be loaded already."""
+    def fit(self, window: Any, index: Any, j: Any, shift: Any, is_whole: Any, is_second: Any, pieces: int = 1) -> Any:
+        """What takes the place of `softmax.fit` for any tile. The mask's `window` may be loaded already."""
 
-        def fit(scores: lw.Tile, gauge: softmax.Gauge) -> Any:
-            query = gauge.gain.coords(0) + lw.i32(index) * scores.shape[0]
+        @lw.device
+        def fit(scores: lw.Tile, gain: Any) -> Any:
+            if is_whole:
+                return softmax.fit(scores, gain, softmax.EXACT, shift)
+            query = gain.coords(0) + lw.i32(index) * scores.shape[0]
             room = (lw.minimum(self.keys, query + 1) if self.is_causal else self.keys) - j * TILE
-            return softmax.fit_masked(scores, gauge, room, window, is_second, 1 if window is None else pieces)
+            return softmax.fit_masked(scores, gain, shift, room, window, is_second, 1 if window is None else pieces)
 
         return fit

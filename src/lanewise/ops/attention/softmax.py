@@ -28,7 +28,6 @@ from lanewise.ops.attention.operands import CHANNELS, KEY_COLUMNS, POSITION_KEYS
 
 OFFSET, OFFSET_BITS = 1.5 * 2**23, 0x4B400000
 LOG2_E = math.log2(math.e)
-TEAM = 128  # threads that share 64 queries
 WORDS = range(16)  # that hold a thread's probabilities
 _FAINT = math.log2(2 * 255)  # a logit that far below the peak rounds to 0
 _LOWEST_LOGIT, _NO_LOGIT = -3e38, -3.4e38
@@ -80,70 +79,25 @@ class Lines(NamedTuple):
         return self._replace(bias=nv.pin(self.bias))
 
 
-class Gauge(NamedTuple):
-    """For each row and run of a tile: a logit is `(score - OFFSET) * gain + shift`."""
-
-    gain: Any
-    shift: Any
-
-
-class Queries(NamedTuple):
-    """A team's queries and their scales, in shared memory, and the figures of their key head."""
-
-    q: lw.Tensor
-    scales: lw.Tensor  # the caller's own two, for which there are no registers to spare
-    k_scales: lw.Tensor
-    k_centres: lw.Tensor
-    drifts: Any
-
-    @classmethod
-    def of(cls, q: lw.Tensor, scales: lw.Tile, stash: lw.Tensor, k_scales: Any, k_centres: Any, keys: Any) -> Queries:
-        stash.store(scales.regs)
-        return cls(q, stash, k_scales, k_centres, k_scales.at(0, 1, 0).load(mask=keys > 0) > 0)
-
-    @lw.device
-    def shift(self, tile: Callable[[], Any]) -> Any:
-        """The logits of the centres of a tile's runs. Its number is asked for only if the keys drift."""
-        shift, width = lw.vector([0, 0], lw.f32), self.q.shape[1]
-        if self.drifts:
-            # The pin keeps addresses from holding registers all through the loop.
-            j, (warp, lane) = tile(), divmod(nv.pin(lw.thread_idx.x) % TEAM, lw.warp.size)
-            line, run = divmod(lane, RUNS)
-            # A thread gets columns 2 * run and the next, so each centre stands twice. Channels may come in any order.
-            given = self.q[16 * warp + line], self.q[16 * warp + line + 8], self.k_centres[j, line // 2, :width]
-            upper, lower, centre = (x.view(lw.u32).reshape(-1, RUNS, 4)[:, run].load() for x in given)
-            sums = lw.vector([0] * 4, lw.i32)
-            for i in lw.unroll(0, len(centre), 2):
-                a = lw.vector([upper[i], lower[i], upper[i + 1], lower[i + 1]])
-                sums = nv.mma_sync(a, centre[i : i + 2], sums, shape=(16, 8, 32), atype=lw.i8)
-            shift = lw.f32(sums[::2]) * (self.scales.load() * self.k_scales[j, 1, run])
-        return shift
-
-    def gauge(self, rows: Rows, k_scales: lw.Tensor, shift: Any) -> Gauge:
-        """For the tile whose runs have those scales."""
-        gain, like = self.scales.load() * k_scales[lw.lane_idx % RUNS], rows.denominator
-        return Gauge(*(lw.Tile(x, like, like.group) for x in (gain, shift)))
-
-
 def by_key(scores: lw.Tile) -> lw.Tile:
     """A product of Q and K that started from `OFFSET`, as floats shaped [row, run, key]. A thread has whole runs."""
     return scores.view(lw.f32).take(KEY_COLUMNS, axis=1).reshape(-1, RUNS, RUN)
 
 
-def fit(scores: lw.Tile, gauge: Gauge, curves: tuple[Curve, Curve]) -> tuple[lw.Tile, Lines]:
-    """`scores` and their lines."""
+def fit(scores: lw.Tile, gain: Any, curves: tuple[Curve, Curve], shift: Any = None) -> tuple[lw.Tile, Lines]:
+    """`scores`, whose logits are `(scores - OFFSET) * gain + shift`, and their lines."""
     best = scores.view(lw.i32).max(axis=2, keepdims=True).view(lw.f32)  # Hopper compares three integers at a time
-    own = lw.fma(best - OFFSET, *gauge)
+    own = (best - OFFSET) * gain if shift is None else lw.fma(best - OFFSET, gain, shift)
     peak, (tops, slopes, _) = own.max(axis=1, keepdims=True), zip(*curves, strict=True)
-    gain = lw.minimum(gauge.gain, _STEEPEST).regs * lw.vector(slopes)
+    gain = lw.minimum(gain, _STEEPEST).regs * lw.vector(slopes)
     # The bias is rounded by less than the gain, so aiming one score higher keeps every result within a byte.
     bias = lw.fma(-1 - best.regs, gain, lw.fma((own - peak).regs, lw.vector(slopes), lw.vector(tops)))
     return scores, Lines(curves, gain, bias, peak)
 
 
-def _masked_logits(scores: lw.Tile, gauge: Gauge, room: Any, mask: Any) -> Any:
+def _masked_logits(scores: lw.Tile, gain: Any, shift: Any, room: Any, mask: Any) -> Any:
     """For the first `room` keys of each run that `mask`, if there is one, lets through. The others' are -inf."""
-    logits, visible = lw.fma(scores - OFFSET, *gauge), scores.coords(2) < room.map(nv.pin)
+    logits, visible = lw.fma(scores - OFFSET, gain, shift), scores.coords(2) < room.map(nv.pin)
     if mask is not None:
         given: Any = mask if isinstance(mask, lw.Tile) else scores.group.load(mask, scores)
         if mask.dtype is lw.bool_:
@@ -154,7 +108,7 @@ def _masked_logits(scores: lw.Tile, gauge: Gauge, room: Any, mask: Any) -> Any:
     return lw.where(visible, logits, -math.inf)
 
 
-def _drops(scores: lw.Tile, gauge: Gauge, room: Any, mask: Any, pieces: int) -> tuple[Any, Any]:
+def _drops(scores: lw.Tile, gain: Any, shift: Any, room: Any, mask: Any, pieces: int) -> tuple[Any, Any]:
     """Logits less their peak, and that peak. A row sees only its first `room` keys, through the window `mask` if any.
 
     Reading the mask in several `pieces`, one after another, takes fewer registers.
@@ -162,7 +116,7 @@ def _drops(scores: lw.Tile, gauge: Gauge, room: Any, mask: Any, pieces: int) -> 
     n, found = RUN // pieces, []
     for i in range(pieces):
         window = None if mask is None else mask.tile((n,), i)
-        logits = _masked_logits(scores.tile(n, i), gauge, room - RUN * gauge.gain.coords(1) - i * n, window)
+        logits = _masked_logits(scores.tile(n, i), gain, shift, room - RUN * gain.coords(1) - i * n, window)
         found.append(nv.pin(logits.regs))
         if i < pieces - 1:
             nv.schedule_barrier()
@@ -173,13 +127,13 @@ def _drops(scores: lw.Tile, gauge: Gauge, room: Any, mask: Any, pieces: int) -> 
 
 @lw.device
 def fit_masked(
-    scores: lw.Tile, gauge: Gauge, room: Any, mask: Any, is_second: Any, pieces: int
+    scores: lw.Tile, gain: Any, shift: Any, room: Any, mask: Any, is_second: Any, pieces: int
 ) -> tuple[lw.Tile, Lines]:
     """What takes the place of `fit` where some keys are hidden, in either sweep. The rest is as for `_drops`."""
-    drops, peak = _drops(scores, gauge, room, mask, pieces)
+    drops, peak = _drops(scores, gain, shift, room, mask, pieces)
     if is_second:
         drops, peak = lw.where(drops < -_FAINT, drops + _FAINT, -math.inf), peak - _FAINT
-    return drops, Lines(EXACT, (1.0, 1.0), (EXPONENTIAL.top,) * 2, peak)
+    return drops, Lines(EXACT, lw.vector([1.0] * 2, lw.f32), lw.vector([EXPONENTIAL.top] * 2, lw.f32), peak)
 
 
 def probabilities(scores: lw.Tile, lines: Lines, layout: Layout, words: range = WORDS) -> Any:
