@@ -15,6 +15,7 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
 from lanewise.ops.attention import hopper, host, plans, selection, softmax
+from lanewise.ops.attention.operands import WIDTHS
 from lanewise.runtime.arrays import describe
 
 F16, BF16, F32 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32))
@@ -423,21 +424,22 @@ def test_other_refusals():
 # Machine code
 
 
-def built(monkeypatch, target, size=128, **options):
+def built(monkeypatch, target, size=128, plan=None, **options):
     """The attention kernel. A spill or a serialised wgmma would be a warning, which the tests make an error."""
     monkeypatch.setattr(host, "start", lambda *args, **settings: None)
+    monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
     q = blank(1, 2, 512, size)
     with lw.simulate(target):
         given = ops.prequantize_int8_attention(q, q, q, **options)
         given = given._make(describe("operand", x) or x for x in given)
-        launch, arguments, settings = host.configure(given, describe("out", q))
+        launch, arguments, settings = host.configure(given, describe("out", q), plan=plan)
         return launch.compile(*arguments, **settings, target=target)
 
 
 @pytest.mark.parametrize(
     ("target", "size", "options", "wanted"),
     [
-        ("sm_90a", 128, {"is_causal": True}, {"IGMMA", "IMMA", "F2IP"}),
+        ("sm_90a", 128, {"is_causal": True, "plan": plans.THREE}, {"IGMMA", "IMMA", "F2IP"}),
         ("sm_80", 64, {}, {"IMMA"}),
         ("sm_120", 256, {}, {"IMMA", "F2IP"}),
     ],
@@ -446,3 +448,15 @@ def test_machine_code_converts_no_score_or_sum(monkeypatch, target, size, option
     opcodes = re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", built(monkeypatch, target, size, **options).assembly)
     assert {"IGMMA", "IMMA", "F2IP"} & set(opcodes) == wanted
     assert sum(opcode in ("I2F", "I2FP", "F2I") for opcode in opcodes) < 32  # integer divisions take a few
+
+
+@pytest.mark.gpu  # it needs none, but is too slow to run with the rest
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "mask", [None, blank(512, dtype=bool), blank(512), blank(512, 512)], ids=["none", "keys", "bias", "dense"]
+)
+@pytest.mark.parametrize("size", WIDTHS)
+def test_no_plan_spills(monkeypatch, size, mask, is_causal):
+    has_mask, target = mask is not None and (is_causal or mask.dtype != bool), TARGETS["sm_90a"]
+    for plan in {plans.choose(size, 32, n, has_mask, is_causal, target) for n in range(256, 2**15, 256)}:
+        assert not built(monkeypatch, "sm_90a", size, plan, attn_mask=mask, is_causal=is_causal).spill_bytes

@@ -232,7 +232,7 @@ def hopper_attention(
                 ring.wait()
                 ring.release()
                 continue
-            again = work._replace(q_scale=q_scale())  # this loop has no registers to keep it in
+            again = work if teams < 4 else work._replace(q_scale=q_scale())  # four have no registers to keep it in
             shift, window = centres.logits(j, own_q, again.q_scale, rows.denominator), sight.window(ROWS, index, j)
             if window is not None and width < 256:  # there are registers to have it arrive under the scores
                 window = team.load(window, softmax.by_key(team.full(0, lw.i32, a.qk.layout)))

@@ -40,7 +40,7 @@ class PrequantizedInt8Attention(NamedTuple):
     k_scales: Any
     v_scales: Any
     k_centres: Any
-    lists: Any  # if tiles were listed: see `selection.list_tiles`
+    lists: Any  # if tiles were listed: i32 [B, H, kind, 2, tiles + 1], as `sight` names them
     counts: Any  # if keys were selected: i32 [B, H, 2], how many have no bias, and how many there are
     mask: Any  # the caller's, or with `counts` the selected keys' biases
     shape: tuple[int, int, int, int]  # of the queries

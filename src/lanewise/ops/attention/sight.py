@@ -38,15 +38,16 @@ class Sight(NamedTuple):
     lists: Any
     mask: Any
     is_causal: bool
+    is_dense: bool  # whether every tile needs the mask
 
     @classmethod
     def of(cls, head: Any, keys: Any, counts: Any, lists: Any, mask: Any, is_causal: bool) -> Sight:
         def own(x: Any) -> Any:
             return None if x is None else x[split(head, x.shape[1])]
 
-        is_dense = mask is not None and lists is None
+        is_dense = mask is not None and lists is None and counts is None
         unmasked, keys = (0 if is_dense else keys, keys) if counts is None else own(counts)[:2]
-        return cls(unmasked, keys, own(lists), own(mask), is_causal)
+        return cls(unmasked, keys, own(lists), own(mask), is_causal, is_dense)
 
     def whole(self, first: Any) -> Any:
         """How many steps need no mask for the queries from `first` on."""
@@ -74,7 +75,7 @@ class Sight(NamedTuple):
 
         @lw.device
         def fit(scores: lw.Tile, gain: Any) -> Any:
-            if is_whole:
+            if not self.is_dense and is_whole:
                 return softmax.fit(scores, gain, softmax.EXACT, shift)
             query = gain.coords(0) + lw.i32(index) * scores.shape[0]
             room = (lw.minimum(self.keys, query + 1) if self.is_causal else self.keys) - j * TILE
