@@ -4,10 +4,12 @@ import sys
 
 import numpy as np
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 import lanewise as lw
+
+# A machine that only runs the GPU tests may lack these.
+InteractiveShell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
+Config = pytest.importorskip("traitlets.config").Config
 
 HELPER = """
 @lw.device

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from blackwell_chip import run
-from tensor_layouts import atoms_nv
 
 import lanewise as lw
 from lanewise import nv
@@ -15,6 +14,7 @@ from lanewise.isa.tcgen05_operands import fragment
 from lanewise.layout import Layout, linear
 from lanewise.sim.machine import Machine
 
+atoms_nv = pytest.importorskip("tensor_layouts.atoms_nv")  # a machine that only runs the GPU tests may lack it
 RECORDED = [json.loads(line) for line in Path(__file__).with_name("triton_tcgen05.jsonl").read_text().splitlines()]
 
 
