@@ -25,11 +25,7 @@ plugins:
           options:
             extensions: [docs/api/extension.py]
             inherited_members: true
-            filters:
-              - "!^_"
-              # What the library's own modules use of one another.
-              - "!^(arranged|claim|elementwise|engine|identity|lanes|limits|members|mend|node|pieces|place|pointer)$"
-              - "!^(require_active|require_within|share|skew|spread|unguarded|unswizzled|weak)$"
+            filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true

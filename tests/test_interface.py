@@ -26,6 +26,7 @@ HANDED_OUT = {
     "<indices>": "lanewise.frontend.indices.Indices",
     "<TensorMap>": "lanewise.frontend.tensor_map.MappedArray",
     "<box>": "lanewise.frontend.tensor_map.Box",
+    "<tensor_memory>": "lanewise.tiles.tensor_memory.TensorMemory",
     "<simulate>": "lanewise.runtime.simulation.Run",
     "<cost>": "lanewise.sim.costs.Cost",
     "<span>": "lanewise.runtime.trace_events.Span",
@@ -36,7 +37,6 @@ NOT_CALLED = {
     *("CompileError HazardError LayoutError PrequantizedInt8Attention".split()),
 }
 OPAQUE = {"PrequantizedInt8Attention"}
-FOR_INSTRUCTIONS = {"<TensorMap>.pointer", "<TensorMap>.space", "<TensorMap>.type"}  # what the records read
 OPERATORS = """getitem setitem len iter enter exit neg abs invert lt add sub mul truediv floordiv mod divmod pow and or
 xor lshift rshift""".split()
 
@@ -111,7 +111,7 @@ def public_objects():
 def python_lines():
     for path, thing in public_objects():
         if inspect.isclass(thing):
-            yield from (line for line in class_lines(path, thing) if line not in FOR_INSTRUCTIONS)
+            yield from class_lines(path, thing)
         else:
             yield path + (signature(thing) if is_function(thing) else "")
 

@@ -4,15 +4,8 @@ import inspect
 
 import griffe
 
-# Internal members whose names are public elsewhere, so that the filters of mkdocs.yml cannot hide them.
-INTERNAL = {"Tensor": "shuffle start"}
-
 
 class PublicInterface(griffe.Extension):
-    def on_class_members(self, *, cls, **_):
-        for name in INTERNAL.get(cls.name, "").split():
-            cls.del_member(name)
-
     def on_module_members(self, *, mod, **_):
         """Functions that a factory makes, such as `lw.exp` and `ops.matmul`, look like constants in the source."""
         for name, member in list(mod.members.items()):

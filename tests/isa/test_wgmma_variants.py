@@ -99,4 +99,4 @@ def test_an_illegal_use_is_refused(use, message, settings):
 
     with pytest.raises(lw.CompileError, match=message) as caught:
         refused[1, settings.get("block", 128)].compile(np.zeros(4, np.float32), target=settings.get("target"))
-    assert (__file__, use.__code__.co_firstlineno) in [place[:2] for place in caught.value.location.stack()]
+    assert (__file__, use.__code__.co_firstlineno) in [place[:2] for place in caught.value._location.stack()]

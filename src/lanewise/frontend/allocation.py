@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lanewise.frontend import modes
-from lanewise.frontend.tensor import Shuffle, Tensor, storable
+from lanewise.frontend.tensor import Swizzling, Tensor, storable
 from lanewise.frontend.trace import builder
 from lanewise.frontend.values import Value
 from lanewise.frontend.views import Shape, static_shape
@@ -26,13 +26,13 @@ def _row_major(shape: tuple[int, ...]) -> Layout:
     return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
-def _in_bytes(swizzle: Swizzle, itemsize: int) -> Shuffle:
+def _in_bytes(swizzle: Swizzle, itemsize: int) -> Swizzling:
     bits, base, shift = swizzle.bits, swizzle.base + itemsize.bit_length() - 1, swizzle.shift
     span = 16 << bits if (base, shift) == (4, 3) and 16 << bits in SPANS else None
-    return Shuffle(Swizzle(bits, base, shift), 1 << base, 1 << (base + abs(shift) + bits), span)
+    return Swizzling(Swizzle(bits, base, shift), 1 << base, 1 << (base + abs(shift) + bits), span)
 
 
-def _in_boxes(shape: tuple[int, ...], span: int, dtype: DType) -> tuple[Layout, Shuffle]:
+def _in_boxes(shape: tuple[int, ...], span: int, dtype: DType) -> tuple[Layout, Swizzling]:
     """Rows that are wider than the span are kept as the copy engine leaves them: one box of columns after another."""
     if span not in SPANS:
         raise CompileError(f"swizzle must be one of {', '.join(map(str, SPANS))} bytes; found {span!r}")
@@ -58,7 +58,7 @@ class _XorPlace:
         return (byte & -period) + byte % self.itemsize + self.layout(byte % period // self.itemsize) * self.itemsize
 
 
-def _by_xor(layout: Layout, itemsize: int) -> tuple[Layout, Shuffle]:
+def _by_xor(layout: Layout, itemsize: int) -> tuple[Layout, Swizzling]:
     """A compact layout, and the shuffle that makes it this one. Its modes keep the order of their lowest strides."""
     if not is_power_of_two(layout.size) or layout.cosize > layout.size:
         raise CompileError(f"an XOR layout for an array must fill a power of two of elements; found {layout}")
@@ -67,11 +67,11 @@ def _by_xor(layout: Layout, itemsize: int) -> tuple[Layout, Shuffle]:
     strides = tuple(math.prod(sizes[inner] for inner in order[: order.index(axis)]) for axis in range(layout.rank))
     images = [ordered(1 << bit) for bit in range(layout.size.bit_length() - 1)]
     whole = min((min(1 << bit, alignment(x)) for bit, x in enumerate(images) if x != 1 << bit), default=layout.size)
-    shuffle = Shuffle(_XorPlace(ordered, itemsize), whole * itemsize, layout.size * itemsize)
+    shuffle = Swizzling(_XorPlace(ordered, itemsize), whole * itemsize, layout.size * itemsize)
     return Layout(tuple(sizes), strides), shuffle
 
 
-def _index_at(layout: Layout, shuffle: Shuffle | None, skew: int, itemsize: int, byte: int) -> tuple[int, ...] | None:
+def _index_at(layout: Layout, shuffle: Swizzling | None, skew: int, itemsize: int, byte: int) -> tuple[int, ...] | None:
     """The element that is kept at a byte of the buffer, if one is."""
     byte -= byte % itemsize
     if shuffle:

@@ -46,7 +46,7 @@ def in_common_type(function: Callable[..., Any], *items: Any, floating: bool = F
 
 
 def apply(kind: str, *operands: Value) -> Any:
-    return wrap(builder().apply(kind, *(x.node for x in operands)))
+    return wrap(builder().apply(kind, *(x._node for x in operands)))
 
 
 def _on_indices(kind: str, a: Any, b: Any) -> Any:
@@ -55,9 +55,9 @@ def _on_indices(kind: str, a: Any, b: Any) -> Any:
     for x in (a, b):
         if type(x) is int and i32.lowest <= x <= i32.highest:
             nodes.append(constant(x, i32))
-        elif type(x) is Value and x.node.dtype is i32:
-            nodes.append(x.node)
-            weak &= x.weak
+        elif type(x) is Value and x._node.dtype is i32:
+            nodes.append(x._node)
+            weak &= x._weak
         else:
             return None
     node = builder().apply(kind, *nodes)
@@ -94,7 +94,7 @@ def compare(kind: str, a: Any, b: Any) -> Any:
 
 
 def _fits(x: Any, dtype: DType) -> bool:
-    return fits(x.node.facts, dtype) if isinstance(x, Value) else dtype.holds(x)
+    return fits(x._node.facts, dtype) if isinstance(x, Value) else dtype.holds(x)
 
 
 def _require_integers(kind: str, dtype: DType) -> None:

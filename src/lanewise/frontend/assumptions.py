@@ -19,7 +19,7 @@ def assume(condition: Any) -> None:
     The compiler learns from `x % c == 0`, from comparisons of integers, and from `and` and `&` of those.
     """
     node = coerce(as_flags(condition, "an assumption"), bool_)
-    if node.known == 0 and not hasattr(condition, "node"):
+    if node.known == 0 and not hasattr(condition, "_node"):
         raise CompileError("this assumption is false while compiling")
     builder().check(node, "assumption", "this assumption is false")
     for subject, facts in _lessons(node):

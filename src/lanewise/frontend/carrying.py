@@ -58,13 +58,13 @@ class Slot:
 
     def source(self, position: int) -> Node:
         """What one path passes, converted there."""
-        node, source = self.value.node, self.sources[position]
+        node, source = self.value._node, self.sources[position]
         return filled(0, node.dtype, node.length) if source is UNBOUND else coerce(source, node.dtype, node.length)
 
 
 def _describe(x: Any) -> str:
     if isinstance(x, Value):
-        return f"a Python {'float' if x.dtype.is_float else 'int'}" if x.weak else x.node.type
+        return f"a Python {'float' if x.dtype.is_float else 'int'}" if x._weak else x._node.type
     if isinstance(x, tuple):
         return f"a tuple of {len(x)}"
     if isinstance(x, View | Composite):
@@ -74,7 +74,7 @@ def _describe(x: Any) -> str:
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Value) and isinstance(b, Value) and Coordinate not in (type(a), type(b)):
-        return a.node is b.node and a.weak == b.weak
+        return a._node is b._node and a._weak == b._weak
     comparable = type(a) is type(b) and isinstance(a, int | float | str | bytes | range)
     return a is b or (comparable and repr(a) == repr(b))
 
@@ -82,7 +82,7 @@ def _same(a: Any, b: Any) -> bool:
 def _is_start(x: Any) -> bool:
     """Whether an item of a tuple looks like a sum's first value. Foreseeing that it changes saves tracing again."""
     x = x.regs if isinstance(x, Composite) else x
-    return isinstance(x, tuple) or (type(x) in (Value, Vector) and x.node.constant is not None)
+    return isinstance(x, tuple) or (type(x) in (Value, Vector) and x._node.constant is not None)
 
 
 def _is_frozen_dataclass(x: Any) -> bool:
@@ -130,7 +130,7 @@ class Merger:
 
     def signature(self) -> list[Any]:
         """Equal signatures mean that a loop's types have settled."""
-        return [(s.path, s.value.node.type, s.value.weak, s.value.node.facts.align) for s in self.slots]
+        return [(s.path, s.value._node.type, s.value._weak, s.value._node.facts.align) for s in self.slots]
 
     def variable(self, name: str, arrivals: Sequence[Any], force: bool = False) -> Any:
         """Join one name. `force` opens a slot for a number or a tile even if it is the same on every path."""
@@ -156,7 +156,7 @@ class Merger:
         first = present[0]
         alike = all(_same(first, x) for x in present)
         if all(is_numeric(x) for x in present):
-            visible = not isinstance(first, Value) or isinstance(first, Coordinate) or builder().sees(first.node)
+            visible = not isinstance(first, Value) or isinstance(first, Coordinate) or builder().sees(first._node)
             return first if alike and visible and not force else self._slot(path, arrivals, present)
         if isinstance(first, Fixed):
             for other in present:
@@ -229,7 +229,7 @@ class Merger:
                     coerce(x, dtype)  # it must fit
         except CompileError as error:
             raise self._mismatch(path, present, error.fix) from None
-        align = min(x.node.facts.align for x in present) if dtype.kind == "pointer" else 1
+        align = min(x._node.facts.align for x in present) if dtype.kind == "pointer" else 1
         value: Value = wrap(Node(dtype, length, Facts(dtype.lowest, dtype.highest, align), path), weak)
         self.slots.append(Slot(path, value, arrivals))
         return value

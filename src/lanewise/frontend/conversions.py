@@ -57,9 +57,9 @@ def convert(x: Any, dtype: DType, round: str | None, saturate: bool) -> Any:
         return _convert_number(x, dtype, round, saturate)
     x = lift(x)
     if x.dtype is dtype and not saturate:
-        return wrap(x.node)
+        return wrap(x._node)
     if dtype is bool_:
-        return wrap(truth(x).node)
+        return wrap(truth(x)._node)
     if x.dtype in NATIVE_TARGETS:
         x = _widen(x)
     return (
@@ -102,7 +102,7 @@ def _to_float(x: Value, dtype: DType, round: str, saturate: bool) -> Any:
 
 
 def _cast(x: Value, dtype: DType, round: str = "nearest") -> Any:
-    return wrap(builder().cast(x.node, dtype, round))
+    return wrap(builder().cast(x._node, dtype, round))
 
 
 def _clamp(x: Value, lowest: float, highest: float) -> Any:
@@ -129,7 +129,7 @@ def _from_codes(codes: Any, dtype: DType) -> Any:
 
 def _to_f32_by_odd(x: Value) -> Any:
     """An f32 whose last bit is set if it is inexact, so that rounding it again is like rounding `x` once."""
-    if x.dtype is f32 or (x.dtype is not f64 and max(-x.node.facts.lo, x.node.facts.hi) <= 2**24):
+    if x.dtype is f32 or (x.dtype is not f64 and max(-x._node.facts.lo, x._node.facts.hi) <= 2**24):
         return _cast(x, f32)
     below, above = _cast(x, f32, "down"), _cast(x, f32, "up")
     return select(below.view(u32) & 1, below, above)

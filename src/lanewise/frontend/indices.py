@@ -33,7 +33,7 @@ class Indices(View):
         if self.ndim:
             elements = Elements(self)
             found = vector(modes.total(elements.terms(i)) for i in range(elements.count)) + found
-        found = wrap(lift(found).node)
+        found = wrap(lift(found)._node)
         return found if mask is True else where(flags_of(self, mask), found, fill)
 
     def __repr__(self) -> str:

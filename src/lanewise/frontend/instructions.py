@@ -63,18 +63,18 @@ def _pointer(name: str, operand: Memory, is_moved: bool) -> Node:
     if access.space == "tensor_map":
         if not isinstance(tensor, MappedArray):
             raise CompileError(f"{name} must be a lw.TensorMap argument; found {tensor!r}")
-        return tensor.pointer.node
+        return tensor._pointer._node
     spaces = ("shared", "cluster") if access.space == "cluster" else (access.space,)
     if not isinstance(tensor, Tensor) or tensor.space not in spaces:
         fix = "" if isinstance(tensor, Tensor) else "to name one element's place, write t.at(i)"
         raise CompileError(f"{name} must be a tensor in {' or '.join(spaces)} memory; found {tensor!r}", fix)
     if is_moved:
-        return tensor.pointer.node
+        return tensor._pointer._node
     is_async = access.proxy == "async"
     if tensor.shape and (is_async or access.nbytes > tensor.dtype.itemsize) and known(tensor.strides[-1]) != 1:
         count = access.nbytes or "many"
         raise CompileError(f"{name} must have a last axis of adjacent elements, since {count} bytes are accessed")
-    pointer = tensor.start
+    pointer = tensor._start
     if is_async or access.space == "local":
         _place_in_buffer(name, operand, pointer)
     return pointer
@@ -119,7 +119,7 @@ def issue(instruction: Instruction[...], args: tuple[Any, ...], kwargs: dict[str
         node = op.add_result(Node(dtype, count))
         if dtype.kind == "pointer":  # the first operand, seen in another place
             node.facts = operands[0].facts
-            results.append(replace(next(iter(form.operands.values())).value, pointer=Value(node)))
+            results.append(replace(next(iter(form.operands.values())).value, _pointer=Value(node)))
         else:
             results.append(wrap(node))
     if len(results) == 1:

@@ -118,7 +118,9 @@ class Frame:
         try:
             variables = self.returns.close()
         except CompileError as error:
-            error.location = error.location or Location(self.definition.file, self.definition.tree.lineno, self.caller)
+            error._location = error._location or Location(
+                self.definition.file, self.definition.tree.lineno, self.caller
+            )
             raise
         if self.resume(variables):
             return self.scope.variables.pop(RESULT)
@@ -158,7 +160,7 @@ class Frame:
         except Exception as cause:
             text = f"{type(cause).__name__}: {cause}"
             error = cause if isinstance(cause, CompileError) else CompileError(text, fix_for(cause))
-            error.location = error.location or trace.place(traceback.walk_tb(cause.__traceback__))
+            error._location = error._location or trace.place(traceback.walk_tb(cause.__traceback__))
             if error is cause:
                 raise
             raise error from (cause if os.environ.get("LANEWISE_TRACEBACK") else None)
@@ -232,7 +234,7 @@ class Frame:
         if not isinstance(condition, Value):
             return then() if condition else otherwise()
         builder, join = self.trace.builder, Join(self.trace, self.scope.variables)
-        op = builder.emit("if", [condition.node])
+        op = builder.emit("if", [condition._node])
         with builder.inside(op.add_region()):
             if continues := then():
                 join.jump(self.scope.variables)
@@ -276,7 +278,7 @@ class Frame:
             device_assert(bool_(False), message)
             return True
 
-        if not isinstance(condition, Value) or condition.node.known != 1:
+        if not isinstance(condition, Value) or condition._node.known != 1:
             self.branch(condition, lambda: True, fail, live=self.definition.liveness.after[node])
 
     def _raise(self, node: ast.Raise, exception: ast.expr) -> None:

@@ -72,7 +72,7 @@ class Join:
                 merged[name] = merger.variable(name, arrivals)
         self.connect(jumps, label, merger.slots)
         for position, slot in enumerate(merger.slots):
-            node = label.add_result(slot.value.node)
+            node = label.add_result(slot.value._node)
             if node.dtype.is_integer:
                 node.facts = facts.either(jump.exit.operands[position].facts for jump in jumps)
         return merged

@@ -133,12 +133,12 @@ def _emit_loop(
         return False
 
     initial = [slot.source(0) for slot in guess.slots]
-    loop = builder.emit("loop", [counter.start.node, *initial] if counter else initial, counted=counter is not None)
+    loop = builder.emit("loop", [counter.start._node, *initial] if counter else initial, counted=counter is not None)
     with builder.inside(loop.add_region()):
         if counter:
             loop.add_result(counter.new_index())
         for slot in guess.slots:
-            loop.add_result(slot.value.node)
+            loop.add_result(slot.value._node)
         if isinstance(node, ast.While):
             running = frame.test(node.test)
             finished = ~running if isinstance(running, Value) else not running
@@ -150,7 +150,7 @@ def _emit_loop(
             frame.branch(~counter.running(index), leave, lambda: True)
             frame.assign(node.target, counter.enter(index))
             if _trip(frame, node, breaks):
-                again.jump(frame.scope.variables, counter.after(index).node)
+                again.jump(frame.scope.variables, counter.after(index)._node)
     return loop
 
 

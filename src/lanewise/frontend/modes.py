@@ -61,7 +61,7 @@ def shown(shape: Iterable[Any]) -> str:
 def same(a: Any, b: Any) -> bool:
     """Whether two extents are proven equal."""
     if known(a) is None and known(b) is None:
-        return unrefined(a.node) is unrefined(b.node)
+        return unrefined(a._node) is unrefined(b._node)
     return known(a) == known(b)
 
 
@@ -156,7 +156,7 @@ def complete(given: tuple[Any, ...], count: Any, subject: Any) -> tuple[Any, ...
     fits = lift(math.prod(shape)) == count
     if known(fits) == 0 or any(isinstance(n, int) and n < 0 for n in shape):
         raise CompileError(f"cannot reshape {subject!r} to {given}")
-    builder().check(fits.node, "out-of-bounds", "the new shape does not have {} elements", lift(count).node)
+    builder().check(fits._node, "out-of-bounds", "the new shape does not have {} elements", lift(count)._node)
     return shape
 
 

@@ -58,7 +58,7 @@ class Range(metaclass=_RangeType):
 
 def _index_type(bounds: tuple[Any, ...]) -> DType:
     """The first of i32 and i64 that holds all the bounds, whatever their signedness."""
-    nodes = [lift(x).node for x in bounds]
+    nodes = [lift(x)._node for x in bounds]
     for dtype in (i32, i64):
         if all(fits(node.facts, dtype) and node.dtype.bits <= dtype.bits for node in nodes):
             return dtype
@@ -73,7 +73,7 @@ class Counter:
         dtype = _index_type(given)
         self.start, self.stop, self.step = (wrap(coerce(x, dtype)) for x in given)
         device_assert(self.step != 0, "a range's step is zero")
-        start, stop, step = (x.node.facts for x in (self.start, self.stop, self.step))
+        start, stop, step = (x._node.facts for x in (self.start, self.stop, self.step))
         # The range of the index in the body, and of the one after it.
         lo = start.lo if step.lo >= 0 else min(start.lo, stop.lo + 1)
         hi = start.hi if step.hi <= 0 else max(start.lo if step.lo >= 0 else start.hi, stop.hi - 1)

@@ -56,10 +56,10 @@ class Elements:
                 "index single elements, take a slice such as t[i:i + 8], or share it out by t.partition or group.load",
             )
         self.view, self.count = view, view.size
-        strides = [stride for mode in view.modes for _, stride in mode]
-        self.strides = list({s.node: s for s in strides if known(s) is None}.values())
-        columns = [[int(known(s) is None and s.node is moving.node) for s in strides] for moving in self.strides]
-        *multiples, constants = (_table(view.modes, w) for w in (*columns, [known(s) or 0 for s in strides]))
+        strides = [stride for mode in view._modes for _, stride in mode]
+        self.strides = list({s._node: s for s in strides if known(s) is None}.values())
+        columns = [[int(known(s) is None and s._node is moving._node) for s in strides] for moving in self.strides]
+        *multiples, constants = (_table(view._modes, w) for w in (*columns, [known(s) or 0 for s in strides]))
         self.places = [Place(tuple(m[i] for m in multiples), constant) for i, constant in enumerate(constants)]
 
     def terms(self, element: int) -> Terms:
@@ -75,9 +75,9 @@ class Edge:
     """One limit of a view. Element `i` is inside where `offsets[i] < room`."""
 
     def __init__(self, limit: Limit) -> None:
-        self.room = Value(builder().refined(lift(limit.room).node))
+        self.room = Value(builder().refined(lift(limit.room)._node))
         self.offsets = _table(limit.modes, [operator.index(stride) for mode in limit.modes for _, stride in mode])
-        (lo, hi, _), (moving, fixed) = self.room.node.facts, split_constant(self.room.node)
+        (lo, hi, _), (moving, fixed) = self.room._node.facts, split_constant(self.room._node)
         align = moving.facts.align if moving else ANY_ALIGNMENT
         self.keys: list[Hashable] = [(max(min(i, hi), lo - 1) - fixed) // align for i in self.offsets]
 
@@ -102,7 +102,7 @@ class Mask:
                     f"a mask of {length} flags does not fit the shape {shape}",
                     "give one flag, one for each element, or one for each index of the last axis",
                 )
-            found = masks.classes(self.flags.node)
+            found = masks.classes(self.flags._node)
             self.which = [i % length for i in range(count)]
             self.keys = [found[i] for i in self.which]
 
@@ -120,7 +120,7 @@ def flag_of(conditions: Sequence[Condition], element: int) -> Any:
 
 def flags_of(view: View, mask: Any) -> Any:
     """For each element, whether it is inside the view's edge and `mask` holds; of one place, a scalar."""
-    conditions: list[Condition] = [Mask(mask, view.shape), *map(Edge, view.limits)]
+    conditions: list[Condition] = [Mask(mask, view.shape), *map(Edge, view._limits)]
     flags = [coerce(flag_of(conditions, i), bool_) for i in range(view.size)]
     return wrap(builder().concat(flags) if view.ndim else flags[0])
 

@@ -25,7 +25,7 @@ from lanewise.ir.types import bool_
 def _name_buffers(name: str, holder: Any, depth: int = 2) -> None:
     """Reports call the arrays within a barrier, a pipeline or the like after the author's name for it."""
     if isinstance(holder, Tensor):
-        if (op := holder.pointer.node.made_by("allocate")) and not op.attrs["buffer"].name:
+        if (op := holder._pointer._node.made_by("allocate")) and not op.attrs["buffer"].name:
             op.attrs["buffer"].name = name
     elif depth and not isinstance(holder, type | ModuleType | FunctionType):
         for field, part in getattr(holder, "__dict__", {}).items():
@@ -102,11 +102,11 @@ class Scope(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         self.variables[name] = value
         self._assigned_at[name] = current().statement
-        named = value.pointer if isinstance(value, Tensor) else value
+        named = value._pointer if isinstance(value, Tensor) else value
         named = named.regs if isinstance(named, Composite) else named
-        if isinstance(named, Value) and not isinstance(named, Coordinate) and not named.node.name:
-            named.node.name = name
-            if op := named.node.made_by("allocate"):
+        if isinstance(named, Value) and not isinstance(named, Coordinate) and not named._node.name:
+            named._node.name = name
+            if op := named._node.made_by("allocate"):
                 op.attrs["buffer"].name = name
         elif not isinstance(named, Value):
             _name_buffers(name, value)

@@ -29,7 +29,7 @@ def as_index(x: Any) -> Any:
         raise CompileError(f"an index must be an integer or a slice; found {x!r}", fix)
     if not isinstance(x, Value) or x.dtype in (i32, i64):
         return x
-    return i32(x) if x.node.facts.hi <= i32.highest else i64(x)
+    return i32(x) if x._node.facts.hi <= i32.highest else i64(x)
 
 
 def _least(a: Any, b: Any) -> Any:
@@ -60,7 +60,7 @@ def resolve(item: slice, extent: Any) -> Picked:
             return default
         if isinstance(x, Value):
             message = "a run-time slice bound cannot be negative; found {}"
-            builder().check((x >= 0).node, "out-of-bounds", message, x.node)
+            builder().check((x >= 0)._node, "out-of-bounds", message, x._node)
         x = x + extent if isinstance(x, int) and x < 0 else x
         return _most(_least(x, extent - (step < 0)), -(step < 0))
 
@@ -73,7 +73,7 @@ def _window_length(start: Any, stop: Any) -> int | None:
     """`stop - start` where that is a constant and neither counts from the end."""
     if any(x is None or (isinstance(x, int) and x < 0) for x in (start, stop)):
         return None
-    (x, i), (y, j) = (_linear(lift(bound).node) for bound in (start, stop))
+    (x, i), (y, j) = (_linear(lift(bound)._node) for bound in (start, stop))
     return j - i if x == y else None
 
 

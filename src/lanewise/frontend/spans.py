@@ -81,11 +81,11 @@ class Log(Fixed):
         self._read_clocks(header + 1, is_timed & is_first)
 
     def _counter(self, header: Any, word: int) -> Tensor:
-        return self._words.at(header * WORDS + word).unguarded()
+        return self._words.at(header * WORDS + word)._unguarded()
 
     def _write(self, record: Any, first: Any, cycles: Any, tag: Any, mask: Any) -> None:
         second = cycles & (1 << CYCLE_BITS) - 1 | u64(tag) << CYCLE_BITS
-        self._words.tile((WORDS,), (record,)).unguarded().store(vector([first, second]), mask=mask)
+        self._words.tile((WORDS,), (record,))._unguarded().store(vector([first, second]), mask=mask)
 
     def _read_clocks(self, record: Any, mask: Any) -> None:
         self._write(record, globaltimer(), clock64(), own_lane(), mask)

@@ -22,7 +22,7 @@ from lanewise.ir.types import DType, bool_
 
 
 @dataclass(frozen=True)
-class Shuffle(Fixed):
+class Swizzling(Fixed):
     """Where a swizzled buffer keeps each byte."""
 
     place: Callable[[Any], Any]  # of a byte offset
@@ -38,28 +38,28 @@ class Tensor(View):
     Array arguments, `lw.shared` and `lw.local` give these. Do not call the class.
     """
 
-    pointer: Value
+    _pointer: Value
     dtype: DType
     """The type of its elements."""
-    shuffle: Shuffle | None = None
-    skew: Any = 0  # with a shuffle, `pointer` stays on a period, and the first element is this many bytes on
+    _swizzling: Swizzling | None = None
+    _skew: Any = 0  # when swizzled, `_pointer` stays on a period, and the first element is this many bytes on
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]  # lw.Tensor[lw.f32, 4], for lw.asm
 
     @property
     def space(self) -> str:
         """One of "global", "shared", "local" and "cluster", which is another block's shared memory."""
-        return self.pointer.dtype.name
+        return self._pointer.dtype.name
 
     @property
     def strides(self) -> tuple[Any, ...]:
         """In elements. For an axis made of several pieces, the stride within a piece."""
-        return tuple(mode[0][1] for mode in self.modes)
+        return tuple(mode[0][1] for mode in self._modes)
 
     @property
     def swizzle(self) -> int | None:
         """The span in bytes that `lw.shared` was given."""
-        return self.shuffle.span if self.shuffle else None
+        return self._swizzling.span if self._swizzling else None
 
     @property
     def nbytes(self) -> Any:
@@ -71,44 +71,44 @@ class Tensor(View):
         """The raw address of the first element, before any swizzle: a u32 in shared memory, a u64 in global memory."""
         if self.space == "local":
             raise CompileError("a lw.local array lives in registers and has no address")
-        return wrap(builder().address(self.unswizzled().start))
+        return wrap(builder().address(self.unswizzled()._start))
 
     def unswizzled(self) -> Tensor:
         """The same place with no swizzle applied, for an instruction whose hardware swizzles by itself."""
-        pointer = builder().offset(self.pointer.node, lift(self.skew).node)
-        return Tensor(self.modes, self.limits, Value(pointer), self.dtype)
+        pointer = builder().offset(self._pointer._node, lift(self._skew)._node)
+        return Tensor(self._modes, self._limits, Value(pointer), self.dtype)
 
     @property
-    def start(self) -> Node:
+    def _start(self) -> Node:
         """The pointer to the first element."""
-        if self.shuffle is None:
-            return self.pointer.node
-        return builder().offset(self.pointer.node, lift(self.shuffle.place(self.skew)).node)
+        if self._swizzling is None:
+            return self._pointer._node
+        return builder().offset(self._pointer._node, lift(self._swizzling.place(self._skew))._node)
 
     def _moved(self, terms: Terms, new_modes: Modes, limits: tuple[Limit, ...]) -> Tensor:
-        pointer, skew, itemsize = self.pointer.node, self.skew, self.dtype.itemsize
+        pointer, skew, itemsize = self._pointer._node, self._skew, self.dtype.itemsize
         for index, stride in terms:
             count, scale = (modes.product(index, stride), 1) if isinstance(stride, Value) else (index, stride)
             if known(count) == 0 or not scale:
                 continue
             count, scale = settle(count), scale * itemsize
-            if self.shuffle is None or lift(count).node.facts.align * alignment(scale) >= self.shuffle.period:
-                pointer = builder().offset(pointer, count if isinstance(count, int) else count.node, scale)
+            if self._swizzling is None or lift(count)._node.facts.align * alignment(scale) >= self._swizzling.period:
+                pointer = builder().offset(pointer, count if isinstance(count, int) else count._node, scale)
             elif isinstance(count, int):
-                periods, rest = divmod(count * scale, self.shuffle.period)
-                pointer, skew = builder().offset(pointer, periods, self.shuffle.period), skew + rest
+                periods, rest = divmod(count * scale, self._swizzling.period)
+                pointer, skew = builder().offset(pointer, periods, self._swizzling.period), skew + rest
             else:
                 skew = skew + count * scale
-        return Tensor(new_modes, limits, self._at(pointer), self.dtype, self.shuffle, skew)
+        return Tensor(new_modes, limits, self._at(pointer), self.dtype, self._swizzling, skew)
 
     def _at(self, pointer: Node) -> Value:
-        return self.pointer if pointer is self.pointer.node else Value(pointer)
+        return self._pointer if pointer is self._pointer._node else Value(pointer)
 
     def _bounded(self, index: Any, extent: Any, axis: int) -> Tensor:
         if isinstance(index, int) and isinstance(extent, int) and 0 <= index < extent:
             return self
-        pointer = builder().bound(self.pointer.node, lift(index).node, lift(extent).node, axis)
-        return Tensor(self.modes, self.limits, self._at(pointer), self.dtype, self.shuffle, self.skew)
+        pointer = builder().bound(self._pointer._node, lift(index)._node, lift(extent)._node, axis)
+        return Tensor(self._modes, self._limits, self._at(pointer), self.dtype, self._swizzling, self._skew)
 
     def view(self, dtype: DType) -> Tensor:
         """The same bytes as another type. As in NumPy, a change of width rescales the last axis."""
@@ -116,7 +116,7 @@ class Tensor(View):
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
             return replace(self, dtype=dtype)
-        if not self.ndim or known(self.strides[-1]) != 1 or (self.shuffle and new > self.shuffle.granule):
+        if not self.ndim or known(self.strides[-1]) != 1 or (self._swizzling and new > self._swizzling.granule):
             raise CompileError(f"viewing {self!r} as {dtype} needs a last axis of adjacent elements")
 
         def scaled(n: Any) -> Any:
@@ -130,7 +130,7 @@ class Tensor(View):
             return tuple(map(modes.tidy, (*others, [(scaled(extent), unit), *last])))
 
         limits = []
-        for room, counting in self.limits:
+        for room, counting in self._limits:
             if (unit := counting[-1][0][1]) not in (0, 1):
                 raise CompileError(f"the edge of {self!r} cuts through elements of {dtype}", "call view before tile")
             if unit and old < new:
@@ -138,7 +138,7 @@ class Tensor(View):
             if unit:
                 room = settle(room * (old // new) if old > new else room // (new // old))
             limits.append(Limit(room, recast(counting)))
-        return replace(self, dtype=dtype, modes=recast(self.modes), limits=tuple(limits))
+        return replace(self, dtype=dtype, _modes=recast(self._modes), _limits=tuple(limits))
 
     def _require_whole(self, limit: Limit, wider: DType) -> None:
         """An element that the edge cuts through would be outside, and its first bytes lost."""
@@ -148,20 +148,20 @@ class Tensor(View):
         problem = f"the edge of {self!r} cuts through an element of {wider}"
         if known(whole) == 0:
             raise CompileError(problem, "copy the last elements in their own type")
-        builder().check(whole.node, "misaligned", problem)
+        builder().check(whole._node, "misaligned", problem)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         view = self.at(*index if isinstance(index, tuple) else (index,))
-        (view if view.ndim else view.unguarded()).store(value)
+        (view if view.ndim else view._unguarded()).store(value)
 
     def _pieces(self, elements: Elements, run: Sequence[int]) -> list[tuple[Tensor, Sequence[int]]]:
         """The place of a run's first element, or where a swizzle may part them, that of each piece."""
         found = []
         while run:
             first, whole = self._moved(elements.terms(run[0]), (), ()), len(run)
-            if self.shuffle is not None:
-                whole = max(min(lift(first.skew).node.facts.align, self.shuffle.granule) // self.dtype.itemsize, 1)
-                first = Tensor((), (), Value(first.start), self.dtype)
+            if self._swizzling is not None:
+                whole = max(min(lift(first._skew)._node.facts.align, self._swizzling.granule) // self.dtype.itemsize, 1)
+                first = Tensor((), (), Value(first._start), self.dtype)
             found.append((first, run[:whole]))
             run = run[whole:]
         return found
@@ -169,14 +169,14 @@ class Tensor(View):
     def _access(self, mask: Any, move: Callable[[Elements, Sequence[Condition]], Node | None]) -> Any:
         """Where an edge may cut a wide run, lanes that are wholly inside it take a branch that ignores it."""
         elements, flags = Elements(self), Mask(mask, self.shape)
-        edges = [Edge(limit) for limit in self.limits]
+        edges = [Edge(limit) for limit in self._limits]
         cutting = edges and runs.ragged(edges, runs.plan([elements], [flags])[0])
-        if not cutting or self.start.facts.align <= self.dtype.itemsize:
+        if not cutting or self._start.facts.align <= self.dtype.itemsize:
             return move(elements, [flags, *edges])
         inside = functools.reduce(operator.and_, (edge.covers_all() for edge in cutting))
         others = [edge for edge in edges if edge not in cutting]
         return builder().either(
-            inside.node, lambda: move(elements, [flags, *others]), lambda: move(elements, [flags, *edges])
+            inside._node, lambda: move(elements, [flags, *others]), lambda: move(elements, [flags, *edges])
         )
 
     def load(self, *, mask: Any = True, fill: Any = 0) -> Any:
@@ -184,8 +184,8 @@ class Tensor(View):
 
         Past the edge, and where `mask` is false, no memory is touched and the element is `fill`.
         """
-        if not self.ndim and mask is True and not self.limits:
-            return wrap(builder().load(self.start, self.dtype, 0))
+        if not self.ndim and mask is True and not self._limits:
+            return wrap(builder().load(self._start, self.dtype, 0))
 
         def move(elements: Elements, conditions: Sequence[Condition]) -> Node:
             fills = coerce(
@@ -197,13 +197,13 @@ class Tensor(View):
             for place, piece in (pair for run in found for pair in self._pieces(elements, run)):
                 flag = coerce(runs.flag_of(conditions, piece[0]), bool_)
                 default = builder().take(fills, tuple(piece)) if self.ndim else fills
-                parts.append(builder().load(place.start, self.dtype, default.length, (flag, default)))
+                parts.append(builder().load(place._start, self.dtype, default.length, (flag, default)))
                 order.update({element: position for position, element in enumerate(piece, len(order))})
             if not self.ndim:
                 return parts[0]
             loaded = builder().take(builder().concat(parts), tuple(order[element] for element in same))
             if length_of(fill) and len(order) < len(same):  # repeats of one element may have different fills
-                return builder().apply("select", runs.flags_of(self, mask).node, loaded, fills)
+                return builder().apply("select", runs.flags_of(self, mask)._node, loaded, fills)
             return loaded
 
         return wrap(self._access(mask, move))
@@ -216,15 +216,15 @@ class Tensor(View):
             is_flat = value.ndim == 1 and self.ndim > 1 and modes.same(value.size, self.size)
             value = (value if is_flat else value.broadcast_to(self.shape)).load()
         value = converted(value, self.dtype)
-        if not self.ndim and mask is True and not self.limits:
-            return builder().store(self.start, coerce(value, self.dtype))
+        if not self.ndim and mask is True and not self._limits:
+            return builder().store(self._start, coerce(value, self.dtype))
 
         def move(elements: Elements, conditions: Sequence[Condition]) -> None:
             node = coerce(value, self.dtype, elements.count if self.ndim else 0)
             for run in runs.plan([elements], conditions)[0]:
                 for place, piece in self._pieces(elements, run):
                     flag = coerce(runs.flag_of(conditions, piece[0]), bool_)
-                    builder().store(place.start, builder().take(node, tuple(piece)) if self.ndim else node, flag)
+                    builder().store(place._start, builder().take(node, tuple(piece)) if self.ndim else node, flag)
 
         self._access(mask, move)
         return None
@@ -246,7 +246,7 @@ def _divided(size: Any, ratio: int) -> Any:
     exact = size % ratio == 0
     if isinstance(exact, Value):
         message = f"a size or stride of {{}} is not a multiple of {ratio} elements"
-        builder().check(exact.node, "misaligned", message, size.node)
+        builder().check(exact._node, "misaligned", message, size._node)
     elif not exact:
         raise CompileError(f"the wider type needs sizes and strides that are multiples of {ratio}; found {size}")
     return size // ratio

@@ -15,16 +15,16 @@ from lanewise.isa.boxes import MapType
 class MappedArray:
     """The array behind a tensor map. Only copies of whole boxes reach its elements."""
 
-    pointer: Value
+    _pointer: Value
     shape: tuple[Any, ...]
-    type: MapType
+    _type: MapType
 
     space: ClassVar[str] = "tensor_map"
 
     @property
     def dtype(self) -> DType:
         """The type of its elements."""
-        return self.type.dtype
+        return self._type.dtype
 
     @property
     def ndim(self) -> int:
@@ -34,12 +34,12 @@ class MappedArray:
     @property
     def box_shape(self) -> tuple[int, ...]:
         """How far a box reaches along each axis of the array."""
-        return self.type.box
+        return self._type.box
 
     @property
     def swizzle(self) -> int | None:
         """The span of the swizzle, in bytes."""
-        return self.type.swizzle
+        return self._type.swizzle
 
     def at(self, *index: Any) -> Box:
         """The box whose first element is at `index`. It may overhang the array."""
@@ -75,7 +75,7 @@ class Box:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of what a copy moves: with element strides, less than the map's `box_shape`."""
-        return self.map.type.shape
+        return self.map._type.shape
 
     @property
     def dtype(self) -> DType:
@@ -85,4 +85,4 @@ class Box:
     @property
     def nbytes(self) -> int:
         """What a load counts on its barrier."""
-        return self.map.type.nbytes
+        return self.map._type.nbytes

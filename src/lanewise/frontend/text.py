@@ -46,7 +46,7 @@ def split(text: str) -> tuple[tuple[tuple[str, str], ...], list[Node]]:
         for i, element in enumerate(value if is_vector else [value]):
             conversion, shown = _conversion(element, spec)
             pieces.append((", " if i else "[" * is_vector, conversion))
-            operands.append(shown.node)
+            operands.append(shown._node)
         pieces.append(("]" * is_vector, ""))
     return tuple(pieces), operands
 
@@ -83,6 +83,6 @@ def device_print(*items: Any, sep: str | None = None, end: str | None = None, fl
 
 
 def device_assert(condition: Value, message: str) -> None:
-    if condition.node.known != 1:
+    if condition._node.known != 1:
         pieces, operands = split(message)
-        builder().emit("assert", [condition.node, *operands], pieces=pieces)
+        builder().emit("assert", [condition._node, *operands], pieces=pieces)

@@ -54,14 +54,14 @@ class Axes:
 class Coordinate(Value):
     """A value that exists before any kernel does, and is read anew wherever it is used."""
 
-    weak = False
+    _weak = False
 
     def __init__(self, read: Callable[[], Value]) -> None:
         self._read = read
 
     @property
-    def node(self) -> Node:  # type: ignore[override]
-        return self._read().node
+    def _node(self) -> Node:  # type: ignore[override]
+        return self._read()._node
 
     @property
     def dtype(self) -> DType:
@@ -134,7 +134,7 @@ def _by_words(value: Value, move: Callable[[Any], Any]) -> Any:
 def _permute(value: Any, lane: Any, *, mode: str, width: int, members: Any) -> Any:
     """`nv.shfl_sync` for a wave, where each lane works out its own source."""
     require_one_of("width", width, (1, 2, 4, 8, 16, 32, 64))
-    require(isinstance(lane, int) or lift(lane).node.type == u32.name, f"lane must be one integer; found {lane!r}")
+    require(isinstance(lane, int) or lift(lane)._node.type == u32.name, f"lane must be one integer; found {lane!r}")
     own, step = lane_idx, i32(lane & 63)
     first = own & -width
     if mode == "idx":
@@ -155,7 +155,7 @@ def _shuffler(name: str, mode: str, summary: str) -> Callable[..., Any]:
         if isinstance(lane, Value) and lane.dtype.is_integer:
             lane = u32(lane)  # only its low bits count, so it may be negative
         moved = _by_words(value, lambda words: move(words, lane, mode=mode, width=width, members=members))
-        return wrap((moved[0] if moved.length and not value.length else moved).node, value.weak)
+        return wrap((moved[0] if moved.length and not value.length else moved)._node, value._weak)
 
     return named(function, name, f"`value`, of any type, as {summary} holds it, within segments of `width` lanes.")
 
@@ -169,7 +169,7 @@ shuffle_xor = _shuffler("shuffle_xor", "bfly", "the lane whose index is ours xor
 def _update(op: str, tensor: Tensor, index: Any, value: Any, **modifiers: Any) -> Any:
     if not isinstance(tensor, Tensor):
         raise CompileError(f"expected a tensor and an index; found {tensor!r}", f"write lw.atomic_{op}(t, i, value)")
-    cell = tensor.at(*index if isinstance(index, tuple) else (index,)).unguarded()
+    cell = tensor.at(*index if isinstance(index, tuple) else (index,))._unguarded()
     atom = ordering.atomic if current().target.is_amd else atomics.atom
     return atom(cell, value if isinstance(value, int) else tensor.dtype(value), op=op, **modifiers)
 

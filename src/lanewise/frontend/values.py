@@ -68,18 +68,18 @@ class Value:
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to us
 
     def __init__(self, node: Node, weak: bool = False) -> None:
-        self.node = node
-        self.weak = weak
+        self._node = node
+        self._weak = weak
 
     @property
     def dtype(self) -> DType:
         """Its type, or that of each element."""
-        return self.node.dtype
+        return self._node.dtype
 
     @property
     def length(self) -> int:
         """The number of elements of a vector; 0 for a scalar."""
-        return self.node.length
+        return self._node.length
 
     def view(self, dtype: DType) -> Any:
         """The same bits as another type. A scalar viewed as a narrower type is a vector, low bits first."""
@@ -87,7 +87,7 @@ class Value:
         if bool_ in (dtype, self.dtype) or bits % dtype.bits or bits % 8:
             raise CompileError(f"cannot view {self!r} as {dtype!r}", "both must fill the same whole number of bytes")
         count = bits // dtype.bits
-        return wrap(builder().bitcast(self.node, dtype, count if self.length or count > 1 else 0))
+        return wrap(builder().bitcast(self._node, dtype, count if self.length or count > 1 else 0))
 
     __add__, __radd__ = _binary(lambda a, b: arithmetic.calculate("add", a, b))
     __sub__, __rsub__ = _binary(lambda a, b: arithmetic.calculate("sub", a, b))
@@ -148,7 +148,7 @@ class Value:
         raise CompileError(f"{self!r} cannot be looked up in a set or a dict", "compare it with == instead")
 
     def __repr__(self) -> str:
-        return f"a run-time {self.node.type}"
+        return f"a run-time {self._node.type}"
 
     def __format__(self, spec: str) -> str:
         if not tracing():
@@ -190,7 +190,7 @@ class Vector(Value):
             raise CompileError(f"index {index} is outside a vector of {self.length} elements") from None
         if not isinstance(picked, int) and not picked:
             raise CompileError(f"{index} picks no element of a vector of {self.length}")
-        return wrap(builder().take(self.node, picked if isinstance(picked, int) else tuple(picked)), self.weak)
+        return wrap(builder().take(self._node, picked if isinstance(picked, int) else tuple(picked)), self._weak)
 
     def __eq__(self, other: object) -> Any:
         return super().__eq__(_no_sequence(other))
@@ -252,7 +252,7 @@ def lift(x: Any) -> Value:
 
 def known(x: Any) -> int | None:
     """The integer that `x` is proven to equal, if any."""
-    return x.node.known if isinstance(x, Value) else int(x)
+    return x._node.known if isinstance(x, Value) else int(x)
 
 
 def settle(x: Any) -> Any:
@@ -275,7 +275,7 @@ def _natural_type(x: Any) -> DType:
 
 
 def is_weak(x: Any) -> bool:
-    return x.weak if isinstance(x, Value) else True
+    return x._weak if isinstance(x, Value) else True
 
 
 def _wider(a: DType, b: DType) -> DType:
@@ -318,14 +318,14 @@ def coerce(x: Any, dtype: DType, length: int = 0) -> Node:
     if not isinstance(x, Value):
         if dtype.is_integer and not dtype.holds(x):
             raise CompileError(f"{x} does not fit in {dtype}", f"widen the other operand, or write {dtype.wrap(x)}")
-        node = constant(x, dtype) if dtype.is_integer else dtype(x).node
+        node = constant(x, dtype) if dtype.is_integer else dtype(x)._node
     elif x.dtype is dtype:
-        node = x.node
+        node = x._node
     else:
-        if dtype.is_integer and x.dtype.is_integer and not fits(x.node.facts, dtype):
+        if dtype.is_integer and x.dtype.is_integer and not fits(x._node.facts, dtype):
             inside = (x >= dtype.lowest) & (x <= dtype.highest)
-            builder().check(inside.node, "overflow", f"{{}} does not fit in {dtype}", x.node)
-        node = dtype(x).node
+            builder().check(inside._node, "overflow", f"{{}} does not fit in {dtype}", x._node)
+        node = dtype(x)._node
     if node.length and node.length != length:
         raise CompileError(f"expected {f'a vector of {length}' if length else 'a scalar'}; found {x!r}")
     return builder().splat(node, length) if length else node

@@ -53,8 +53,8 @@ def window_index(index: Any, extents: tuple[int, ...]) -> tuple[Any, ...]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class View:
-    modes: Modes
-    limits: tuple[Limit, ...]
+    _modes: Modes
+    _limits: tuple[Limit, ...]
 
     def _moved(self: Self, terms: Terms, new_modes: Modes, limits: tuple[Limit, ...]) -> Self:
         """A view of the same kind whose first element is `terms` further on."""
@@ -69,26 +69,26 @@ class View:
 
     def _part(self: Self, part: Part) -> Self:
         limits = []
-        for room, counting in self.limits:
+        for room, counting in self._limits:
             found, terms = part(counting)
             limits.append(Limit(settle(room - modes.total(terms)), tuple(found)))
-        found, terms = part(self.modes)
+        found, terms = part(self._modes)
         return self._moved(terms, tuple(found), tuple(limits))
 
     @property
     def layout(self) -> Layout:
         """Each element's offset from the first, in elements and before any swizzle."""
-        return modes.as_layout(self.modes)
+        return modes.as_layout(self._modes)
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """The extent of each axis: a Python integer, or a run-time one."""
-        return tuple(map(modes.size, self.modes))
+        return tuple(map(modes.size, self._modes))
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.modes)
+        return len(self._modes)
 
     @property
     def size(self) -> Any:
@@ -120,7 +120,7 @@ class View:
         if new < 0 or 0 in map(known, fits) or any(isinstance(n, int) and n < 0 for n in extents):
             raise CompileError(f"cannot broadcast {self!r} to the shape ({modes.shown(extents)})")
         for equal in fits:
-            builder().check(equal.node, "out-of-bounds", f"{self!r} does not have the shape ({modes.shown(extents)})")
+            builder().check(equal._node, "out-of-bounds", f"{self!r} does not have the shape ({modes.shown(extents)})")
 
         def stretched(own: Modes, axis: int) -> Mode:
             mode = ((1, 0),) if repeats[axis] else own[axis - new]
@@ -136,7 +136,7 @@ class View:
             if item is None:
                 picks.append(None)
                 continue
-            extent = modes.size(self.modes[axis])
+            extent = modes.size(self._modes[axis])
             if isinstance(item, slice):
                 start, count, step, ends = resolve(item, extent)
                 picks.append((axis, start, count, step))
@@ -189,7 +189,7 @@ class View:
             if isinstance(i, int) and i < 0:
                 raise CompileError(f"a tile's index cannot be negative; found {i}")
             if isinstance(i, Value):
-                builder().check((i >= 0).node, "out-of-bounds", "a tile's index is negative: {}", i.node)
+                builder().check((i >= 0)._node, "out-of-bounds", "a tile's index is negative: {}", i._node)
         starts = [settle(i * n) for i, n in zip(index, extents, strict=True)]
 
         def part(own: Modes) -> tuple[list[Mode], Terms]:
@@ -201,7 +201,7 @@ class View:
 
         view = self._part(part)
         for axis, (start, n) in enumerate(zip(starts, extents, strict=True), first):
-            view = view._with_edge(axis, start, n, modes.size(self.modes[axis]))
+            view = view._with_edge(axis, start, n, modes.size(self._modes[axis]))
         return view
 
     def _assert_fits(self, extents: tuple[int, ...]) -> None:
@@ -217,10 +217,10 @@ class View:
         if isinstance(parent, int) and parent and parent % count == 0 and known(start) is None:
             return self._bounded(start, parent, axis)  # such windows divide the parent, so none overhangs it
         room = settle(parent - start)
-        if (room if isinstance(room, int) else room.node.facts.lo) >= count:
+        if (room if isinstance(room, int) else room._node.facts.lo) >= count:
             return self
         counting = modes.flat(self.shape, (int(i == axis) for i in range(self.ndim)))
-        return self._moved([], self.modes, (*self.limits, Limit(room, counting)))
+        return self._moved([], self._modes, (*self._limits, Limit(room, counting)))
 
     def partition(self: Self, layout: Layout, rank: Any) -> Self:
         """The share of thread `rank` under a (thread, value) layout, shaped like the value mode. It keeps the edge."""
@@ -244,7 +244,7 @@ class View:
         for axis, (n, most) in enumerate(zip(self.shape, shape, strict=True)):
             if not isinstance(n, int):
                 message = f"axis {axis} has {{}} elements, but {subject} covers only {most}"
-                builder().check((n <= most).node, "out-of-bounds", message, n.node)
+                builder().check((n <= most)._node, "out-of-bounds", message, n._node)
             elif n > most:
                 fix = f"take a window with .tile({shape}, index)"
                 raise CompileError(f"{subject} covers {shape}, which is less than {self!r}", fix)
@@ -252,14 +252,14 @@ class View:
     def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         view = self.at(*index)
-        return view if view.ndim or any(item is ... for item in index) else view.unguarded().load()
+        return view if view.ndim or any(item is ... for item in index) else view._unguarded().load()
 
-    def unguarded(self: Self) -> Self:
+    def _unguarded(self: Self) -> Self:
         """This view with no edge. If its first element is past the edge, the simulator reports it."""
-        for room, _ in self.limits:
-            inside = (lift(room) > 0).node
+        for room, _ in self._limits:
+            inside = (lift(room) > 0)._node
             builder().check(inside, "out-of-bounds", "this element is past the edge of the array that was tiled")
-        return self._moved([], self.modes, ()) if self.limits else self
+        return self._moved([], self._modes, ()) if self._limits else self
 
     def __len__(self) -> int:
         if not self.ndim:

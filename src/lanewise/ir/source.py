@@ -59,20 +59,20 @@ class CompileError(Exception):
         super().__init__(message)
         self.message = message
         self.fix = fix
-        self.location = location
+        self._location = location
 
     @property
     def file(self) -> str | None:
-        return self.location.user.file if self.location else None
+        return self._location.user.file if self._location else None
 
     @property
     def line(self) -> int | None:
-        return self.location.user.line if self.location else None
+        return self._location.user.line if self._location else None
 
     def __str__(self) -> str:
         parts = [self.message]
-        if self.location:
-            parts.append(f"  at {self.location.describe()}")
+        if self._location:
+            parts.append(f"  at {self._location.describe()}")
         if self.fix:
             parts.append(f"  fix: {self.fix}")
         return "\n".join(parts)

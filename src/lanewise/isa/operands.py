@@ -13,7 +13,7 @@ from lanewise.isa.record import Access, Form, Instruction, Memory, P, Register, 
 
 def aligned_operand(name: str, tensor: Any, access: Access) -> Memory:
     """Refuses an address that is a proven multiple of the alignment plus a constant that is not."""
-    pointer, constant = getattr(tensor, "start", None) if hasattr(tensor, "space") else None, 0
+    pointer, constant = getattr(tensor, "_start", None) if hasattr(tensor, "space") else None, 0
     while pointer is not None and pointer.facts.align < access.align:
         op = pointer.made_by("offset") or pointer.made_by("bound")
         if op is None:

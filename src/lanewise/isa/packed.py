@@ -49,7 +49,7 @@ def _for_each(
 
 def _word_type(*values: Any) -> DType:
     """That of the first operand with a type of its own."""
-    return next((x.dtype for x in values if not getattr(x, "weak", True)), i32)
+    return next((x.dtype for x in values if not getattr(x, "_weak", True)), i32)
 
 
 def _word(name: str, value: Any, default: DType = u32) -> Register:
@@ -240,7 +240,7 @@ def _extreme(op: str, choose: np.ufunc, **values: Any) -> Form:
     dtype = _word_type(*values.values())
     require_one_of("the operands' type", dtype, (i32, u32))
     for key, value in values.items():
-        require(getattr(value, "weak", True) or value.dtype is dtype, f"{key} must be {dtype} too; found {value!r}")
+        require(getattr(value, "_weak", True) or value.dtype is dtype, f"{key} must be {dtype} too; found {value!r}")
     name = f"{op}.{integer_name(dtype)}"
     return _for_each(
         f"{{ .reg .b32 both; {name} both, $a, $b; {name} $out, both, $c; }}",

@@ -177,7 +177,7 @@ def require_between(name: str, value: object, lowest: int, highest: int, *, cons
 
 def constant_of(value: Any) -> int | None:
     """The integer that an operand is known to be while compiling."""
-    return value if isinstance(value, int) else getattr(getattr(value, "node", None), "known", None)
+    return value if isinstance(value, int) else getattr(getattr(value, "_node", None), "known", None)
 
 
 def space_of(name: str, tensor: Any, allowed: Collection[str]) -> str:

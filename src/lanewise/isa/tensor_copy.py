@@ -47,7 +47,7 @@ class _Place:
         is_place = isinstance(place, tuple) and place and getattr(place[0], "space", None) == "tensor_map"
         require(is_place, f"{name} must be a tuple of a tensor map and its coordinates; found {place!r}")
         tensor_map, *given = place
-        self.kind: MapType = tensor_map.type
+        self.kind: MapType = tensor_map._type
         kind, self.rank, self.writes = self.kind, len(self.kind.box), access.kind in ("write", "atomic")
         settings = (*kind.box, *kind.element_strides, kind.swizzle or 0, kind.interleave or 0, kind.nan_fill)
         require(all(isinstance(n, int) for n in settings), "a run-time choice is between maps that are made alike")

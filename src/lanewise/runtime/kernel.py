@@ -341,7 +341,7 @@ class Kernel:
             still_valid = guard([self._function, *constants])
             return VariantWithSpans(function, still_valid, labels) if labels else Variant(function, still_valid)
         except CompileError as error:
-            error.location = error.location or location
+            error._location = error._location or location
             raise error.with_traceback(None) from error.__cause__  # the interpreter's frames would tell nothing
 
 

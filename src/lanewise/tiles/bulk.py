@@ -28,11 +28,11 @@ def _staged(stage: Any, box: Box) -> Tensor:
         raise CompileError(
             f"a box of {box.dtype} is copied to or from shared memory of that type; found {stage!r}", fix
         )
-    if stage.limits or [known(n) for n in stage.shape if known(n) != 1] != [n for n in shape if n != 1]:
+    if stage._limits or [known(n) for n in stage.shape if known(n) != 1] != [n for n in shape if n != 1]:
         raise CompileError(
-            f"the box has the shape {shape}; found {stage!r}" + " with an edge" * bool(stage.limits), fix
+            f"the box has the shape {shape}; found {stage!r}" + " with an edge" * bool(stage._limits), fix
         )
-    if stage.swizzle != swizzle or (stage.shuffle and not swizzle):
+    if stage.swizzle != swizzle or (stage._swizzling and not swizzle):
         raise CompileError(f"the map's swizzle is {swizzle}, but that of {stage!r} is {stage.swizzle or 'not'}", fix)
     pitch = max(shape[-1], (swizzle or 0) // box.dtype.itemsize)
     wanted = Layout((math.prod(shape[:-1]), shape[-1]), (pitch, 1))
@@ -52,12 +52,12 @@ def copy_bytes(src: Any, dst: Any, barrier: Any, **options: Any) -> None:
     if src.dtype is not dst.dtype or list(map(known, src.shape)) != list(map(known, dst.shape)):
         raise CompileError(f"a bulk copy is between tensors of one type and shape; found {src!r} and {dst!r}")
     for view in (src, dst):
-        if view.limits or view.shuffle or [known(stride) for _, stride in _in_order(view.layout).leaves] != [1]:
+        if view._limits or view._swizzling or [known(stride) for _, stride in _in_order(view.layout).leaves] != [1]:
             raise CompileError(
                 f"a bulk copy moves one run of bytes, with no edge or swizzle; found {view!r} with the layout "
                 f"{view.layout}",
                 "slice it, as in t[i : i + n], or use a lw.TensorMap",
             )
     if known(dst.nbytes) is None:
-        builder().check((dst.size == src.size).node, "out-of-bounds", "the two sides of this copy differ in size")
+        builder().check((dst.size == src.size)._node, "out-of-bounds", "the two sides of this copy differ in size")
     cp_async_bulk(dst, src, dst.nbytes, barrier, **options)

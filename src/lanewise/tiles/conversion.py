@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.frontend.functions import vector, where
-from lanewise.frontend.tensor import Shuffle, Tensor
+from lanewise.frontend.tensor import Swizzling, Tensor
 from lanewise.frontend.threads import lane_idx, shuffle, shuffle_xor
 from lanewise.ir.facts import alignment, is_power_of_two
 from lanewise.ir.source import CompileError
@@ -109,9 +109,9 @@ def _fetch(regs: Any, fetches: list[Fetch], old: Spread, new: Spread, group: Gro
 def _against_conflicts(stage: Tensor) -> Tensor:
     """Swizzle, so that a column's 16-byte pieces fall in different banks."""
     shift = max(alignment(stage.shape[-1] * stage.dtype.itemsize), _LINE).bit_length() - 5
-    if stage.shuffle or stage.nbytes % _LINE or stage.start.facts.align < 16:
+    if stage._swizzling or stage.nbytes % _LINE or stage._start.facts.align < 16:
         return stage
-    return replace(stage, shuffle=Shuffle(Swizzle(3, 4, shift), 16, _LINE << shift))
+    return replace(stage, _swizzling=Swizzling(Swizzle(3, 4, shift), 16, _LINE << shift))
 
 
 def _through_scratch(tile: Tile, new: Spread, scratch: Any) -> Any:
@@ -144,7 +144,7 @@ def convert_layout(tile: Tile, layout: Layout | Tile, *, scratch: Tensor | None 
     """
     if not isinstance(tile, Tile):
         raise CompileError(f"convert_layout takes a tile; found {tile!r}")
-    old, new, group = tile.spread, _target(tile, layout), tile.group
+    old, new, group = tile._spread, _target(tile, layout), tile.group
     if (picks := old.picks(new)) is not None:
         return Tile(tile.regs[picks], new, group)
     if free:
@@ -153,9 +153,9 @@ def convert_layout(tile: Tile, layout: Layout | Tile, *, scratch: Tensor | None 
             f"    {old.layout}\n    {new.layout}",
             "leave out free=True",
         )
-    group.require_active()
-    if stays_within(old, new, group.lanes):
-        swaps, traded = _trades(old, new, group.lanes)
+    group._require_active()
+    if stays_within(old, new, group._lanes):
+        swaps, traded = _trades(old, new, group._lanes)
         fetches = _fetches(traded, new)
         shuffles = sum(len(low) for _, low, _ in swaps) + sum(len(fetch.needed) for fetch in fetches if fetch.moves)
         if scratch is None or shuffles <= _SHUFFLES_PER_VALUE * count(new.values):

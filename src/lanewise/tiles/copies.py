@@ -95,12 +95,12 @@ def _copy_async(src: Tensor, dst: Tensor, mask: Any, fill: Any) -> None:
     if fill is not None and (not isinstance(fill, int | float) or repr(float(fill)) != "0.0"):
         raise CompileError(f"cp.async can fill only with zeros; found fill={fill!r}")
     source, target, flags, itemsize = Elements(src), Elements(dst), Mask(mask, dst.shape), dst.dtype.itemsize
-    src_edges, dst_edges = ([Edge(limit) for limit in view.limits] for view in (src, dst))
+    src_edges, dst_edges = ([Edge(limit) for limit in view._limits] for view in (src, dst))
     for run in runs.plan([target, source], [flags, *dst_edges])[0]:
         while run:
             to, piece = dst._pieces(target, run)[0]
             start = src._pieces(source, piece)[0][0]
-            most = min(len(piece) * itemsize, to.start.facts.align, start.start.facts.align)
+            most = min(len(piece) * itemsize, to._start.facts.align, start._start.facts.align)
             size = next((size for size in _SIZES if itemsize <= size <= most), None)
             if size is None:
                 raise CompileError(

@@ -43,9 +43,9 @@ def _strides(block: Any, itemsize: int, span: int | None, transposed: bool) -> t
 
 
 def require_placed(unit: str, name: str, matrix: Tensor) -> None:
-    lo, hi, _ = lift(matrix.skew).node.facts
-    is_placed = matrix.unswizzled().start.facts.align >= _UNIT and lo >= 0 and hi < (matrix.swizzle or 1)
-    if matrix.limits or bool(matrix.shuffle) != bool(matrix.swizzle) or not is_placed:
+    lo, hi, _ = lift(matrix._skew)._node.facts
+    is_placed = matrix.unswizzled()._start.facts.align >= _UNIT and lo >= 0 and hi < (matrix.swizzle or 1)
+    if matrix._limits or bool(matrix._swizzling) != bool(matrix.swizzle) or not is_placed:
         raise CompileError(f"{unit} needs {name} to start on the first row of its swizzle, and to have no edge", _FIX)
 
 

@@ -52,18 +52,18 @@ class Engine(ABC):
 
     def store(self, acc: Accumulator, value: Any) -> None:
         spread = spread_of(acc.layout, acc.group.size)
-        acc.cells.store(value.arranged(spread, acc.group) if isinstance(value, Tile) else value)
+        acc.cells.store(value._arranged(spread, acc.group) if isinstance(value, Tile) else value)
 
 
 def operand_registers(acc: Accumulator, name: str, operand: Any, layout: Layout, pieces: int) -> list[Any]:
     """An operand's registers under `layout`, cut into equal pieces."""
     tile = operand if isinstance(operand, Tile) else acc.group.load(operand, layout)
     spread = spread_of(layout, acc.group.size)
-    if tile.spread.picks(spread) is None:
+    if tile._spread.picks(spread) is None:
         raise CompileError(
             f"{name} has the layout {tile.layout}, but the instruction needs {layout}",
             f"convert it with lw.convert_layout({name}, acc.{name}_layout(k))",
         )
-    regs = tile.arranged(spread, acc.group)
+    regs = tile._arranged(spread, acc.group)
     length = len(regs) // pieces
     return [regs[i * length : (i + 1) * length] for i in range(pieces)]

@@ -61,7 +61,7 @@ def plan(view: Any, spread: Spread, share: Callable[[Spread], Tensor], storing: 
     """`share` gives the calling thread's part of the view under a spread."""
     if not (isinstance(view, Tensor) and view.space == "shared" and view.dtype.is_float | view.dtype.is_integer):
         return None
-    if view.limits or view.shape != spread.extents or view.dtype.itemsize > 4:
+    if view._limits or view.shape != spread.extents or view.dtype.itemsize > 4:
         return None
     if not current().target.matches((stmatrix if storing else ldmatrix).targets):
         return None
@@ -78,7 +78,7 @@ def _rows(mine: Tensor) -> list[Tensor] | None:
     for first in range(0, elements.count, length):
         run = range(first, first + length)
         row, piece = mine._pieces(elements, run)[0]
-        if len(piece) < length or row.start.facts.align < _ROW_BYTES or not all(map(elements.follows, run[1:], run)):
+        if len(piece) < length or row._start.facts.align < _ROW_BYTES or not all(map(elements.follows, run[1:], run)):
             return None
         rows.append(row)
     return rows

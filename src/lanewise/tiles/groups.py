@@ -47,7 +47,7 @@ class Group(Fixed):
         return self._find().size
 
     @property
-    def first(self) -> int:
+    def _first(self) -> int:
         """The first thread of the first of these groups."""
         return self._find().first
 
@@ -58,14 +58,14 @@ class Group(Fixed):
 
     def _position(self) -> Any:
         """The caller's place among the threads of all such groups, which is negative ahead of the first."""
-        before = threads.cluster_rank * current().function.threads if self.blocks > 1 else -self.first
+        before = threads.cluster_rank * current().function.threads if self.blocks > 1 else -self._first
         return threads.thread_rank() + before
 
     def _coarse_position(self) -> tuple[Any, int]:
         """The same and its unit, which is a warp where it can be, so that it is plainly the same in all lanes."""
         if self.blocks > 1 or any(n % warp.size for n in self._find()):
             return self._position(), 1
-        return threads.warp_idx - self.first // warp.size, warp.size
+        return threads.warp_idx - self._first // warp.size, warp.size
 
     @property
     def rank(self) -> Any:
@@ -102,18 +102,18 @@ class Group(Fixed):
         return UNSIGNED[warp.size]((1 << self.size) - 1) << (threads.lane_idx & -self.size)
 
     @property
-    def lanes(self) -> int:
+    def _lanes(self) -> int:
         """Ranks in the same run of this many can shuffle. In a cluster of odd blocks, warps are no such runs."""
         return 1 if self.blocks > 1 and current().function.threads % warp.size else warp.size
 
-    def require_active(self, whole: bool = True) -> None:
+    def _require_active(self, whole: bool = True) -> None:
         """Have the simulator report a caller outside the group, or with `whole`, in a warp that is cut short."""
         first, size, total = self._find()
         if first or total < current().function.threads:
-            builder().check(self.active.node, "divergence", f"a thread outside {self._name} works as one of it")
+            builder().check(self.active._node, "divergence", f"a thread outside {self._name} works as one of it")
         if whole and total % size:
             message = f"the block's last warp has only {total % size} threads, so it cannot hold a tile of lw.warp"
-            builder().check((self.index < total // size).node, "divergence", message)
+            builder().check((self.index < total // size)._node, "divergence", message)
 
     def split(self, size: int) -> Group:
         """The caller's part of `size` threads: a power of two within a warp, or a whole number of warps."""
@@ -129,7 +129,7 @@ class Group(Fixed):
 
     def sync(self) -> None:
         """Wait for the whole group, and order its memory accesses."""
-        self.require_active(whole=False)
+        self._require_active(whole=False)
         if self.blocks > 1:
             if current().library.get(OPEN_CLUSTER_BARRIER):
                 raise CompileError("the cluster cannot sync between the making of a Mailbox and its use")

@@ -31,7 +31,7 @@ def _check_range(x: Any, lowest: float, end: float) -> None:
     """NaN passes."""
     message = f"{{}} is outside the range of this conversion, from {lowest} up to but not including {end}"
     for extreme in (min(x), max(x)) if x.length else (x,):
-        builder().check((~((extreme < lowest) | (extreme >= end))).node, "overflow", message, extreme.node)
+        builder().check((~((extreme < lowest) | (extreme >= end)))._node, "overflow", message, extreme._node)
 
 
 @elementwise

@@ -70,7 +70,7 @@ class _Warpgroups(Engine):
     def __init__(self, acc: Accumulator) -> None:
         group, shape, bits = acc.group, acc.shape, acc.inputs[0].bits
         self.count, (m, n) = group.size // _WARPGROUP, shape
-        if group.size % _WARPGROUP or group.first % _WARPGROUP:
+        if group.size % _WARPGROUP or group._first % _WARPGROUP:
             raise CompileError(
                 f"wgmma needs whole warpgroups, which it stacks along M; found {group!r}",
                 "use lw.warps(first, end) with multiples of 4",
@@ -220,7 +220,7 @@ def mma(
     if [a.dtype, b.dtype] != (stored := [u8 if x is e2m1 else x for x in acc.inputs]):
         raise CompileError(f"{acc!r} takes {stored[0]} and {stored[1]}; found {a.dtype} and {b.dtype}")
     if acc._engine.is_collective:
-        acc.group.require_active()
+        acc.group._require_active()
     if scales is None:
         acc._engine.multiply(acc, a, b, truth(accumulate), fence)
     else:

@@ -28,7 +28,7 @@ def _part(regs: Any, picks: Sequence[int]) -> Any:
 
 def _picked(regs: Any, picks: list[int]) -> Any:
     """Picking from a product's factors lets each product fuse with the sum that it goes into."""
-    if regs.dtype is f32 and (op := regs.node.made_by("mul")):
+    if regs.dtype is f32 and (op := regs._node.made_by("mul")):
         a, b = map(wrap, op.operands)
         return _part(a, picks) * _part(b, picks)
     return _part(regs, picks)
@@ -73,7 +73,7 @@ def reduce(
     result = left.relabelled([None if axis in axes else axis for axis in range(spread.ndim)], shape)
 
     # Split each reduced digit into the part that is bits of the lane's index, and the rest.
-    lanes, lane_bits = group.lanes, []
+    lanes, lane_bits = group._lanes, []
     roles: list[tuple[str, Digit]] = []
     for place, digit in with_places(spread.threads):
         if digit.axis not in axes:

@@ -77,7 +77,7 @@ def carve(scratch: Any, group: Group, arrays: Sequence[tuple[DType, tuple[int, .
         given = "" if cells is None else f"; found {cells!r}"
         raise CompileError(f"{purpose} leaves the warp, so it needs {sum(sizes)} bytes of shared scratch{given}", fix)
     line = cells.reshape(-1)
-    if cells.limits or len(line.modes[0]) > 1 or (line.size > 1 and known(line.strides[0]) != 1):
+    if cells._limits or len(line._modes[0]) > 1 or (line.size > 1 and known(line.strides[0]) != 1):
         raise CompileError(f"scratch must be adjacent elements with no edge; found the layout {cells.layout}", fix)
     octets, found, start = line.view(u8), {}, 0
     for i in sorted(range(len(arrays)), key=lambda i: -arrays[i][0].itemsize):

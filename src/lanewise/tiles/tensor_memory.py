@@ -31,9 +31,11 @@ WORD, LANE_BYTES = 4, 4 << 16
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorMemory(Tensor):
-    """`pointer` is the u32 address of the allocation, and the first element is `skew` bytes on."""
+    """A view of tensor memory. Whole warps load and store it, as tiles."""
 
+    # `_pointer` is the u32 address of the allocation, and the first element is `_skew` bytes on.
     cta_group: int = 1
+    """2 if a pair of blocks allocated it, and otherwise 1."""
 
     @property
     def space(self) -> str:
@@ -42,22 +44,22 @@ class TensorMemory(Tensor):
     @property
     def address(self) -> Any:
         """`lane << 16 | column`, as a u32."""
-        if known(self.skew % WORD) != 0:
+        if known(self._skew % WORD) != 0:
             raise CompileError(f"{self!r} must start on a whole column of tensor memory, which is 4 bytes")
-        return self.pointer + u32(self.skew // WORD)
+        return self._pointer + u32(self._skew // WORD)
 
     @property
-    def lane_stride(self) -> int:
+    def _lane_stride(self) -> int:
         return LANE_BYTES // self.dtype.itemsize
 
     def _moved(self, terms: Terms, new_modes: Modes, limits: tuple[Limit, ...]) -> TensorMemory:
-        skew = settle(self.skew + modes.total(terms) * self.dtype.itemsize)
-        return replace(self, modes=new_modes, limits=limits, skew=skew)
+        skew = settle(self._skew + modes.total(terms) * self.dtype.itemsize)
+        return replace(self, _modes=new_modes, _limits=limits, _skew=skew)
 
     def _bounded(self, index: Any, extent: Any, axis: int) -> TensorMemory:
         inside = (lift(index) >= 0) & (lift(index) < extent)
         builder().check(
-            inside.node, "out-of-bounds", f"index {{}} is outside axis {axis} of {self!r}", lift(index).node
+            inside._node, "out-of-bounds", f"index {{}} is outside axis {axis} of {self!r}", lift(index)._node
         )
         return self
 
@@ -73,14 +75,14 @@ class TensorMemory(Tensor):
 
         return by_lanes(self, group.size).layout
 
-    def laid_out(self, found: list[list[tuple[int, int]]], width: int) -> TensorMemory:
+    def _laid_out(self, found: list[list[tuple[int, int]]], width: int) -> TensorMemory:
         """Other modes over the first `width` elements of every lane."""
-        if self.limits or self.modes != (((LANES, self.lane_stride),), ((known(self.shape[-1]), 1),)):
+        if self._limits or self._modes != (((LANES, self._lane_stride),), ((known(self.shape[-1]), 1),)):
             raise CompileError(f"this takes adjacent columns of all {LANES} lanes; found {self!r}")
         if width > self.shape[1]:
             need, have = (n * self.dtype.itemsize // WORD for n in (width, self.shape[1]))
             raise CompileError(f"this needs {need} columns of tensor memory, but {self!r} has {have}")
-        return replace(self, modes=tuple(map(modes.tidy, found)))
+        return replace(self, _modes=tuple(map(modes.tidy, found)))
 
     def matrix(self, shape: Any, block: Any = None) -> TensorMemory:
         """The first columns as [..., M, N], in blocks of 128 or 64 rows, as the products take them.
@@ -96,7 +98,7 @@ class TensorMemory(Tensor):
                 f"the shape {shape} cannot be cut into blocks of {block or (rows, columns)}",
                 "a block has 64 or 128 rows and whole columns, and divides the last two axes",
             )
-        lane, width, has_room = self.lane_stride, columns, rows < LANES
+        lane, width, has_room = self._lane_stride, columns, rows < LANES
         found: list[list[tuple[int, int]]] = [[] for _ in others]
         found += [[(BAND, lane), (4, WARP * lane)] if has_room else [(LANES, lane)], [(columns, 1)]]
         for axis, count in [(-2, m // rows), (-1, n // columns), *reversed(list(enumerate(others)))]:
@@ -105,7 +107,7 @@ class TensorMemory(Tensor):
                 count, has_room = count // 2, False
             found[axis].append((count, width))
             width *= count
-        return self.laid_out(found, width)
+        return self._laid_out(found, width)
 
     def scales(self, shape: Any) -> TensorMemory:
         """The first columns as block scales of the shape (M or N, count): [4, M or N, count], once in each quarter."""
@@ -115,10 +117,10 @@ class TensorMemory(Tensor):
                 f"scales are bytes, in multiples of {WARP} × {WORD}; found {self.dtype} and {shape}",
                 "view the memory as lw.e8m0 or lw.e4m3 first",
             )
-        (rows, count), lane = shape, self.lane_stride
+        (rows, count), lane = shape, self._lane_stride
         pitch = rows // WARP * WORD
         found = [[(4, WARP * lane)], [(WARP, lane), (rows // WARP, WORD)], [(WORD, 1), (count // WORD, pitch)]]
-        return self.laid_out(found, math.prod(shape) // WARP)
+        return self._laid_out(found, math.prod(shape) // WARP)
 
     def __repr__(self) -> str:
         return f"a {self.dtype}[{modes.shown(self.shape)}] tensor in tensor memory"
@@ -132,7 +134,7 @@ class tensor_memory(Fixed):
     """
 
     def __init__(self, group: Group, columns: int, *, pair: bool = False, last: bool = True) -> None:
-        if not isinstance(group, Group) or group.blocks > 1 or group.size % WARP or group.first % WARP:
+        if not isinstance(group, Group) or group.blocks > 1 or group.size % WARP or group._first % WARP:
             raise CompileError(f"tensor memory is allocated by whole warps of one block; found {group!r}")
         if group is not groups.block and (pair or group.count > 1):
             raise CompileError(f"{group!r} cannot allocate tensor memory here", "pass lw.block")
@@ -150,7 +152,7 @@ class tensor_memory(Fixed):
     def __enter__(self) -> TensorMemory:
         if self._cta_group == 2:
             groups.cluster.sync()  # the peer must have started
-        if threads.warp_idx == self._group.first // WARP:
+        if threads.warp_idx == self._group._first // WARP:
             tcgen05.tcgen05_alloc(self._slot, self._columns, cta_group=self._cta_group)
             if self._is_last:
                 tcgen05.tcgen05_relinquish_alloc_permit(cta_group=self._cta_group)
@@ -162,5 +164,5 @@ class tensor_memory(Fixed):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         address = self._slot[()]  # ahead of the sync, since a loop's next allocation overwrites it
         self._sync()
-        if threads.warp_idx == self._group.first // WARP:
+        if threads.warp_idx == self._group._first // WARP:
             tcgen05.tcgen05_dealloc(address, self._columns, cta_group=self._cta_group)

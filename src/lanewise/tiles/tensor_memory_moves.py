@@ -21,8 +21,8 @@ from lanewise.tiles.tensor_memory import LANE_BYTES, WORD, TensorMemory
 
 
 def _require_static(view: Tensor) -> None:
-    numbers = [n for mode in view.modes for leaf in mode for n in leaf]
-    if view.limits or view.dtype.bits > 32 or not view.ndim or not all(isinstance(n, int) and n >= 0 for n in numbers):
+    numbers = [n for mode in view._modes for leaf in mode for n in leaf]
+    if view._limits or view.dtype.bits > 32 or not view.ndim or not all(isinstance(n, int) and n >= 0 for n in numbers):
         raise CompileError(
             f"a move of tensor memory needs a shape known while compiling, no edge, and at most 32 bits; found {view!r}"
         )
@@ -37,14 +37,14 @@ def by_lanes(view: TensorMemory, size: int) -> Spread:
     """A thread for each lane. Threads that are left over divide the columns."""
     _require_static(view)
     leaves = []
-    for axis, mode in enumerate(view.modes):
+    for axis, mode in enumerate(view._modes):
         step = 1
         for extent, stride in mode:
             leaves += [(stride, Digit(extent, axis, step))] * (extent > 1)
             step *= extent
     leaves.sort(key=lambda leaf: leaf[0])
-    values = [digit for stride, digit in leaves if stride < view.lane_stride]
-    lanes = [(stride // view.lane_stride, digit) for stride, digit in leaves if stride >= view.lane_stride]
+    values = [digit for stride, digit in leaves if stride < view._lane_stride]
+    lanes = [(stride // view._lane_stride, digit) for stride, digit in leaves if stride >= view._lane_stride]
 
     def take(parts: int) -> list[Digit]:
         for i in reversed(range(len(values))):
@@ -86,7 +86,7 @@ def _plan(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> list[_
     )
     if mask is not True:
         raise CompileError("a move of tensor memory takes no mask")
-    if group.size % WARP or group.first % WARP or group.blocks > 1 or not spread.shape == spread.extents == view.shape:
+    if group.size % WARP or group._first % WARP or group.blocks > 1 or not spread.shape == spread.extents == view.shape:
         raise error
     firsts = coordinates(spread.threads, np.arange(group.size)[:, None], view.ndim)
     table = offsets[tuple(first + held for first, held in zip(firsts, np.array(spread.held()).T, strict=True))]
@@ -99,13 +99,13 @@ def _plan(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> list[_
         own[order] != own[order[:, :1]] // WORD * WORD + np.arange(0, WORD, view.dtype.itemsize)
     ).any():
         raise error
-    if warps % 4 == 0 and (by_warp // LANE_BYTES // WARP != (group.first // WARP + np.arange(warps)) % 4).any():
+    if warps % 4 == 0 and (by_warp // LANE_BYTES // WARP != (group._first // WARP + np.arange(warps)) % 4).any():
         raise CompileError(
             f"warp w of a block can reach only lanes from w % 4 * 32 on, and {group!r} with {spread} needs others",
             "start the group on a multiple of 4 warps",
         )
-    group.require_active()
-    rank = (threads.warp_idx - group.first // WARP) % warps * WARP
+    group._require_active()
+    rank = (threads.warp_idx - group._first // WARP) % warps * WARP
     start = view.at(*coordinates(spread.threads, rank, view.ndim)).address
     left, moves = dict(zip((own[order[:, 0]] // WORD).tolist(), order.tolist(), strict=True)), []
     if len(left) < len(order):

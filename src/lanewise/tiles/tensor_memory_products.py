@@ -45,13 +45,13 @@ class TensorCores(Engine):
         cells: Any = at.view(u32 if acc.dtype is f16 else acc.dtype)  # an f16 sum has a column to itself
         self._is_folded = (self.b_parts, m) == (2, LANES // 2)
         if self._is_folded and n % 2 == 0 and cells.shape != acc.shape:
-            lane = cells.lane_stride
-            cells = cells.laid_out([[(m, lane)], [(n // 2, 1), (2, m * lane)]], n // 2)
+            lane = cells._lane_stride
+            cells = cells._laid_out([[(m, lane)], [(n // 2, 1), (2, m * lane)]], n // 2)
         elif cells.shape != acc.shape:
             cells = cells.matrix(acc.shape)
         self._cells: TensorMemory = cells
-        self._rows = LANES if cells.modes[0][0][0] % LANES == 0 else LANES // 2
-        run = n if self.b_parts == 2 else cells.modes[1][0][0]
+        self._rows = LANES if cells._modes[0][0][0] % LANES == 0 else LANES // 2
+        run = n if self.b_parts == 2 else cells._modes[1][0][0]
         self._width = next((x for x in range(_WIDEST, 0, -8) if run % x == 0), run)
         if self.b_parts == 2 and (n > _WIDEST or (self._rows < LANES and not self._is_folded)):
             raise CompileError(f"in a pair, each block has 64 rows or a multiple of 128, and N is at most {_WIDEST}")
@@ -88,7 +88,7 @@ class TensorCores(Engine):
     def store(self, acc: Accumulator, value: Any) -> None:
         sums = acc.group.full(0 if isinstance(value, Tile) else value, acc.dtype, acc.layout)
         if isinstance(value, Tile):
-            sums = Tile(acc.dtype(value.arranged(sums.spread, acc.group)), sums.spread, acc.group)
+            sums = Tile(acc.dtype(value._arranged(sums._spread, acc.group)), sums._spread, acc.group)
         (sums.view(u16) if acc.dtype is f16 else sums).store(acc.cells)
 
     def _scaling(self, acc: Accumulator, scales: Any, steps: int) -> Any:
@@ -110,9 +110,9 @@ class TensorCores(Engine):
                 part = side.tile((rows, per_step), (index, k))
                 quarter, row, byte = np.indices(part.shape)
                 expected = (quarter * WARP + row % WARP) * LANE_BYTES + row // WARP * WORD + byte
-                if (first := known(part.skew % WORD)) is None or (byte_offsets(part) != expected).any():
+                if (first := known(part._skew % WORD)) is None or (byte_offsets(part) != expected).any():
                     raise CompileError(f"{side!r} is not laid out as memory.scales has it, from a known byte on")
-                places.append(part.pointer + u32(part.skew // WORD))
+                places.append(part._pointer + u32(part._skew // WORD))
                 ids.append(first)
             block = 8 * K_BYTES // acc.inputs[0].bits // per_step
             return {"scales": tuple(places), "scale_ids": tuple(ids), "scale_type": each[0].dtype, "scale_block": block}

@@ -41,7 +41,7 @@ class Tile(Composite):
     Arithmetic broadcasts as in NumPy, and never moves a value from one thread to another.
     """
 
-    spread: Spread  # ahead of the registers, so that paths which join with two layouts are told of those
+    _spread: Spread  # ahead of the registers, so that paths which join with two layouts are told of those
     group: Group
     """The threads that hold it."""
     regs: Vector
@@ -55,7 +55,7 @@ class Tile(Composite):
         spread = layout if isinstance(layout, Spread) else spread_for(layout, group, 1)
         if len(regs) != count(spread.values):
             raise CompileError(f"the layout {spread.layout} has {count(spread.values)} values; found {regs!r}")
-        for name, value in (("regs", regs), ("spread", spread), ("group", group)):
+        for name, value in (("regs", regs), ("_spread", spread), ("group", group)):
             object.__setattr__(self, name, value)
 
     @property
@@ -66,12 +66,12 @@ class Tile(Composite):
     @property
     def shape(self) -> tuple[int, ...]:
         """The extent of each axis."""
-        return self.spread.shape
+        return self._spread.shape
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self.spread.ndim
+        return self._spread.ndim
 
     @property
     def size(self) -> int:
@@ -81,10 +81,10 @@ class Tile(Composite):
     @property
     def layout(self) -> Layout:
         """The (thread, value) layout that gives each register's coordinates."""
-        return self.spread.layout
+        return self._spread.layout
 
     def __repr__(self) -> str:
-        return f"a tile of {self.dtype} with {self.spread}"
+        return f"a tile of {self.dtype} with {self._spread}"
 
     # Elementwise operations
 
@@ -92,20 +92,20 @@ class Tile(Composite):
         if self.group is not group and self.group != group:
             raise CompileError(f"a tile of {self.group!r} does not combine with one of {group!r}")
 
-    def arranged(self, spread: Spread, group: Group) -> Any:
+    def _arranged(self, spread: Spread, group: Group) -> Any:
         """The registers that this tile has when it is broadcast to `spread`."""
         self._require_group(group)
-        if self.spread == spread:
+        if self._spread == spread:
             return self.regs
         sizes = zip(reversed(self.shape), reversed(spread.shape), strict=False)
         if self.ndim > spread.ndim or any(own not in (1, n) for own, n in sizes):
             raise CompileError(f"{self!r} does not broadcast to the shape {spread.shape}")
-        picks = self.spread.picks(spread)
+        picks = self._spread.picks(spread)
         if picks is None:
             hint = _KEEPDIMS * (self.ndim < spread.ndim)
             raise CompileError(
                 "these layouts give the same elements to different threads:\n"
-                f"    wanted: {spread}\n    found:  {self.spread}",
+                f"    wanted: {spread}\n    found:  {self._spread}",
                 f"{hint}replace the tile found by {self._conversion_to(spread)}",
             )
         return self.regs[picks]
@@ -113,15 +113,15 @@ class Tile(Composite):
     def _conversion_to(self, spread: Spread) -> str:
         """The call that lets this tile broadcast to `spread`."""
         arguments = f"tile, {spread.layout!r}"
-        if not stays_within(self.spread, spread.sliced_to(self.shape), self.group.lanes):
+        if not stays_within(self._spread, spread.sliced_to(self.shape), self.group._lanes):
             arguments += f", {advice(self.group, self.dtype, self.size)}"
         return f"lw.convert_layout({arguments})"
 
     def _meeting(self, tiles: Sequence[Tile]) -> Spread:
         """The spread of an elementwise result."""
-        spreads = [tile.spread for tile in tiles]
-        if all(spread == self.spread for spread in spreads):
-            return self.spread
+        spreads = [tile._spread for tile in tiles]
+        if all(spread == self._spread for spread in spreads):
+            return self._spread
         shape = broadcast_shape(spreads)
         if shape is not None and (found := common(spreads, shape)):
             return found
@@ -143,7 +143,7 @@ class Tile(Composite):
         for tile in tiles:
             self._require_group(tile.group)
         spread = self._meeting(tiles)
-        regs = function(*(x.arranged(spread, self.group) if isinstance(x, Tile) else x for x in items))
+        regs = function(*(x._arranged(spread, self.group) if isinstance(x, Tile) else x for x in items))
         return Tile(regs, spread, self.group)
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
@@ -200,14 +200,14 @@ class Tile(Composite):
     def coords(self, axis: int) -> Tile:
         """A tile of each element's index along `axis`."""
         axis = modes.axis_number(axis, self.ndim)
-        first = coordinates(self.spread.threads, self.group.rank, self.ndim)[axis]
-        return Tile(i32(vector(place[axis] for place in self.spread.held()) + first), self.spread, self.group)
+        first = coordinates(self._spread.threads, self.group.rank, self.ndim)[axis]
+        return Tile(i32(vector(place[axis] for place in self._spread.held()) + first), self._spread, self.group)
 
     def store(self, view: Tensor, *, mask: Any = True) -> None:
         """Convert and write each element once, inside the view's edge and where `mask` holds."""
         if not isinstance(view, Tensor):
             raise CompileError(f"a tile is stored to a tensor; found {view!r}")
-        spread = self.spread.of_rank(max(self.ndim, view.ndim))
+        spread = self._spread.of_rank(max(self.ndim, view.ndim))
         sizes = zip(view.shape, spread.shape, strict=False)
         if view.ndim < self.ndim or any(known(n) not in (None, own) for n, own in sizes):
             raise CompileError(
@@ -223,13 +223,13 @@ class Tile(Composite):
     def reshape(self, *shape: Any) -> Tile:
         """The same elements in row-major order. One extent may be -1."""
         extents = modes.complete(as_tuple(shape[0]) if len(shape) == 1 else shape, self.size, self)
-        return self._as(reshaping.reshape(self.spread, static_shape(extents)))
+        return self._as(reshaping.reshape(self._spread, static_shape(extents)))
 
     def permute(self, *order: int) -> Tile:
         """Axis `i` of the result is axis `order[i]` of this tile."""
         axes = modes.permutation(order, self.ndim)
         return self._as(
-            self.spread.relabelled([axes.index(i) for i in range(self.ndim)], [self.shape[i] for i in axes])
+            self._spread.relabelled([axes.index(i) for i in range(self.ndim)], [self.shape[i] for i in axes])
         )
 
     @property
@@ -244,7 +244,7 @@ class Tile(Composite):
             raise CompileError("a tile takes only `:` and None as indices", "take a window with .tile(shape, index)")
         sizes = iter(self.shape)
         axes = [axis for axis, item in enumerate(items) if item is not None]
-        return self._as(self.spread.relabelled(axes, [1 if item is None else next(sizes) for item in items]))
+        return self._as(self._spread.relabelled(axes, [1 if item is None else next(sizes) for item in items]))
 
     def tile(self, shape: Shape, index: Shape) -> Tile:
         """Window number `index` of those of `shape`, which cut the last axes. One that overhangs is cut short."""
@@ -253,19 +253,19 @@ class Tile(Composite):
         whole = self.ndim - len(extents)
         if whole < 0 or len(places) != len(extents):
             raise CompileError(f"{self!r} has no window of shape {extents} with the index {places}")
-        return self._as(*reshaping.window(self.spread, self.shape[:whole] + extents, (0,) * whole + places))
+        return self._as(*reshaping.window(self._spread, self.shape[:whole] + extents, (0,) * whole + places))
 
     def split(self) -> tuple[Tile, Tile]:
         """The two halves along a last axis of 2."""
         if self.shape[-1:] != (2,):
             raise CompileError(f"split needs a last axis of 2; found {self!r}", "reshape it first")
         halves = self.tile(1, 0), self.tile(1, 1)
-        spread = halves[0].spread.relabelled([*range(self.ndim - 1), None], self.shape[:-1])
+        spread = halves[0]._spread.relabelled([*range(self.ndim - 1), None], self.shape[:-1])
         return halves[0]._as(spread), halves[1]._as(spread)
 
     def take(self, order: Layout, axis: int) -> Tile:
         """Element `i` along `axis` is this tile's element `order(i)`. A shorter order repeats along the axis."""
-        return self._as(reshaping.take(self.spread, order, modes.axis_number(axis, self.ndim)))
+        return self._as(reshaping.take(self._spread, order, modes.axis_number(axis, self.ndim)))
 
     # Reductions. With no axis left, the result is a scalar.
 
@@ -298,7 +298,7 @@ class Tile(Composite):
 def _operand(item: Any, spread: Spread, group: Group) -> Any:
     if isinstance(item, Vector) and len(item) != count(spread.values):
         raise CompileError(f"a mask or a fill is a scalar, a tile or a vector like its .regs; found {item!r}")
-    return item.arranged(spread, group) if isinstance(item, Tile) else item
+    return item._arranged(spread, group) if isinstance(item, Tile) else item
 
 
 def _mask(mask: Any, spread: Spread, group: Group) -> Any:
@@ -308,7 +308,7 @@ def _mask(mask: Any, spread: Spread, group: Group) -> Any:
 def spread_for(layout: Layout | Tile, group: Group, ndim: int) -> Spread:
     if isinstance(layout, Tile) and layout.group != group:
         raise CompileError(f"a tile of {layout.group!r} gives no layout for {group!r}")
-    return layout.spread if isinstance(layout, Tile) else spread_of(layout, group.size, ndim)
+    return layout._spread if isinstance(layout, Tile) else spread_of(layout, group.size, ndim)
 
 
 def load(group: Group, view: View, layout: Layout | Tile | None, mask: Any, fill: Any) -> Tile:
@@ -335,8 +335,8 @@ def join(a: Tile, b: Tile) -> Tile:
     """Two tiles of one shape, along a new last axis."""
     if not (isinstance(a, Tile) and isinstance(b, Tile) and a.shape == b.shape):
         raise CompileError(f"join takes two tiles of one shape; found {a!r} and {b!r}")
-    n, both = len(a.regs), vector([a.regs, b.arranged(a.spread, a.group)])
-    return Tile(both[[i + half for i in range(n) for half in (0, n)]], reshaping.joined(a.spread), a.group)
+    n, both = len(a.regs), vector([a.regs, b._arranged(a._spread, a.group)])
+    return Tile(both[[i + half for i in range(n) for half in (0, n)]], reshaping.joined(a._spread), a.group)
 
 
 def reduce(
@@ -357,9 +357,9 @@ def reduce(
     if not parts or not all(isinstance(part, Tile) for part in parts):
         raise CompileError(f"reduce takes a tile or a tuple of tiles; found {tiles!r}")
     first = parts[0]
-    spread, group = first.spread, first.group
+    spread, group = first._spread, first.group
     axes = {modes.axis_number(i, spread.ndim) for i in (range(spread.ndim) if axis is None else as_tuple(axis))}
-    vectors = [part.arranged(spread, group) for part in parts]
+    vectors = [part._arranged(spread, group) for part in parts]
     if overhanging := [i for i in sorted(axes) if spread.extents[i] > spread.shape[i]]:
         if identity is None or len(as_tuple(identity)) != len(parts):
             fix = "pass the `identity` of the combining function" + ", with a number for each tile" * many
@@ -369,11 +369,11 @@ def reduce(
 
     def on_vectors(a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
         found = as_tuple(combine(tuple(a), tuple(b))) if many else [combine(a[0], b[0])]
-        if [isinstance(x, Value) and x.node.type for x in found] != [x.node.type for x in a]:
+        if [isinstance(x, Value) and x._node.type for x in found] != [x._node.type for x in a]:
             raise CompileError(f"combine must return what it is given, {', '.join(map(repr, a))}; found {found!r}")
         return found
 
-    group.require_active()
+    group._require_active()
     found, spread = reductions.reduce(vectors, spread, group, axes, on_vectors, scratch)
     if not keepdims:
         left = [i for i in range(spread.ndim) if i not in axes]

@@ -35,7 +35,7 @@ def coalesced(view: View, threads: int) -> Spread:
         )
     if isinstance(view, TensorMemory):
         return tensor_memory_moves.by_lanes(view, threads)
-    strides = [known(mode[0][1]) for mode in view.modes]
+    strides = [known(mode[0][1]) for mode in view._modes]
     order = sorted(range(view.ndim), key=lambda axis: (strides[axis] not in (1, -1) or view.shape[axis] == 1, -axis))
     return _in_runs(view.shape, view.dtype.itemsize if isinstance(view, Tensor) else 4, order, threads)
 
@@ -82,7 +82,7 @@ def _broadcast(view: Any, spread: Spread) -> Any:
 
 def share(view: Any, spread: Spread, group: Group) -> Any:
     """The calling thread's elements, in the order of its registers."""
-    group.require_active()
+    group._require_active()
     view = _broadcast(view, spread)
     if spread.shape != spread.extents:
         view._require_within(spread.shape, "the tile")
@@ -113,10 +113,10 @@ def _pieces(view: Any, spread: Spread, group: Group) -> list[Piece]:
 def _runs(view: Any, spread: Spread, group: Group) -> list[Piece]:
     """Where a thread's elements have no strides in the view, each run of them gets its address from its coordinates."""
     view._require_within(spread.shape, "the tile")
-    adjacent = (d for d in spread.values if d.step == 1 and known(view.modes[d.axis][0][1]) == 1)
+    adjacent = (d for d in spread.values if d.step == 1 and known(view._modes[d.axis][0][1]) == 1)
     digit = next(adjacent, Digit(1, 0, 1))
     axis = digit.axis or 0
-    extents = [known(own[axis][0][0]) or 1 for own in (view.modes, *(limit.modes for limit in view.limits))]
+    extents = [known(own[axis][0][0]) or 1 for own in (view._modes, *(limit._modes for limit in view._limits))]
     length = alignment(math.gcd(digit.extent, known(view.shape[axis]) or 1, *extents))
     first, held, pieces = coordinates(spread.threads, group.rank, spread.ndim), spread.held(), []
     runs: dict[tuple[int, ...], list[int]] = {}
@@ -133,7 +133,7 @@ def _runs(view: Any, spread: Spread, group: Group) -> list[Piece]:
 
 
 def _matrix_moves(view: View, spread: Spread, group: Group, mask: Any, storing: bool) -> fragments.Moves | None:
-    if mask is not True or group.lanes == 1 or not all(isinstance(n, int) for n in view.shape):
+    if mask is not True or group._lanes == 1 or not all(isinstance(n, int) for n in view.shape):
         return None
     try:
         return fragments.plan(view, spread, lambda rows: share(view, rows, group), storing)

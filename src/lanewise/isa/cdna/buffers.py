@@ -39,10 +39,10 @@ _COMMIT = (Sync("commit", on=QUEUE),)
 
 def _buffer(buffer: Any, offset: Any, kind: Any, completion: str | None = None) -> dict[str, Register | Memory]:
     space_of("buffer", buffer, ("global",))
-    is_run = buffer.ndim == 1 and not buffer.limits and constant_of(buffer.strides[0]) == 1
+    is_run = buffer.ndim == 1 and not buffer._limits and constant_of(buffer.strides[0]) == 1
     fix = "slice the array, since a window from .tile may overhang it"
     require(
-        is_run and len(buffer.modes[0]) == 1, f"buffer must be one axis of adjacent elements; found {buffer!r}", fix
+        is_run and len(buffer._modes[0]) == 1, f"buffer must be one axis of adjacent elements; found {buffer!r}", fix
     )
     require(buffer.dtype is not bool_, "buffer cannot be of type bool_", "view it as u8")
     is_integer = isinstance(offset, int) or getattr(getattr(offset, "dtype", None), "is_integer", False)
@@ -128,7 +128,7 @@ def _lds(dst: Any, size: int) -> Memory:
     require_one_of("size", size, (4, 16))
     space_of("dst", dst, ("shared",))
     fix = "the wave writes one plain run; to swizzle it, pass dst.unswizzled() and permute what the lanes read"
-    require(dst.shuffle is None, f"dst cannot be swizzled; found {dst!r}", fix)
+    require(dst._swizzling is None, f"dst cannot be swizzled; found {dst!r}", fix)
     if dst.ndim:
         require(constant_of(dst.strides[-1]) == 1, f"dst must have a last axis of adjacent elements; found {dst!r}")
     return aligned_operand("dst", dst, Access("write", "shared", align=size, completion=QUEUE))
