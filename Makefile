@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test pytest lint docs test-gpu record
+.PHONY: demo test pytest lint docs pictures test-gpu record
 
 demo: .venv/installed
 	$(BIN)/lanewise demo
@@ -21,6 +21,10 @@ lint: .venv/installed-dev
 # The site, with the API reference, in site/. Any warning fails it.
 docs: .venv/installed-docs
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
+
+# The chart of speeds and the product's timeline, from the measurements in docs/benchmarks.
+pictures:
+	$(PYTHON) docs/pictures/draw.py
 
 # The same test bodies on the GPU, with the packages of $(PYTHON), which must include a CUDA build of PyTorch.
 test-gpu:
