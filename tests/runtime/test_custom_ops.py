@@ -87,6 +87,19 @@ def test_without_a_custom_op_a_trace_is_refused_rather_than_left_empty(tensor, s
         double(x)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+@pytest.mark.parametrize("last_length", [2, 3], ids=["just before", "earlier"])
+def test_a_trace_of_a_remembered_bare_launch_is_refused(tensor, scale, trace, last_length):
+    def double(x):
+        return scale[1, 32](x, x, 2.0) or x
+
+    for length in (2, 2, 2, last_length, last_length):
+        assert double(tensor([1] * length)).tolist() == [2] * length
+    with pytest.raises(TypeError, match=r"x is being traced by PyTorch|x is a .* wrapper tensor"):
+        trace(double, tensor([1, 2]))
+
+
 def test_autocast_may_be_ignored(tensor, offer):
     times, x = offer(autocast=False), tensor([1])
     with torch.autocast(x.device.type):

@@ -216,6 +216,13 @@ def _entry_point(
     return call
 
 
+def unless_intercepted(plan: Plan, autocast: bool = False) -> Plan:
+    """A trace would lack a plan's launches, and a tensor under `torch.func` may give a null address."""
+    names = {f"test{i}": test for i, test in enumerate(interceptors(autocast))}
+    lines = ["def guarded(*given):", f" return MISS if {' or '.join(f'{name}()' for name in names)} else plan(*given)"]
+    return define(lines, {**names, "plan": plan, "MISS": MISS})
+
+
 def kernel_shortcut(plan: Plan, launch_key: str, given: Sequence[Any], constants: Sequence[bool]) -> Plan:
     spell = {**dict.fromkeys(TORCH_TYPES, "p{}"), TensorMap: "a{}._source.data_ptr()"}
     passed = [spell.get(type(x), "a{}").format(i) for i, x in enumerate(given) if not constants[i]]
@@ -240,7 +247,7 @@ def _shortcut(plan: Plan, given: Sequence[Any], constants: Sequence[bool], passe
     names |= {"key_of": constant_key, "TensorMap": TensorMap} | {f"k{i}": given[i]._key for i in maps}
     tests = [f"type(a{i}) is TensorMap and a{i}._key is k{i}" for i in maps]
     tests.append(f"guard({listed(f'a{i}' for i in tensors)}{listed(f'a{i}._source' for i in maps)})")
-    tests += ["not watched()", "launch._key == key" if key else "not has_modes()"]
+    tests += ["not watched()", "not has_modes()", *["launch._key == key"] * bool(key)]
     for i, x in enumerate(given):
         if i in tensors:
             tests.append(f"(p{i} := a{i}.data_ptr()) & 15 == {x.data_ptr() & 15}")

@@ -32,6 +32,7 @@ from lanewise.runtime.entry_points import (
     kernel_entry_point,
     kernel_shortcut,
     remember,
+    unless_intercepted,
 )
 from lanewise.runtime.launcher import launch_attributes, make_plan
 from lanewise.runtime.recording import active_recording
@@ -210,7 +211,7 @@ class Launch:
             recording.note_launch(self, plan, variant, arguments, kernel._run_time)
         if repeats and describes_its_arrays(key):
             constants = [role is Const for role in kernel._roles.values()]
-            kernel._plans.add(key, plan, kernel_shortcut(plan, self._key, given, constants))
+            kernel._plans.add(key, unless_intercepted(plan), kernel_shortcut(plan, self._key, given, constants))
 
 
 # For the rest of the package, which exports, lists and tunes what users launch.

@@ -20,17 +20,16 @@ from lanewise.ir.types import DType
 from lanewise.runtime.arguments import is_settled, named_parameters
 from lanewise.runtime.arrays import Array, all_plain_torch, allocate, common_device, describe, is_torch
 from lanewise.runtime.entry_points import (
-    MISS,
     Plan,
     Plans,
-    define,
     describes_its_arrays,
     operator_entry_point,
     operator_shortcut,
+    unless_intercepted,
     watching,
 )
 from lanewise.runtime.recording import Recording, active_recording, sequence_maker
-from lanewise.runtime.torch_internals import has_tangent, interceptors, may_have_tangents, needs_dispatcher
+from lanewise.runtime.torch_internals import has_tangent, may_have_tangents, needs_dispatcher
 
 P = ParamSpec("P")
 
@@ -85,7 +84,7 @@ class _Operator:
         repeats = device is not None and all_plain_torch(arrays) and describes_its_arrays(key) and is_settled(key)
         if repeats and (replay := recording.replay(result, needs_gradients_off)):
             # The shortcut's test of the tensors also notices PyTorch's modes; the key does not.
-            self.plans.add(key, _unless(interceptors(self._autocast), replay), operator_shortcut(replay, given))
+            self.plans.add(key, unless_intercepted(replay, self._autocast), operator_shortcut(replay, given))
         return returned
 
     def _call(self, function: Plan, values: tuple[Any, ...]) -> Any:
@@ -116,12 +115,6 @@ class _Operator:
                 "an operator returns lw.Arrays, numbers, strings, types or None, alone or in tuples or lists"
             )
         return result
-
-
-def _unless(tests: Sequence[Callable[[], Any]], plan: Plan) -> Plan:
-    names = {f"test{i}": test for i, test in enumerate(tests)}
-    lines = ["def guarded(*given):", f" return MISS if {' or '.join(f'{name}()' for name in names)} else plan(*given)"]
-    return define(lines, {**names, "plan": plan, "MISS": MISS})
 
 
 def operator(function: Callable[P, Any]) -> Callable[P, Any]:

@@ -54,7 +54,7 @@ def allocation(tensor: Any, name_of: Callable[[Any], str]) -> str:
 def interceptors(autocast: bool) -> tuple[Callable[[], Any], ...]:
     """Tests for what wants to see every op of this thread: dispatch modes, tracing, `torch.func` and autocast.
 
-    The first is for dispatch modes. An operator's shortcut calls that one alone, as `tensor_guard` notices the rest.
+    The first is for dispatch modes. A shortcut calls that one alone, as `tensor_guard` notices the rest.
     """
     names = ["_len_torch_dispatch_stack", "_is_tracing", "_are_functorch_transforms_active"]
     tests = [_private(name) or (lambda: True) for name in names + ["_is_any_autocast_enabled"] * autocast]
