@@ -8,6 +8,7 @@ import pytest
 
 import lanewise as lw
 from lanewise.frontend.entry import TensorType, trace_kernel
+from lanewise.frontend.interpreter import DeviceFunction
 from lanewise.ir.nodes import Function
 from lanewise.ir.source import Location
 from lanewise.ir.targets import DEFAULT_TARGET
@@ -54,7 +55,7 @@ def traced(body, fuse=True):
     place = Location(code.co_filename, code.co_firstlineno)
     function = Function(body.__name__, place, DEFAULT_TARGET, (32, 1, 1), (1, 1, 1))
     arguments = dict.fromkeys(code.co_varnames[: code.co_argcount], TensorType(lw.f32, 4, 1, (0,)))
-    trace_kernel(lw.device(body), function, arguments, False, fuse)
+    trace_kernel(DeviceFunction.of(body), function, arguments, False, fuse)
     return function
 
 

@@ -1,6 +1,8 @@
 """Kernels whose source is a notebook's cell. Jupyter runs its cells through this same shell."""
 
+import os
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -69,3 +71,23 @@ def test_a_magic_that_keeps_no_source_is_named(cell):
     cell("%%time\n@lw.kernel\ndef timed(y):\n    y[lw.thread_idx.x] = 7\n")
     with pytest.raises(lw.CompileError, match="such as %%time"):
         cell("timed[1, 2](y)")
+
+
+@pytest.mark.parametrize("mode", ["2", "2 --full", "3"])
+@pytest.mark.parametrize("decorator", ["", "@lw.device\n"])
+def test_a_helper_that_is_edited_under_autoreload_takes_effect(cell, tmp_path, monkeypatch, mode, decorator):
+    file = tmp_path / "edited_helpers.py"
+
+    def write(slope, when):
+        file.write_text(f"import lanewise as lw\n\n{decorator}def bend(v):\n    return lw.maximum(v, {slope} * v)\n")
+        os.utime(file, (when, when))
+
+    write(0.5, time.time() - 10)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, file.stem, None)
+    del sys.modules[file.stem]
+    cell(f"%load_ext autoreload\n%autoreload {mode}")
+    cell("from edited_helpers import bend")
+    np.testing.assert_array_equal(cell("apply[1, 2](x, y)\ny"), [-0.5, 2])
+    write(0.25, time.time())
+    np.testing.assert_array_equal(cell("apply[1, 2](x, y)\ny"), [-0.25, 2])

@@ -2,6 +2,7 @@
 
 from lanewise.codegen.nvrtc import UnavailableError
 from lanewise.frontend.allocation import local, shared
+from lanewise.frontend.annotations import Const
 from lanewise.frontend.asm import asm
 from lanewise.frontend.assumptions import assume
 from lanewise.frontend.functions import (
@@ -91,7 +92,7 @@ from lanewise.ir.types import (
     u64,
 )
 from lanewise.isa.record import Access
-from lanewise.runtime.arguments import Const
+from lanewise.runtime import children as _children
 from lanewise.runtime.arrays import Array
 from lanewise.runtime.autotune import autotune
 from lanewise.runtime.benchmark import benchmark
@@ -246,3 +247,5 @@ __all__ = [
     "where",
     "with_custom_op",
 ]
+
+_children.join_parent()

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -108,3 +110,42 @@ def test_bad_options_are_refused_before_the_script_runs(check):
     done = check("launch(True)", "--target", "sm_1")
     assert done.exit_code == 2 and "unknown target" in done.stderr and "arguments" not in done.stdout
     assert CliRunner().invoke(app, ["check", "no such file.py"]).exit_code == 2
+
+
+ELSEWHERE = """
+import multiprocessing, subprocess, sys, threading, concurrent.futures, numpy as np, lanewise as lw
+
+@lw.kernel
+def racy(y):
+    y[0] = 1
+
+@lw.kernel
+def failing(y):
+    assert y[0] == 5
+
+def launch(name, threads):
+    globals()[name][1, threads](np.zeros(1, np.float32))
+
+if __name__ == "__main__":
+    launch("racy", 1 if len(sys.argv) == 1 else 32)
+    if len(sys.argv) == 1:
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "status", "words"),
+    [
+        ("multiprocessing.get_context('fork').Process(target=launch, args=('racy', 32)).start()", 1, "race in racy"),
+        ("multiprocessing.get_context('spawn').Process(target=launch, args=('racy', 32)).start()", 1, "race in racy"),
+        ("subprocess.run([sys.executable, __file__, 'child'])", 1, "race in racy"),
+        ("multiprocessing.get_context('fork').Process(target=launch, args=('none', 1)).start()", 2, "exited with 1"),
+        ("threading.Thread(target=launch, args=('failing', 1)).start()", 2, "raised AssertionError"),
+        ("with concurrent.futures.ThreadPoolExecutor() as pool: pool.submit(launch, 'failing', 1)", 2, "assert failed"),
+        ("concurrent.futures.ProcessPoolExecutor(1).submit(launch, 'racy', 1).result()", 0, "in 2 launches"),
+    ],
+)
+def test_the_scripts_threads_and_processes_are_checked_too(tmp_path, start, status, words):
+    (script := tmp_path / "script.py").write_text(ELSEWHERE.format(start))
+    done = subprocess.run([sys.executable, "-m", "lanewise.cli", "check", script], capture_output=True, text=True)
+    assert done.returncode == status and words in done.stdout, done.stdout + done.stderr

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -53,3 +55,27 @@ def test_no_fix_is_offered_that_would_not_help(slip):
     with pytest.raises(lw.CompileError) as caught:
         attempt[1, 32](np.ones((32, 32), np.float32), slip)
     assert not caught.value.fix
+
+
+def test_an_error_shows_only_the_callers_frames():
+    @lw.kernel
+    def wrong(y):
+        y[0] = "text"
+
+    @lw.operator
+    def host(y):
+        wrong[1, 1](y)
+
+    for call, frames in ((wrong[1, 1], 1), (wrong[1, 1].compile, 1), (host, 2)):
+        with pytest.raises(lw.CompileError) as caught:
+            call(np.zeros(1))
+        assert [Path(entry.path).name for entry in caught.traceback] == ["test_advice.py"] * frames
+
+
+def test_a_tiles_window_that_could_be_a_shape_shows_both_spellings():
+    @lw.kernel
+    def cut(y):
+        lw.block.full(0, lw.f32, (128, 128)).tile(64, 64).store(y)
+
+    with pytest.raises(lw.CompileError, match=r"\.tile\(\(64, 64\), \(i, j\)\).*\.tile\(\(64,\), 64\)"):
+        cut[1, 128](np.zeros((64, 64)))

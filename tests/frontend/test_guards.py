@@ -1,14 +1,31 @@
 """A kernel is traced again when, and only when, something that it read from Python has changed."""
 
+import array
 import collections
+import contextvars
+import dataclasses
+import enum
+import fractions
 import functools
+import hashlib
+import itertools
+import linecache
+import logging
+import math
 import os
+import pathlib
+import random
+import re
 import subprocess
 import sys
+import threading
+import time
 import types
+import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import lanewise as lw
 
@@ -153,9 +170,159 @@ def argument_of_a_partial():
     return functools.partial(sum, rows), lambda: rows.append(1)
 
 
+def new_defaults():
+    def rows(n=1):
+        return n
+
+    return rows, lambda: setattr(rows, "__defaults__", (2,))
+
+
+def new_defaults_of_a_helper():
+    def rows(*, n=1):
+        return n
+
+    return lw.device(rows), lambda: setattr(rows, "__kwdefaults__", {"n": 2})
+
+
+def new_code():
+    def rows():
+        return 1
+
+    def edited():
+        return 2
+
+    return rows, lambda: setattr(rows, "__code__", edited.__code__)
+
+
+def new_code_of_a_helper():
+    rows, change = new_code()
+    return lw.device(rows), change
+
+
+def _first_of(table, read=lambda table: table[0]):
+    return lambda: read(table), lambda: table.__setitem__(0, 2)
+
+
+def standard_array():
+    return _first_of(array.array("f", [1]))
+
+
+def host_tensor():
+    return _first_of(torch.ones(2, dtype=torch.bfloat16), lambda table: float(table[0]))
+
+
+def user_dict():
+    return _first_of(collections.UserDict({0: 1}))
+
+
+def _through(view):
+    table = {"rows": 1}
+    seen = view(table)
+    return lambda: max(seen.values() if hasattr(seen, "values") else seen), lambda: table.update(rows=2)
+
+
+def mapping_proxy():
+    return _through(types.MappingProxyType)
+
+
+def values_of_a_dict():
+    return _through(dict.values)
+
+
+def context_variable():
+    rows = contextvars.ContextVar("rows", default=1)
+    return rows.get, lambda: rows.set(2)
+
+
+def thread_local():
+    own = threading.local()
+    own.rows = 1
+    return lambda: vars(own)["rows"], lambda: setattr(own, "rows", 2)
+
+
+def weak_reference():
+    config = collections.UserList([1])
+    reference = weakref.ref(config)
+    return lambda: reference()[0], lambda: config.insert(0, 2)
+
+
+def list_in_an_object_array():
+    table = np.empty(1, object)
+    table[0] = [1]
+    return lambda: table[0][0], lambda: table[0].insert(0, 2)
+
+
+def module_that_a_helper_imports():
+    module = sys.modules["lanewise_test_settings"] = types.ModuleType("lanewise_test_settings")
+    module.rows = 1
+
+    def rows():
+        import lanewise_test_settings
+
+        return lanewise_test_settings.rows
+
+    return rows, lambda: setattr(module, "rows", 2)
+
+
+def _gains_an_attribute(x):
+    return functools.partial(lambda x: getattr(x, "rows", 1), x), lambda: setattr(x, "rows", 2)
+
+
+def new_attribute_of_a_module():
+    module = types.ModuleType("settings")
+    module.os = os  # which nothing reads
+    return _gains_an_attribute(module)
+
+
+def new_attribute_of_a_function():
+    return _gains_an_attribute(lambda: None)
+
+
+def new_attribute_of_a_dict():
+    return _gains_an_attribute(type("Table", (dict,), {})())
+
+
+def factory_of_a_defaultdict():
+    table = collections.defaultdict(lambda: 1)
+    return lambda: table.copy()["rows"], lambda: setattr(table, "default_factory", lambda: 2)
+
+
+def setting_of_a_library():
+    def change():
+        sys.lanewise_test_rows = 2
+
+    sys.lanewise_test_rows = 1
+    return lambda: sys.lanewise_test_rows, change
+
+
+def shape_of_a_tensor_that_cannot_be_read():
+    table = torch.empty(1, device="meta")
+    return lambda: table.shape[0], lambda: table.resize_(2)
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        new_defaults,
+        new_defaults_of_a_helper,
+        new_code,
+        new_code_of_a_helper,
+        standard_array,
+        host_tensor,
+        user_dict,
+        mapping_proxy,
+        values_of_a_dict,
+        context_variable,
+        thread_local,
+        weak_reference,
+        list_in_an_object_array,
+        module_that_a_helper_imports,
+        new_attribute_of_a_module,
+        new_attribute_of_a_function,
+        new_attribute_of_a_dict,
+        factory_of_a_defaultdict,
+        setting_of_a_library,
+        shape_of_a_tensor_that_cannot_be_read,
         attribute_path,
         middle_of_an_attribute_path,
         module_that_is_passed_around,
@@ -185,6 +352,198 @@ def test_an_object_passed_as_a_constant_changes(machine):
     assert result(machine, store, config) == 1
     config.rows = 2
     assert result(machine, store, config) == 2
+
+
+@lw.kernel
+def apply(out, value: lw.Const, read: lw.Const):
+    out[0] = read(value)
+
+
+@dataclasses.dataclass
+class Quantiser:
+    width: int
+    bits: dataclasses.InitVar[int]
+
+    def __post_init__(self, bits):
+        self.top = bits
+
+
+class Named(Quantiser):
+    def __init__(self, top):
+        self.width, self.top = 0, top
+
+
+def _with_top(x, top):
+    x.top = top
+    return x
+
+
+class Table(dict):
+    pass
+
+
+class Pair(collections.namedtuple("Pair", "a b")):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda top: Quantiser(128, top),
+        lambda top: _with_top(Quantiser(128, 0), top),
+        Named,
+        lambda top: _with_top(Table(), top),
+        lambda top: _with_top(Pair(0, 0), top),
+        lambda top: collections.defaultdict({1: lambda: 1, 2: lambda: 2}[top]),
+    ],
+)
+def test_constants_that_python_calls_equal_get_their_own_code(machine, make):
+    def read(x):
+        return x.default_factory() if isinstance(x, collections.defaultdict) else x.top
+
+    assert [result(machine, apply, make(top), read) for top in (1, 2, 1)] == [1, 2, 1]
+
+
+def test_a_constant_may_hold_itself(machine):
+    config = Quantiser(0, 3)
+    config.parent = [config, config]
+    assert result(machine, apply, config, lambda config: config.parent[1].top) == 3
+
+
+def test_a_host_tensor_as_a_constant_changes(machine):
+    table, read = torch.tensor([1.0]), lambda table: float(table[0])
+    assert result(machine, apply, table, read) == 1
+    table[0] = 2
+    assert result(machine, apply, table, read) == 2
+
+
+def test_a_type_in_an_annotation_changes(machine, monkeypatch):
+    @lw.kernel
+    def store(out):
+        total: ACCUMULATOR = 0
+        out[0] = total.dtype.bits
+
+    assert result(machine, store) == 32
+    monkeypatch.setitem(globals(), "ACCUMULATOR", lw.f64)
+    assert result(machine, store) == 64
+
+
+ACCUMULATOR = lw.f32
+ELSEWHERE = torch.ones(1, device="meta")
+HASH, PAIRS = hashlib.sha256(), itertools.product((1, 2), (3, 4))
+HOLDER = types.SimpleNamespace(table=ELSEWHERE)
+
+
+@pytest.mark.parametrize(
+    ("read", "words"),
+    [
+        (lambda: len(ELSEWHERE), "ELSEWHERE is or holds a Tensor"),
+        (lambda: (lambda x: len(x.table))(HOLDER), "table is or holds a Tensor"),
+        (lambda: len(vars(HOLDER)), "whose state cannot be watched"),
+        (lambda: HASH.digest()[0], "HASH.digest is or holds a HASH"),
+        (lambda: next(PAIRS)[0], "PAIRS is or holds a product"),
+        (lambda: globals()["SCALE"], "builtins.globals"),
+        (lambda: len(os.environ), "os._Environ"),
+        (lambda: os.getenv("LANEWISE_TEST_ROWS") is None, "os.getenv"),
+        (lambda: time.time() > 0, "time.time"),
+        (lambda: pathlib.Path().exists(), "pathlib"),
+        (lambda: torch.get_default_dtype().itemsize, "torch.get_default_dtype"),
+    ],
+)
+def test_what_cannot_be_watched_is_refused_at_the_line_that_reads_it(read, words):
+    with pytest.raises(lw.CompileError, match=re.escape(words)) as caught:
+        storing(read)[1, 1](np.zeros(1, np.float32))
+    assert (caught.value.file, caught.value.line) == (__file__, read.__code__.co_firstlineno)
+    assert "lw.Const" in caught.value.fix
+
+
+def test_a_constant_that_cannot_be_watched_is_refused_at_the_line_that_reads_it():
+    with pytest.raises(lw.CompileError, match="value is or holds a Tensor") as caught:
+        apply[1, 1](np.zeros(1, np.float32), ELSEWHERE, len)
+    assert "read(value)" in linecache.getline(caught.value.file, caught.value.line)
+
+
+def test_a_tuple_of_arrays_is_not_sent_to_const():
+    with pytest.raises(TypeError, match="pass each array"):
+        storing(lambda: 0)[1, 1]((np.zeros(1), np.zeros(1)))
+
+
+class Mode(enum.IntEnum):
+    FAST = 2
+
+
+@dataclasses.dataclass
+class Job:
+    rows: int = 2
+    folder: pathlib.Path = pathlib.Path("results")
+    started: float = dataclasses.field(default_factory=time.time)
+    table: object = ELSEWHERE
+
+    def twice(self):
+        return 2 * self.rows
+
+    def save(self):
+        self.folder.write_text(os.getlogin() + str(self.table))
+
+
+JOB, DIGITS, HALF = Job(), re.compile(r"\d"), fractions.Fraction(1, 2)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: JOB.twice() // 2,
+        lambda: Mode.FAST.value * (Mode(2) is Mode.FAST),
+        lambda: logging.getLogger(__name__).debug("compiling") or 2,
+        lambda: sys.stderr.write("") + 2,
+        lambda: functools.reduce(max, np.arange(3).tolist()) * math.floor(1 + sys.float_info.epsilon),
+        lambda: len(np.random.default_rng(0).permutation(2)) * random.Random(0).choice([1]),
+        lambda: torch.finfo(torch.float16).bits // 8,
+        lambda: int(DIGITS.search("a1")[0]) / float(HALF),
+        functools.cache(lambda: SCALE),
+    ],
+)
+def test_ordinary_things_are_read_and_traced_once(read):
+    store, out = storing(read), np.zeros(1, np.float32)
+    for _ in range(2):
+        store[1, 1](out)
+    assert out[0] == 2
+    assert [len(variants) for variants in store._variants.values()] == [1]
+
+
+def _run(folder, files):
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run([sys.executable, folder / "main.py"], env=environment, capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def test_a_module_with_the_name_of_a_standard_one_is_watched(tmp_path):
+    kernels = "import lanewise as lw\nGAIN = 1\n@lw.kernel\ndef k(y): y[0] = GAIN\n"
+    main = "import numpy as np, statistics as s\ny = np.zeros(1)\ns.k[1, 1](y)\ns.GAIN = 2\ns.k[1, 1](y)\nprint(y)\n"
+    assert _run(tmp_path, {"statistics.py": kernels, "main.py": main}) == "[2.]\n"
+
+
+FACTORY = (
+    "import lanewise as lw\ndef make():\n    @lw.kernel\n    def k(y):\n        y[0] = lw.i32(3) + 1\n    return k\n"
+)
+EDITOR = """
+import pathlib, numpy as np, lanewise as lw, factory
+file, y = pathlib.Path(factory.__file__), np.zeros(1)
+text = file.read_text()
+for edited in ("# moved\\n\\n" + text, text.replace("3", "777"), text.replace(" + ", "  - "), text + "(", ""):
+    file.write_text(edited)
+    try:
+        factory.make()[1, 1](y)
+        print(y)
+    except lw.CompileError as error:
+        print("has changed" in error.message)
+"""
+
+
+def test_a_factory_never_compiles_a_later_edit_of_its_file(tmp_path):
+    assert _run(tmp_path, {"factory.py": FACTORY, "main.py": EDITOR}).split() == ["[4.]", *["True"] * 4]
 
 
 def test_nothing_is_traced_again_for_a_change_that_was_not_read(machine):

@@ -1,3 +1,5 @@
+import logging
+
 import numpy as np
 import pytest
 from control_flow import INPUTS, Cases, in_lanes, refusal, simulated
@@ -284,3 +286,25 @@ def test_names_that_only_look_like_a_closures_do_not_make_a_loop_trace_again(mon
     x = np.arange(4, dtype=np.int32)
     kernel[1, 1](x)
     assert (len(traces), x.tolist()) == (1, [2, 6, 10, 14])
+
+
+def test_nested_loops_that_change_a_type_are_not_traced_twice_for_each_level(caplog):
+    caplog.set_level(logging.INFO)
+
+    @lw.device
+    def level(x, depth):
+        if depth == 0:
+            logging.info("traced")
+            return sum(x[i] for i in lw.unroll(1000))
+        total = 0.0
+        for i in range(1):
+            total += level(x, depth - 1)
+        return total
+
+    @lw.kernel
+    def add(x, y):
+        y[0] = level(x, 12)
+
+    add[1, 1](np.ones(1000, np.float32), y := np.zeros(1, np.float32))
+    assert y[0] == 1000
+    assert len(caplog.records) == 13

@@ -1,6 +1,9 @@
+import array
 import contextlib
 import functools
+import itertools
 import logging
+import random
 import types
 
 import numpy as np
@@ -195,6 +198,63 @@ def by_next(v):
     tickets = (k for k in (1, 2))
     if v > 0:
         v = next(tickets)  # refused
+
+
+@refused
+def by_next_of_a_product(v):
+    pairs = itertools.product((0, 1), (0, 1))
+    for _ in range(v):
+        v += next(pairs)[0]  # refused
+
+
+@refused
+def by_next_of_a_cycle_after_its_first_lap(v):
+    turns = itertools.cycle((0, 1))
+    next(turns), next(turns), next(turns)
+    for _ in range(v):
+        v += next(turns)  # refused
+
+
+@refused
+def by_next_of_a_wrapped_iterator(v):
+    tickets = map(abs, enumerate({1: 2, 3: 4}.values()).__next__())
+    more = zip(tickets, iter({1, 2}), strict=False)
+    if v > 0:
+        next(more)  # refused
+
+
+@refused
+def of_a_standard_array(v):
+    table = array.array("i", [0])
+    for _ in range(v):
+        table[0] += 1  # refused
+
+
+@refused
+def of_a_functions_attribute(v):
+    _count_call.n = 0
+    for _ in range(v):
+        _count_call.n += 1  # refused
+
+
+@refused
+def of_a_random_generator(v):
+    generator = np.random.default_rng(0)
+    for _ in range(v):
+        v += int(generator.integers(9))  # refused
+
+
+@refused
+def of_pythons_own_generator(v):
+    for _ in range(v):
+        v += random.randrange(9)  # refused
+
+
+@refused
+def of_an_object_far_from_the_name(v):
+    rows = [[i] for i in lw.unroll(3000)]
+    if v > 0:
+        rows[-1].append(0)  # refused
 
 
 @refused

@@ -1,10 +1,11 @@
 """Random scalar programs give in every lane what CPython gives. RANDOM_PROGRAMS and RANDOM_SEED make a longer run.
 
 Assignments reduce integers modulo a small number and keep floats to small multiples of 1/4, so nothing overflows or
-rounds, and the results must be equal.
+rounds, and the results must be equal. Python's own floats flow into an f64, where they must round as in Python.
 """
 
 import linecache
+import math
 import os
 import types
 
@@ -18,9 +19,9 @@ LANES = 64
 INTEGERS = ("a", "b", "c")
 KERNEL = """
 @lw.kernel
-def kernel(integers, floats):
+def kernel(integers, floats, doubles, factor):
     t = lw.thread_idx.x
-    a, b, c, floats[t] = program(integers[t, 0], integers[t, 1], integers[t, 2], floats[t])
+    a, b, c, floats[t] = program(integers[t, 0], integers[t, 1], integers[t, 2], floats[t], doubles[t], factor)
     integers[t, 0], integers[t, 1], integers[t, 2] = a, b, c
 """
 
@@ -56,6 +57,8 @@ class Writer:
             lambda: f"{self.pick('abs', '-')}({part()})",
             lambda: f"({part()} {self.pick('and', 'or')} {part()})",
             lambda: f"({part()} if {self.condition(depth - 1)} else {part()})",
+            lambda: f"({self.pick('1', '3', '-1')} << {part()} % 5)",
+            lambda: f"sum(({part()}, {part()}, flag))",
         )
 
     def real(self):
@@ -64,6 +67,16 @@ class Writer:
             lambda: f"{self.pick('min', 'max')}(x, {self.pick('1.5', '-0.75')})",
             lambda: f"x {self.pick('//', '%')} {self.pick('1.5', '-2.0')}",
             lambda: f"(abs(x) if {self.condition(1)} else 0.25)",
+        )
+
+    def python_float(self):
+        """One that no f32 holds."""
+        return self.pick(
+            lambda: f"0.1 if {self.condition(1)} else 1e-50",
+            lambda: f"step / 3 + {self.integer(0)} * 0.01",
+            lambda: f"1 / (abs({self.integer(1)}) + 3)",
+            lambda: f"lw.sqrt(abs({self.integer(0)}) + 0.3)",
+            "factor",
         )
 
     def condition(self, depth=2):
@@ -79,6 +92,7 @@ class Writer:
             simple,
             lambda: f"{simple()} {comparison()}",
             lambda: self.integer(depth),
+            lambda: f"(flag {self.pick('is', 'is not')} {self.pick('True', 'False', 'None', '(a < b)')})",
             lambda: f"(not {self.condition(depth - 1)})",
             lambda: f"({self.condition(depth - 1)} {self.pick('and', 'or')} {self.condition(depth - 1)})",
         )
@@ -96,7 +110,10 @@ class Writer:
             lambda: f"pair = pair[1], {self.small()}",
             lambda: f"{other} = ({name} := {self.small()}) // 2 if {self.condition(1)} else {other}",
             lambda: f"x = ({self.real()}) % 16 - 8",
-            lambda: f"a, b, c, x = {self.pick(*self.helpers)}(c, a, b, x)" if self.helpers else "pass",
+            lambda: f"flag = {self.pick('True', 'False', lambda: f'not {self.condition(1)}')}",
+            lambda: f"step = {self.python_float()}",
+            lambda: f"wide[0] = (wide[0] {self.pick('+', '-')} step * {self.integer(0)}) % 8",
+            lambda: f"a, b, c, x = {self.pick(*self.helpers)}(c, a, b, x, wide, step)" if self.helpers else "pass",
         )
 
     def block(self, depth, in_loop):
@@ -140,9 +157,14 @@ class Writer:
         )
 
     def function(self, name, depth):
-        body = ["    pair = 1, c", *self.block(depth, False), "    return a, (b + pair[0]) % 37, c, x"]
+        body = [
+            "    pair, flag = (1, c), False",
+            "    step: lw.f64 = 0.7" if name == "helper" else "    step = 0.7",
+            *self.block(depth, False),
+            "    return a, (b + pair[0]) % 37, c, x",
+        ]
         self.helpers.append(name)
-        return ["@lw.device", f"def {name}(a, b, c, x):", *body]
+        return ["@lw.device", f"def {name}(a, b, c, x, wide, factor):", *body]
 
     def program(self):
         return "\n".join([*self.function("helper", 1), *self.function("program", 3), ""])
@@ -163,9 +185,12 @@ def test_a_program_means_what_it_means_in_python(machine, source):
     random = np.random.default_rng(0)
     integers = random.integers(-9, 10, (LANES, 3)).astype(np.int32)
     floats = (random.integers(-32, 32, LANES) / 4).astype(np.float32)
-    in_python = load(source, types.SimpleNamespace(device=lambda function: function, unroll=range))["program"]
-    expected = [in_python(*row, x) for row, x in zip(integers.tolist(), floats.tolist(), strict=True)]
+    doubles = random.random((LANES, 1))
+    language = types.SimpleNamespace(device=lambda function: function, unroll=range, sqrt=math.sqrt, f64=float)
+    in_python, wide = load(source, language)["program"], doubles.tolist()
+    expected = [in_python(*row, x, w, 0.3) for row, x, w in zip(integers.tolist(), floats.tolist(), wide, strict=True)]
 
-    machine.run(load(source + KERNEL, lw)["kernel"][1, LANES], integers, floats)
+    machine.run(load(source + KERNEL, lw)["kernel"][1, LANES], integers, floats, doubles, 0.3)
 
+    assert doubles.tolist() == wide, source
     assert [(*row, x) for row, x in zip(integers.tolist(), floats.tolist(), strict=True)] == expected, source

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from dataclasses import replace
 
@@ -281,3 +282,17 @@ def test_bad_input_is_named_and_nothing_is_written(change, error, message):
 def test_a_target_that_lacks_the_type_says_so(target, dtype, needed):
     with lw.simulate(target), pytest.raises(TypeError, match=f"needs {needed} or later"):
         ops.matmul(normal((8, 8), dtype), normal((8, 8), dtype))
+
+
+def test_fp8_sums_are_promoted_on_ada_too():
+    a = np.random.default_rng(0).random((16, 16384)).astype(ml_dtypes.float8_e4m3fn)
+    with lw.simulate(dataclasses.replace(TARGETS["sm_89"], sm_count=1)):
+        error = abs(ops.matmul(a, a.T, out_dtype=lw.f32) / (a.astype(float) @ a.T.astype(float)) - 1).max()
+    assert 1e-5 < error < 3e-4  # the simulator cuts the sums, and one chain of them would be off by 1e-2
+
+
+@pytest.mark.parametrize("bias", [None, np.int32([2**31 - 1])])
+def test_integer_sums_wrap_when_k_is_split(machine, bias):
+    a = np.full((1, 33100 if bias is None else 8), 255, np.uint8)
+    exact = a.size * 255**2 + (0 if bias is None else int(bias[0]))
+    assert machine.call(ops.matmul, a, a.T, bias=bias).item() == lw.i32.wrap(exact)

@@ -161,3 +161,11 @@ def test_later_process_compiles_only_what_has_changed(processes):
     """The script also checks that importing and simulating load neither PyTorch nor CUDA."""
     assert processes(1, "12345") == processes(1, "12345", "cached")
     assert processes(1, "54321")[0][:2] == ["54321", "True"]
+
+
+def test_a_tilde_in_a_folders_name_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for variable, folder in (("XDG_CACHE_HOME", "a/lanewise"), ("LANEWISE_CACHE_DIR", "a")):
+        monkeypatch.delenv("LANEWISE_CACHE_DIR", raising=False)
+        monkeypatch.setenv(variable, "~/a")
+        assert cache.directory() == tmp_path / folder

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import os
 import weakref
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -273,3 +274,27 @@ def spy(function, compiled):
 def test_empty_takes_one_extent_and_any_name_for_a_type(dtype):
     made = lw.operator(lambda x: lw.empty(3, dtype, like=x))(np.zeros(1))
     assert (made.shape, made.dtype) == ((3,), np.float16)
+
+
+def test_a_replay_notices_what_the_host_code_reads(fake):
+    factor = [2.0]
+
+    @lw.operator
+    def host(x):
+        return factor[0] if x.size else None
+
+    x = torch.ones(4)
+    assert [host(x) for _ in range(3)] == [2.0] * 3
+    factor[0] = 3.0
+    assert host(x) == 3.0
+
+
+def test_host_code_that_cannot_be_watched_runs_at_every_call(fake, monkeypatch):
+    @lw.operator
+    def host(x):
+        return os.environ["LANEWISE_TEST_FACTOR"]
+
+    for factor in "2223":
+        monkeypatch.setenv("LANEWISE_TEST_FACTOR", factor)
+        with pytest.warns(lw.PerformanceWarning, match="host runs its host code at every call"):
+            assert host(torch.ones(4)) == factor

@@ -1,6 +1,7 @@
 """Records launches, and runs them again with one barrier, fence or wait deleted."""
 
 import contextlib
+import copy
 import linecache
 import os
 import time
@@ -15,7 +16,7 @@ import lanewise as lw
 from lanewise.ir.source import Location
 from lanewise.isa.record import BarrierAccess
 from lanewise.runtime import simulation
-from lanewise.sim.checker.grids import Footprint
+from lanewise.sim.checker.grids import Footprint, Neighbours
 from lanewise.sim.checker.phases import Phases
 from lanewise.sim.memory import HostArray
 from lanewise.sim.program import Program
@@ -27,7 +28,10 @@ class _Flagged(Exception):
 
 
 def _copied(arguments):
-    return [x._replace(data=x.data.copy()) if isinstance(x, HostArray) else x for x in arguments]
+    return [
+        x._replace(data=x.data.copy(), written=copy.copy(x.written)) if isinstance(x, HostArray) else x
+        for x in arguments
+    ]
 
 
 @dataclass
@@ -41,7 +45,14 @@ class Launch:
     def findings(self, seed=0):
         """Up to the round that has the first."""
         program = Program(self.function)
-        run = Simulation(self.function, program, self.grid, seed, DEFAULT_MAX_STEPS, earlier=self.earlier)
+        run = Simulation(
+            self.function,
+            program,
+            self.grid,
+            seed,
+            DEFAULT_MAX_STEPS,
+            neighbours=Neighbours(True, self.earlier) if self.earlier else Neighbours(),
+        )
 
         def stop(*progress):
             if run.findings:
@@ -112,11 +123,11 @@ def recorded(target, call, constant=()):
     """The launches that a call makes. A dependent one follows a kernel that wrote all but its `constant` arguments."""
     launches, earlier, run, simulated = [], [], Simulation.run, simulation.run_simulated
 
-    def launch(variant, grid, arguments, gpu, stream, pdl):
-        spans = [array._span for name, array in arguments.arrays.items() if pdl and name not in constant]
+    def launch(launch, variant, arguments, gpu, stream):
+        spans = [array._span for name, array in arguments.arrays.items() if launch.pdl and name not in constant]
         earlier[:] = [Footprint(*span, True, "another", variant.function.location, lambda: True) for span in spans]
-        settings._footprints[stream] = earlier
-        simulated(variant, grid, arguments, gpu, stream, pdl)
+        settings._history.overlapping[stream] = earlier
+        simulated(launch, variant, arguments, gpu, stream)
 
     def record(self, arguments, progress):
         launches.append(Launch(self._function, self._lanes.grid, _copied(arguments), list(earlier)))

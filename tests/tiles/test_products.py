@@ -1,4 +1,5 @@
 import functools
+import linecache
 
 import ml_dtypes
 import numpy as np
@@ -154,3 +155,20 @@ def square(dtype=lw.f16, rows=64, swizzle=128):
 )
 def test_a_product_that_cannot_be_made_is_refused(use, message):
     assert_refused(use, message, threads=128)
+
+
+def test_an_assert_that_serialises_wgmma_is_named():
+    @lw.kernel
+    def multiply(a, c):
+        stage = lw.shared(a.dtype, (64, 64), swizzle=128)
+        acc = lw.Accumulator(lw.block, lw.f32, (64, 64), using=nv.wgmma_mma_async, inputs=a.dtype)
+        lw.block.load(a.tile((64, 64))).store(stage)
+        nv.fence_proxy_async()
+        lw.block.sync()
+        lw.mma(acc, stage, stage.T, accumulate=False)
+        nv.wgmma_wait_group(0)
+        acc.load().store(c.tile((64, 64), 0))
+
+    with pytest.warns(lw.PerformanceWarning, match="the assert of this line") as caught:
+        multiply[1, 128].compile(np.zeros((64, 64), np.float16), np.zeros((64, 64), np.float32), target="sm_90a")
+    assert "a.tile((64, 64))" in linecache.getline(caught[0].filename, caught[0].lineno)

@@ -227,3 +227,30 @@ def test_misuse_is_refused(misuse, message):
 
     with pytest.raises(lw.CompileError, match=message):
         kernel.configure(2, 64, cluster=2)(np.zeros(100, np.float32))
+
+
+def test_an_atomic_on_tiles_acts_once_for_each_element(machine):
+    @lw.kernel
+    def add(x, sums, counts, old):
+        tile = lw.block.load(x.tile((16, 32)))
+        columns = tile.sum(0, scratch=lw.shared(lw.f32, 512))  # which 16 threads hold each
+        lw.atomic_add(sums, columns.coords(0), columns)
+        ragged = lw.block.load(old[0, :30], blocked(128, 128), mask=False)
+        lw.atomic_add(counts, ragged.coords(0) % 4, 1)
+        lw.atomic_exch(x, (tile.coords(0), tile.coords(1)), 2 * tile).store(old.tile((16, 32)))
+
+    x = np.arange(512, dtype=np.float32).reshape(16, 32)
+    given = x.copy(), np.zeros(32, np.float32), np.zeros(4, np.int32), np.zeros_like(x)
+    machine.run(add[1, 128], *given)
+    for found, expected in zip(given, (2 * x, x.sum(0), [8, 8, 7, 7], x), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_what_an_atomic_returned_is_refused_where_only_one_of_several_threads_has_it():
+    @lw.kernel
+    def add(cell):
+        old = lw.atomic_add(cell, 0, lw.block.full(1, lw.i32, 1))
+        old.store(cell)
+
+    with pytest.raises(lw.CompileError, match="several threads hold each element"):
+        add[1, 128](np.zeros(1, np.int32))

@@ -340,3 +340,20 @@ def test_misuse_is_refused(use, message):
 
 def test_other_targets_have_no_tensor_memory():
     assert_refused(lambda x: lw.tensor_memory(lw.block, 32).__enter__(), "needs sm_100a", "sm_120")
+
+
+def test_one_column_of_a_matrix_of_64_rows_is_stored_alone():
+    @lw.kernel
+    def mark(y):
+        with lw.tensor_memory(lw.block, columns=64) as memory:
+            matrix = memory.matrix((64, 128), block=(64, 64))
+            lw.block.full(1.0, lw.f32, matrix.layout_for(lw.block)).store(matrix)
+            column = matrix[:, 32:33]
+            lw.block.full(2.0, lw.f32, column.layout_for(lw.block)).store(column)
+            lw.block.load(matrix).store(y)
+
+    y = np.zeros((64, 128), np.float32)
+    with lw.simulate("sm_100a"):
+        mark[1, 128](y)
+        mark[1, 128].compile(y)
+    np.testing.assert_array_equal(y, np.broadcast_to(1 + (np.arange(128) == 32), y.shape))

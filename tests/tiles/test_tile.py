@@ -285,7 +285,7 @@ def check_mended(case):
     def kernel(x, y, FIXES: lw.Const):
         tiles = [lw.block.load(x[: math.prod(shape)].reshape(shape), layout) for shape, layout in (case[:2], case[2:])]
         for i, fix in FIXES:
-            tiles[i] = eval(fix, {"lw": lw, "Layout": Layout, "tile": tiles[i]})
+            tiles[i] = fix(tiles[i])
         (1000 * tiles[0] + tiles[1]).store(y)
 
     expected = 1000 * numbered(case[0]) + numbered(case[2])
@@ -294,6 +294,7 @@ def check_mended(case):
         kernel[1, 64](x, y, ())
     except lw.CompileError as caught:
         error, fixes = caught, caught.fix.partition(" by ")[2].split(" and ")
+        fixes = [eval(f"lambda tile: {fix}", {"lw": lw, "Layout": Layout}) for fix in fixes]
         if len(fixes) == 2:
             kernel[1, 64](x, y, tuple(enumerate(fixes)))
         else:

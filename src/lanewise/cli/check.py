@@ -12,10 +12,10 @@ from typing import Annotated, Any
 import typer
 
 from lanewise.cli.common import counted, named_target
-from lanewise.cli.scripts import Script, ScriptArguments, failure_of
+from lanewise.cli.scripts import Script, ScriptArguments, outcomes_of
 from lanewise.ir.source import Location, is_library
 from lanewise.ir.targets import DEFAULT_TARGET
-from lanewise.runtime.simulation import observing, simulate
+from lanewise.runtime.simulation import simulate
 from lanewise.sim.costs import Cost
 from lanewise.sim.findings import Finding
 from lanewise.sim.scheduler import DEFAULT_MAX_STEPS
@@ -114,9 +114,10 @@ def check(
     chip, tally = named_target(target), _Tally()
     with ExitStack() as stack:
         run = stack.enter_context(simulate(chip, strict=False, seed=seed, max_steps=max_steps, costs=costs))
-        stack.enter_context(observing(tally.add))
         stack.enter_context(redirect_stdout(sys.stderr if as_json else sys.stdout))
-        failure = failure_of(script, arguments)
+        outcomes, failure = outcomes_of(script, arguments, run)
+    for outcome in outcomes:
+        tally.add(outcome.kernel, outcome.findings)
     failure = failure or (None if tally.launches else "it launched no kernel")
     report = tally, run.costs if costs else None, chip.name, failure
     typer.echo(_as_json(*report)) if as_json else _print(*report)

@@ -2,57 +2,75 @@
 
 from __future__ import annotations
 
-import functools
 import runpy
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from contextvars import copy_context
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
+from unittest import mock
 
 import typer
 
 from lanewise.cli.common import fail
 from lanewise.ir.targets import Target
+from lanewise.runtime.children import everywhere
 from lanewise.runtime.compiled import Variant
 from lanewise.runtime.kernel import observing_variants
-from lanewise.runtime.simulation import simulate
+from lanewise.runtime.simulation import Outcome, Run, in_every_thread, simulate
 from lanewise.runtime.survey import Pending
 from lanewise.sim.findings import HazardError
 
 Script = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="It runs as the main module.")]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(help="For the script. Put them after --.")]
-_POOLS = "concurrent.futures.thread"
 
 
 @contextmanager
-def _as_main(script: Path, arguments: list[str]) -> Iterator[None]:
-    """What `python script` would set up. Threads that it starts are simulated too."""
-    argv, path, start, started = sys.argv, list(sys.path), threading.Thread.start, []
+def _as_main(script: Path, arguments: list[str]) -> Iterator[list[str]]:
+    """What `python script` would set up and wait for. The list gets the failures of its threads and processes."""
+    failures: list[str] = []
+    earlier, hook, start, children = threading.enumerate(), threading.excepthook, BaseProcess.start, []
 
-    def start_in_context(thread: Any) -> None:
-        thread.run = functools.partial(copy_context().run, thread.run)
-        started.append(thread)
-        start(thread)
+    def note_failure(failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_type is not SystemExit:
+            failures.append(f"one of its threads raised {failure.exc_type.__name__}")
+        hook(failure)
 
-    sys.argv, threading.Thread.start = [str(script), *arguments], start_in_context  # type: ignore[method-assign, assignment]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        yield
-    finally:
-        for thread in started:  # as Python does at its exit; a pool's idle workers end only then
-            if not thread.daemon and getattr(getattr(thread, "_target", None), "__module__", "") != _POOLS:
-                thread.join()
-        sys.argv, sys.path[:], threading.Thread.start = argv, path, start  # type: ignore[method-assign]
+    def start_child(child: BaseProcess) -> None:
+        start(child)
+        children.append(child)
+
+    with (
+        mock.patch.multiple(sys, argv=[str(script), *arguments], path=[str(script.resolve().parent), *sys.path]),
+        mock.patch.object(threading, "excepthook", note_failure),
+        mock.patch.object(BaseProcess, "start", start_child),
+    ):
+        yield failures
+        while threads := [thread for thread in threading.enumerate() if thread not in earlier and _is_awaited(thread)]:
+            threads[0].join()
+        for child in children:
+            with suppress(ValueError):  # the script has closed it, and so has seen its status
+                if _is_awaited(child):
+                    child.join()
+                if (child.exitcode or 0) > 0:
+                    failures.append(f"one of its processes exited with {child.exitcode}")
 
 
-def failure_of(script: Path, arguments: list[str] | None) -> str | None:
-    """Run the script, and say why it did not reach its end, if it did not."""
-    with _as_main(script, arguments or []):
-        return _run(script)
+def _is_awaited(worker: threading.Thread | BaseProcess) -> bool:
+    """Python waits for these at its exit. A pool's idle workers end only then."""
+    modules = type(worker).__module__, getattr(getattr(worker, "_target", None), "__module__", "")
+    return not worker.daemon and not any(module.startswith("concurrent.futures") for module in modules)
+
+
+def outcomes_of(script: Path, arguments: list[str] | None, run: Run) -> tuple[list[Outcome], str | None]:
+    """Run the script with all its launches simulated, and say why it did not reach its end, if it did not."""
+    with everywhere(run) as outcomes, _as_main(script, arguments or []) as failures:
+        own = _run(script)
+    failures += [f"an assert failed in {outcome.kernel}" for outcome in outcomes if outcome.has_failed_assert]
+    return outcomes, own or next(iter(failures), None)
 
 
 def _run(script: Path) -> str | None:
@@ -71,10 +89,12 @@ def _run(script: Path) -> str | None:
     return None
 
 
-def run_script(script: Path, arguments: list[str] | None) -> None:
-    """Its output goes to stderr."""
-    with redirect_stdout(sys.stderr):
-        failure = failure_of(script, arguments)
+def run_script(script: Path, arguments: list[str] | None, run: Run | None = None) -> None:
+    """Its output goes to stderr. With a `run`, all its threads are simulated."""
+    with redirect_stdout(sys.stderr), in_every_thread(run) if run else nullcontext():
+        with _as_main(script, arguments or []) as failures:
+            failure = _run(script)
+        failure = failure or next(iter(failures), None)
     if failure:
         fail(f"{script} did not reach its end: {failure}")
 
@@ -89,8 +109,8 @@ def launches_of(script: Path, arguments: list[str] | None, target: Target, kerne
     def note(pending: Pending) -> None:
         found.setdefault((pending.variant, pending.launch.pdl), pending)
 
-    with observing_variants(note), simulate(target, strict=False, races=False):
-        run_script(script, arguments)
+    with observing_variants(note), simulate(target, strict=False, races=False) as run:
+        run_script(script, arguments, run)
     if not found:
         fail(f"{script} launched no kernel")
     chosen = [pending for pending in found.values() if kernel in (None, pending.variant.function.name)]

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from lanewise.frontend.maths import accurate
 from lanewise.frontend.trace import builder
 from lanewise.frontend.values import (
+    TYPED,
+    WEAK,
     Value,
     coerce,
     common_length,
     common_type,
     is_weak,
-    length_of,
     lift,
     plain,
     truth,
     wrap,
 )
 from lanewise.ir.builder import constant
-from lanewise.ir.facts import fits
+from lanewise.ir.facts import derive, fits
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import DType, bool_, f32, i32, i64, u32, u64
+from lanewise.ir.types import UNSIGNED, DType, bool_, f32, i32, i64, u32, u64
 
 
 def _working_type(dtype: DType) -> DType:
@@ -31,18 +33,27 @@ def _working_type(dtype: DType) -> DType:
     return f32 if dtype.is_float and dtype.bits == 16 else dtype
 
 
+def _as_narrow(x: Any, dtype: DType) -> Any:
+    """An operand of 16-bit arithmetic, in f32. It is rounded to `dtype`, unless that would make it zero or infinite."""
+    if not isinstance(x, Value):
+        rounded = dtype(x)
+        return rounded if 0 < abs(float(rounded._node.constant.item())) < math.inf else x
+    if x.dtype is dtype or (not x.dtype.is_float and fits(x._node.facts, dtype)):
+        return dtype(x)
+    rounded = f32(dtype(x))
+    return select((rounded == 0) | (abs(rounded) == math.inf), wrap(coerce(x, f32, x.length)), rounded)
+
+
 def in_common_type(function: Callable[..., Any], *items: Any, floating: bool = False) -> Any:
     """Call `function` on `items` brought to one type and length. 16-bit floats go through f32 and round once."""
-    dtype, weak = common_type(items)
+    dtype, origin = common_type(items, floating)
     if dtype is bool_:
-        dtype, weak = i32, True
-    if floating and not dtype.is_float:
-        dtype = f32
+        dtype, origin = i32, WEAK
     working, length = _working_type(dtype), common_length(items)
     if working is not dtype:
-        items = tuple(wrap(coerce(x, dtype, length_of(x))) for x in items)
+        items = tuple(_as_narrow(plain(x), dtype) for x in items)
     result = function(*(wrap(coerce(x, working, length)) for x in items))
-    return result if result.dtype is bool_ else wrap(coerce(result, dtype, length), weak)
+    return result if result.dtype is bool_ else wrap(coerce(result, dtype, length), origin)
 
 
 def apply(kind: str, *operands: Value) -> Any:
@@ -57,11 +68,11 @@ def _on_indices(kind: str, a: Any, b: Any) -> Any:
             nodes.append(constant(x, i32))
         elif type(x) is Value and x._node.dtype is i32:
             nodes.append(x._node)
-            weak &= x._weak
+            weak &= x._origin is WEAK
         else:
             return None
     node = builder().apply(kind, *nodes)
-    return Value(node, weak and node.dtype is i32)
+    return Value(node, WEAK if weak and node.dtype is i32 else TYPED)
 
 
 def calculate(kind: str, *items: Any, floating: bool = False) -> Any:
@@ -71,9 +82,9 @@ def calculate(kind: str, *items: Any, floating: bool = False) -> Any:
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:
-    (dtype, weak), length = common_type((a, b)), common_length((condition, a, b))
+    (dtype, origin), length = common_type((a, b)), common_length((condition, a, b))
     nodes = coerce(truth(condition), bool_, length), coerce(a, dtype, length), coerce(b, dtype, length)
-    return wrap(builder().apply("select", *nodes), weak)
+    return wrap(builder().apply("select", *nodes), origin)
 
 
 def compare(kind: str, a: Any, b: Any) -> Any:
@@ -105,13 +116,13 @@ def _require_integers(kind: str, dtype: DType) -> None:
 def bitwise(kind: str, *items: Any) -> Any:
     if len(items) == 2 and (found := _on_indices(kind, *items)) is not None:
         return found
-    (dtype, weak), length = common_type(items), common_length(items)
+    (dtype, origin), length = common_type(items), common_length(items)
     _require_integers(kind, dtype)
     if dtype.is_integer:  # a mask such as 0x80000000, or its complement, suits either signedness
         items = tuple(
             dtype.wrap(x) if isinstance(x, int) and x >> dtype.bits in (0, -1) else x for x in map(plain, items)
         )
-    return wrap(builder().apply(kind, *(coerce(x, dtype, length) for x in items)), weak)
+    return wrap(builder().apply(kind, *(coerce(x, dtype, length) for x in items)), origin)
 
 
 def shift(kind: str, a: Any, count: Any) -> Any:
@@ -120,11 +131,26 @@ def shift(kind: str, a: Any, count: Any) -> Any:
     count = lift(count)
     _require_integers(kind, count.dtype)
     own_type = not is_weak(a) and a.dtype is not bool_
-    dtype, weak = common_type([a] if own_type else [a, count, 0])
+    dtype, origin = common_type([a] if own_type else [a, count, 0])
     _require_integers(kind, dtype)
     length = common_length((a, count))
     count = u32(u64(count), saturate=True) if count.dtype.bits == 64 else u32(count)
-    return wrap(builder().apply(kind, coerce(a, dtype, length), coerce(count, u32, length)), weak)
+    nodes = coerce(a, dtype, length), coerce(count, u32, length)
+    result = builder().apply(kind, *nodes)
+    if kind == "shl" and not own_type and not fits(derive(kind, nodes, dtype), dtype):
+        _check_shifted(*map(wrap, (result, *nodes)))
+    return wrap(result, origin)
+
+
+def _check_shifted(result: Any, a: Any, count: Any) -> None:
+    """A Python number that is shifted left must keep its value, or in a mask at least its bits."""
+    dtype, shown = result.dtype, (a._node, count._node)
+    message = f"{{}} << {{}} does not fit in {dtype}; give the number a type, as in lw.u64(1) << n"
+    is_exact = result >> count == a
+    builder().check(is_exact._node, "overflow", message, *shown, unless_mask=result._node)
+    if dtype.kind == "int":
+        keeps_bits = is_exact | (dtype(UNSIGNED[dtype.bits](result) >> count) == a)
+        builder().check(keeps_bits._node, "overflow", message, *shown)
 
 
 def floored(kind: str, a: Any, b: Any) -> Any:

@@ -14,16 +14,19 @@ from typing import Any, NamedTuple
 from lanewise.frontend.threads import Coordinate
 from lanewise.frontend.trace import builder
 from lanewise.frontend.values import (
+    TYPED,
     Composite,
     Fixed,
+    Origin,
     Value,
     Vector,
     coerce,
     common_length,
     common_type,
     is_numeric,
+    is_typed,
     is_weak,
-    lift,
+    natural_type,
     plain,
     wrap,
 )
@@ -31,7 +34,7 @@ from lanewise.frontend.views import View
 from lanewise.ir.builder import filled
 from lanewise.ir.nodes import Facts, Node
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import DType, bool_
+from lanewise.ir.types import DType, bool_, f64
 
 UNBOUND: Any = object()
 
@@ -74,7 +77,7 @@ def _describe(x: Any) -> str:
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Value) and isinstance(b, Value) and Coordinate not in (type(a), type(b)):
-        return a._node is b._node and a._weak == b._weak
+        return a._node is b._node and a._origin is b._origin
     comparable = type(a) is type(b) and isinstance(a, int | float | str | bytes | range)
     return a is b or (comparable and repr(a) == repr(b))
 
@@ -106,22 +109,23 @@ def _assembled(like: Any, fields: dict[str, Any]) -> Any:
     return made
 
 
-def _joint_type(items: list[Any]) -> tuple[DType, bool]:
+def _joint_type(items: list[Any]) -> tuple[DType, Origin]:
     """Stricter than arithmetic: nothing that has a type of its own may change it, except that integers widen."""
-    strong = {x.dtype for x in items if not is_weak(x)}
-    loose = {lift(x).dtype for x in items if is_weak(x)}
+    has_f64 = any(is_typed(x) and x.dtype is f64 for x in items)
+    strong = {f64 if has_f64 and not is_typed(x) else natural_type(x) for x in items if not is_weak(x)}
+    loose = {natural_type(x) for x in items if is_weak(x)}
     kinds = {dtype.kind for dtype in strong}
     if len(strong) > 1 and kinds not in ({"int"}, {"uint"}):
         raise CompileError("", "convert so that every path gives one type")
     if "pointer" in kinds:
-        return strong.pop(), False
-    dtype, weak = common_type(items)
+        return strong.pop(), TYPED
+    dtype, origin = common_type(items)
     if bool_ in strong | loose and len(strong | loose) > 1:
         raise CompileError("", "convert so that every path gives one type, as in lw.i32(flag) or `n != 0`")
-    if loose and dtype is not bool_ and (dtype.bits < 32 or (strong and dtype not in strong and dtype.is_float)):
+    if loose and dtype is not bool_ and (dtype.bits < 32 or (strong and dtype.is_float and kinds != {"float"})):
         narrowest = min(strong, key=lambda dtype: dtype.bits)
         raise CompileError("", f"give the number its type: lw.f32(0) to work in 32 bits, or lw.{narrowest}(0)")
-    return dtype, weak
+    return dtype, origin
 
 
 class Merger:
@@ -130,7 +134,7 @@ class Merger:
 
     def signature(self) -> list[Any]:
         """Equal signatures mean that a loop's types have settled."""
-        return [(s.path, s.value._node.type, s.value._weak, s.value._node.facts.align) for s in self.slots]
+        return [(s.path, s.value._node.type, s.value._origin, s.value._node.facts.align) for s in self.slots]
 
     def variable(self, name: str, arrivals: Sequence[Any], force: bool = False) -> Any:
         """Join one name. `force` opens a slot for a number or a tile even if it is the same on every path."""
@@ -220,17 +224,17 @@ class Merger:
 
     def _slot(self, path: str, arrivals: Sequence[Any], present: list[Any]) -> Value:
         try:
-            dtype, weak = _joint_type(present)
+            dtype, origin = _joint_type(present)
             length = common_length(present)
             if any(not is_weak(x) and x.length != length for x in present):
                 raise CompileError("", "make it a vector on every path, with lw.vector")
             for x in present:
-                if isinstance(x, int) and dtype.is_integer:
+                if not isinstance(x, Value) and (isinstance(x, int) or dtype.is_float):
                     coerce(x, dtype)  # it must fit
         except CompileError as error:
             raise self._mismatch(path, present, error.fix) from None
         align = min(x._node.facts.align for x in present) if dtype.kind == "pointer" else 1
-        value: Value = wrap(Node(dtype, length, Facts(dtype.lowest, dtype.highest, align), path), weak)
+        value: Value = wrap(Node(dtype, length, Facts(dtype.lowest, dtype.highest, align), path), origin)
         self.slots.append(Slot(path, value, arrivals))
         return value
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lanewise.frontend.arithmetic import calculate, select
 from lanewise.frontend.trace import builder, current, scratch, tracing
-from lanewise.frontend.values import Value, elementwise, lift, plain, truth, wrap
+from lanewise.frontend.values import Value, elementwise, is_typed, lift, plain, truth, wrap
 from lanewise.ir.arithmetic import TO_INTEGRAL
 from lanewise.ir.builder import constant
 from lanewise.ir.source import CompileError
@@ -56,6 +56,9 @@ def convert(x: Any, dtype: DType, round: str | None, saturate: bool) -> Any:
     if isinstance(x, int | float):
         return _convert_number(x, dtype, round, saturate)
     x = lift(x)
+    if x.dtype is f32 and not is_typed(x) and (dtype is f64 or (dtype in NATIVE_TARGETS and current().has_near_tie)):
+        current().require_doubles()
+    x = wrap(x._node)
     if x.dtype is dtype and not saturate:
         return wrap(x._node)
     if dtype is bool_:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from lanewise.frontend.guards import guard
 from lanewise.frontend.interpreter import DeviceFunction, Frame, Raised
 from lanewise.frontend.spans import LOG, LOG_SHAPE, Label, Log
 from lanewise.frontend.tensor import strided
 from lanewise.frontend.tensor_map import MappedArray
-from lanewise.frontend.trace import Trace
-from lanewise.frontend.values import Value
+from lanewise.frontend.trace import NeedsDoubles, Trace
+from lanewise.frontend.values import DEFAULT, TYPED, Value
 from lanewise.ir import passes
-from lanewise.ir.nodes import Facts, Function, Node
-from lanewise.ir.types import POINTERS, DType, i32, i64
+from lanewise.ir.nodes import Facts, Function, Node, Region
+from lanewise.ir.types import POINTERS, DType, f32, f64, i32, i64
 from lanewise.ir.verifier import verify
 from lanewise.isa.boxes import MapType
 
@@ -36,16 +38,22 @@ class TensorType(NamedTuple):
 
 
 class ScalarType(NamedTuple):
-    dtype: DType
+    dtype: DType | None  # None for a Python float with no annotation, which the trace gives f32 or f64
+
+
+class Traced(NamedTuple):
+    still_valid: Callable[[], bool]  # whether all that the kernel read from Python is as it was
+    span_labels: list[Label]
 
 
 RUN_TIME_KINDS = (TensorType, ScalarType, MapType)
 
 
-def _bind(function: Function, arguments: Mapping[str, Any], wide: bool) -> dict[str, Any]:
+def _bind(trace: Trace, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Declare the parameters: each pointer, map or scalar; then the extents, and each tensor's strides other than 1."""
     sizes: list[Node] = []
-    dtype, limit = (i64, 2**48) if wide else (i32, NARROW_LIMIT)
+    function = trace.function
+    dtype, limit = (i64, 2**48) if trace.wide else (i32, NARROW_LIMIT)
 
     def size(name: str, lowest: int, align: int) -> Value:
         sizes.append(Node(dtype, 0, Facts(lowest, limit, align), name))
@@ -54,8 +62,8 @@ def _bind(function: Function, arguments: Mapping[str, Any], wide: bool) -> dict[
     variables = dict(arguments)
     for name, kind in arguments.items():
         if isinstance(kind, ScalarType):
-            function.parameters.append(Node(kind.dtype, name=name))
-            variables[name] = Value(function.parameters[-1])
+            function.parameters.append(Node(kind.dtype or trace.python_float, name=name))
+            variables[name] = Value(function.parameters[-1], TYPED if kind.dtype else DEFAULT)
         elif isinstance(kind, TensorType):
             pointer = Node(POINTERS["global"], 0, Facts(0, 2**64 - 1, kind.address_bytes), name)
             function.parameters.append(pointer)
@@ -73,27 +81,45 @@ def _bind(function: Function, arguments: Mapping[str, Any], wide: bool) -> dict[
     return variables
 
 
-def trace_kernel(
-    body: DeviceFunction, function: Function, arguments: Mapping[str, Any], wide: bool, fuse: bool
-) -> list[Label]:
-    """Fill in `function`, and list its spans. An argument that is not of the RUN_TIME_KINDS is a compile-time value."""
-    trace = Trace(function)
-    trace.wide = wide
-    with _lock, trace.activate():
+@contextmanager
+def _room_to_trace() -> Iterator[None]:
+    with _lock:
         frames, collects = sys.getrecursionlimit(), gc.isenabled()
         sys.setrecursionlimit(frames + _PYTHON_FRAMES)
         gc.disable()  # so many new objects would start a full collection, which beside PyTorch takes longer than we do
         try:
-            variables = _bind(function, arguments, wide)
-            if LOG in variables:
-                trace.span_log = Log(variables.pop(LOG), variables.pop(LOG_SHAPE))
-            Frame(trace, body, variables, None).run()
-            passes.optimise(function, fuse)
-            verify(function)
-        except Raised as raised:
-            raise raised.args[0] from None
+            yield
         finally:
             sys.setrecursionlimit(frames)
             if collects:
                 gc.enable()
-    return list(trace.span_labels)
+
+
+def _trace(body: DeviceFunction, function: Function, arguments: Mapping[str, Any], wide: bool, floats: DType) -> Trace:
+    function.parameters, function.body = [], Region()
+    trace = Trace(function)
+    trace.wide, trace.python_float = wide, floats
+    with trace.activate():
+        variables = _bind(trace, arguments)
+        if LOG in variables:
+            trace.span_log = Log(variables.pop(LOG), variables.pop(LOG_SHAPE))
+        try:
+            Frame(trace, body, variables, None).run()
+        except Raised as raised:
+            raise raised.args[0] from None
+    return trace
+
+
+def trace_kernel(
+    body: DeviceFunction, function: Function, arguments: Mapping[str, Any], wide: bool, fuse: bool
+) -> Traced:
+    """Fill in `function`. An argument that is not of the RUN_TIME_KINDS is a compile-time value."""
+    with _room_to_trace():
+        trace = None
+        with suppress(NeedsDoubles):
+            trace = _trace(body, function, arguments, wide, f32)
+        trace = trace or _trace(body, function, arguments, wide, f64)
+        passes.optimise(function, fuse)
+        verify(function)
+        constants = {name: kind for name, kind in arguments.items() if not isinstance(kind, RUN_TIME_KINDS)}
+        return Traced(guard(body.function, constants, trace.annotations), list(trace.span_labels))

@@ -1,13 +1,14 @@
-"""`and`, `or`, `not`, chained comparisons and conditional expressions on run-time values."""
+"""`and`, `or`, `not`, `is`, chained comparisons and conditional expressions on run-time values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lanewise.frontend import mutation, text
+from lanewise.frontend import mutation, python_builtins, text
+from lanewise.frontend.bytecode import reads
 from lanewise.frontend.joins import RESULT
-from lanewise.frontend.objects import paths_read
+from lanewise.frontend.strings import sealed
 from lanewise.frontend.trace import current
 from lanewise.frontend.values import Value, Vector, truth
 from lanewise.ir.source import CompileError
@@ -23,6 +24,9 @@ class Hooks:
 
     as_repr = staticmethod(text.as_repr)
     printable = staticmethod(text.printable)
+    sealed = staticmethod(sealed)
+    identical = staticmethod(python_builtins.identical)
+    type_of = staticmethod(python_builtins.type_of)
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
@@ -43,7 +47,9 @@ class Hooks:
 
     def _named_by(self, operands: Sequence[Later]) -> Iterator[Any]:
         for operand in operands:
-            yield from self._frame.scope.peek([path[0] for path in paths_read(operand.__code__)])
+            paths = reads(operand.__code__).paths
+            yield from self._frame.scope.peek([path[0] for path in paths])
+            yield from mutation.in_modules(self._frame.scope.find, paths)
             yield from operand.__closure__ or ()  # a comprehension's or a lambda's own variables
 
     def _branch(self, condition: Any, then: Later, otherwise: Later, operands: Sequence[Later]) -> Any:

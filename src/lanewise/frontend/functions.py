@@ -36,8 +36,8 @@ def vector(items: Iterable[Any] | View, dtype: DType | None = None) -> Any:
     if not parts:
         raise CompileError("a vector needs at least one element")
     parts = [dtype(x) for x in parts] if dtype else parts
-    dtype, weak = common_type(parts)
-    return wrap(builder().concat([coerce(x, dtype, length_of(x)) for x in parts]), weak)
+    dtype, origin = common_type(parts)
+    return wrap(builder().concat([coerce(x, dtype, length_of(x)) for x in parts]), origin)
 
 
 @elementwise

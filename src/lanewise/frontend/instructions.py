@@ -9,7 +9,7 @@ from typing import Any
 from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.tensor_map import MappedArray
 from lanewise.frontend.trace import builder, current
-from lanewise.frontend.values import Value, coerce, is_numeric, is_weak, known, length_of, lift, plain, truth, wrap
+from lanewise.frontend.values import Value, coerce, is_numeric, is_typed, known, length_of, lift, plain, truth, wrap
 from lanewise.ir.nodes import Node, static_place
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, bool_
@@ -24,7 +24,7 @@ def _register(name: str, operand: Register, elementwise: bool) -> Node:
     if dtype is bool_:
         return coerce(truth(value), bool_, length)
     found = lift(value).dtype
-    adapts = (found.is_integer and dtype.is_integer) or (is_weak(value) and dtype.is_float)
+    adapts = (found.is_integer and dtype.is_integer) or (not is_typed(value) and dtype.is_float)
     if found is not dtype and not adapts:
         raise CompileError(f"{name} must be of type {dtype}; found {value!r}", f"convert it with lw.{dtype}")
     return coerce(value, dtype, length)

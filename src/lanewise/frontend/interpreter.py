@@ -11,24 +11,27 @@ import functools
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Collection
-from types import CodeType, MethodType
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType, FunctionType
+from typing import Any, TypeVar, cast
 
 from lanewise.frontend import mutation
 from lanewise.frontend.advice import fix_for
+from lanewise.frontend.annotations import Declared, conformed, declared, reading
+from lanewise.frontend.bytecode import reads
+from lanewise.frontend.capture import capture
 from lanewise.frontend.expressions import Hooks
 from lanewise.frontend.joins import RESULT, Join
 from lanewise.frontend.loops import Loop, trace_for, trace_while
-from lanewise.frontend.objects import Helper
 from lanewise.frontend.scope import Scope, surroundings
-from lanewise.frontend.syntax import HOOKS, ITEM, Definition, capture
+from lanewise.frontend.syntax import HOOKS, ITEM, Definition
 from lanewise.frontend.text import as_text, device_assert, without_values
 from lanewise.frontend.trace import Trace, current, tracing
 from lanewise.frontend.values import Value
 from lanewise.ir.source import CompileError, Location
 from lanewise.ir.types import bool_
 
+F = TypeVar("F", bound=Callable[..., Any])
 MAX_STATEMENTS = 100_000
 MAX_DEPTH = 64
 _UNSUPPORTED = {
@@ -44,37 +47,52 @@ class Raised(BaseException):
     """Carries the author's own `raise` past the handlers that turn exceptions into CompileErrors."""
 
 
-class DeviceFunction(Helper):
-    """A helper that is inlined where it is called. Outside a kernel it is plain Python."""
+class DeviceFunction:
+    """A function that is traced where it is called. A nested one has a `definition`, and a stub for its `function`."""
 
-    def __init__(self, parse: Callable[[], Definition], like: Any, outer: Callable[[str], Any]) -> None:
-        self.definition = functools.cache(parse)
+    def __init__(
+        self,
+        function: FunctionType,
+        outer: Callable[[str], Any],
+        annotations: Callable[[], dict[str, Declared]],
+        definition: Callable[[], Definition] | None = None,
+    ) -> None:
+        self.function = function
+        self.owner = function  # the outermost function that its text is in
         self.outer = outer
-        self.__wrapped__ = like
-        for attribute in functools.WRAPPER_ASSIGNMENTS:
-            setattr(self, attribute, getattr(like, attribute, None))
+        self.annotations = functools.cache(annotations)
+        self._code = function.__code__
+        self._parse = definition or capture(function)
 
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__, follow_wrapped=False)
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> DeviceFunction:
+        if is_helper(function):
+            return cast(DeviceFunction, vars(function)["_traced"])
+        if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
+            raise TypeError(f"expected a function made by `def`; found {function!r}")
+        return cls(function, surroundings(function), reading(function))
+
+    def definition(self) -> Definition:
+        if self.function.__code__ is not self._code:  # as after a reload
+            self._code, self._parse = self.function.__code__, capture(self.function)
+            self.annotations = functools.cache(reading(self.function))
+        return self._parse()
 
     def _bind(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        parameters = self.signature.parameters
-        if not kwargs and len(args) == len(parameters) == self.__wrapped__.__code__.co_argcount:
-            return dict(zip(parameters, args, strict=True))  # the usual call, and much faster than `bind`
+        code = self.function.__code__
+        is_simple = not code.co_kwonlyargcount and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        if is_simple and not kwargs and len(args) == code.co_argcount:
+            return dict(zip(code.co_varnames, args, strict=False))  # the usual call, and much faster than `bind`
+        signature = inspect.signature(self.function, follow_wrapped=False)
         try:
-            bound = self.signature.bind(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise CompileError(f"{name}(): {error}", f"call it as {name}({', '.join(parameters)})") from None
+            fix = f"call it as {name}({', '.join(signature.parameters)})"
+            raise CompileError(f"{name}(): {error}", fix) from None
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not tracing():
-            return self.__wrapped__(*args, **kwargs)
+    def inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trace, name = current(), self.definition().tree.name
         arguments = self._bind(name, args, kwargs)
         if trace.depth == MAX_DEPTH:
@@ -82,6 +100,9 @@ class DeviceFunction(Helper):
                 f"{name} is called {MAX_DEPTH} helpers deep, which is the limit",
                 "helpers are inlined, so recursion must end on a compile-time condition; otherwise write a loop",
             )
+        for parameter, declaration in self.annotations().items():
+            if parameter in arguments:
+                arguments[parameter] = conformed(f"{name}'s {parameter}", arguments[parameter], declaration)
         mutation.note_births(trace, arguments.values())
         trace.depth += 1
         try:
@@ -90,12 +111,25 @@ class DeviceFunction(Helper):
             trace.depth -= 1
 
 
-def device(function: Callable[..., Any]) -> Any:
+def _as_helper(traced: DeviceFunction) -> Callable[..., Any]:
+    """A real function, whose state is all in its `__dict__`. So `%autoreload` can update it where it was imported."""
+
+    @functools.wraps(traced.function)
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        traced = vars(helper)["_traced"]
+        return traced.inline(args, kwargs) if tracing() else traced.function(*args, **kwargs)
+
+    vars(helper)["_traced"] = traced
+    return helper
+
+
+def is_helper(function: object) -> bool:
+    return isinstance(function, FunctionType) and function.__code__ in _as_helper.__code__.co_consts
+
+
+def device(function: F) -> F:
     """Make a helper for kernels. It is inlined, and may branch, loop and return early on run-time values."""
-    if isinstance(function, DeviceFunction):
-        return function
-    like: Any = function
-    return DeviceFunction(capture(like), like, surroundings(like))
+    return function if is_helper(function) else cast(F, _as_helper(DeviceFunction.of(function)))
 
 
 class Frame:
@@ -103,6 +137,7 @@ class Frame:
 
     def __init__(self, trace: Trace, function: DeviceFunction, arguments: dict[str, Any], caller: Location | None):
         self.trace = trace
+        self.function = function
         self.definition = function.definition()
         self.caller = caller
         self.scope = Scope(arguments, self.definition.liveness.locals, function.outer)
@@ -169,10 +204,12 @@ class Frame:
 
     def _dispatch(self, node: ast.stmt) -> bool:
         match node:
-            case ast.Pass() | ast.AnnAssign(value=None) | ast.Expr(value=ast.Constant()):
+            case ast.Pass() | ast.Expr(value=ast.Constant()):
                 pass
-            case ast.Assign() | ast.AugAssign() | ast.AnnAssign() | ast.Expr() | ast.Delete():
+            case ast.Assign() | ast.AugAssign() | ast.Expr() | ast.Delete():
                 self.evaluate(node)
+            case ast.AnnAssign():
+                self._annotated(node)
             case ast.If():
                 then, otherwise = (functools.partial(self.block, body) for body in (node.body, node.orelse))
                 return self.branch(self.test(node.test), then, otherwise, self.definition.liveness.after[node])
@@ -189,6 +226,8 @@ class Frame:
                 result = node.value and self.evaluate(node.value)
                 if result is not None and self.caller is None:
                     raise CompileError("a kernel cannot return a value", "store it in a tensor argument")
+                if declaration := self.function.annotations().get("return"):
+                    result = conformed("the result", result, declaration)
                 self._leave(0)
                 self._return(result)
                 return False
@@ -209,7 +248,13 @@ class Frame:
 
     def _run(self, node: ast.AST, prepare: Callable[[Any], CodeType]) -> Any:
         names = self.definition.names(node)  # before the rewriting that `prepare` does
-        return mutation.watched(self.trace, lambda: self.scope.peek(names), lambda: eval(prepare(node), self.scope))
+        code = prepare(node)
+
+        def named() -> Iterator[object]:
+            yield from self.scope.peek(names)
+            yield from mutation.in_modules(self.scope.find, reads(code).paths)
+
+        return mutation.watched(self.trace, named, lambda: eval(code, self.scope))
 
     def evaluate(self, node: ast.expr | ast.stmt) -> Any:
         return self._run(node, self.definition.code)
@@ -222,6 +267,21 @@ class Frame:
         self._run(target, self.definition.assignment)
 
     # Statements
+
+    def _declared(self, annotation: ast.expr) -> Declared:
+        code = self.definition.annotation(annotation)
+        self.trace.annotations.add((code, self.function.owner))
+        return declared(self.definition.text(annotation), lambda _: eval(code, self.scope))
+
+    def _annotated(self, node: ast.AnnAssign) -> None:
+        """A variable keeps its annotated type through later assignments."""
+        declaration = self._declared(node.annotation)
+        if isinstance(node.target, ast.Name):
+            self.scope.declared[node.target.id] = declaration
+        if node.value:
+            self.assign(
+                node.target, conformed(self.definition.text(node.target), self.evaluate(node.value), declaration)
+            )
 
     def branch(
         self,
@@ -294,7 +354,11 @@ class Frame:
         decorators = [self.evaluate(decorator) for decorator in node.decorator_list]
         stub = eval(self.definition.stub(node), self.scope)
         stub.__name__ = stub.__qualname__ = node.name
-        function: Any = DeviceFunction(lambda: self.definition.nested(node), stub, self.scope.find)
+        written = {part.arg: part.annotation for part in ast.walk(node.args) if isinstance(part, ast.arg)}
+        annotations = {name: self._declared(x) for name, x in {**written, "return": node.returns}.items() if x}
+        traced = DeviceFunction(stub, self.scope.find, annotations.copy, lambda: self.definition.nested(node))
+        traced.owner = self.function.owner
+        function = _as_helper(traced)
         for decorator in reversed(decorators):
             function = decorator(function)
         self.scope[node.name] = function

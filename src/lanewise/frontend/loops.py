@@ -16,7 +16,7 @@ from lanewise.frontend import mutation
 from lanewise.frontend.carrying import UNBOUND, Conflict, MaybeBound, Merger
 from lanewise.frontend.joins import Join, Variables
 from lanewise.frontend.ranges import MAX_UNROLL, Counter, RuntimeRange
-from lanewise.frontend.values import Value, is_numeric
+from lanewise.frontend.values import Composite, Value, is_numeric
 from lanewise.ir.nodes import Op
 from lanewise.ir.source import CompileError
 
@@ -154,7 +154,48 @@ def _emit_loop(
     return loop
 
 
+class Settled:
+    """What a run-time loop's last trace ended with, and the same for the loops in it, in the order in which they came.
+
+    When a loop is traced again, those in it start from these types. Else each level would double the traces.
+    """
+
+    def __init__(self, node: ast.stmt) -> None:
+        self.node = node
+        self.arrivals: list[Variables] = []
+        self._inner: list[Settled] = []
+        self._met = 0
+
+    def restart(self) -> None:
+        self._met = 0
+
+    def next_inner(self, node: ast.stmt) -> Settled:
+        if self._met == len(self._inner) or self._inner[self._met].node is not node:
+            self._inner[self._met :] = [Settled(node)]
+        self._met += 1
+        return self._inner[self._met - 1]
+
+    def guess(self, names: list[str], entry: Variables) -> _Guess:
+        """Only numbers and tiles are taken over, since other objects may be new ones in each trace."""
+        numbers = [name for name in names if name in entry]
+        earlier = [
+            entry | {name: found[name] for name in numbers if isinstance(found.get(name), Value | Composite)}
+            for found in self.arrivals
+        ]
+        guess = _Guess(names, [entry, *earlier], {})
+        return _Guess(names, [entry], {}) if earlier and guess.signature[1] else guess
+
+
 def _run_time(frame: Frame, node: ast.For | ast.While, breaks: Join, counter: Counter | None) -> bool:
+    trace, outer = frame.trace, frame.trace.settled
+    trace.settled = outer.next_inner(node) if outer else Settled(node)
+    try:
+        return _settle(frame, node, breaks, counter, trace.settled)
+    finally:
+        trace.settled = outer
+
+
+def _settle(frame: Frame, node: ast.For | ast.While, breaks: Join, counter: Counter | None, settled: Settled) -> bool:
     trace, liveness = frame.trace, frame.definition.liveness
     entry = dict(frame.scope.variables)
     fixed = {name: value for name, value in entry.items() if name not in liveness.rebound[node]}
@@ -162,16 +203,20 @@ def _run_time(frame: Frame, node: ast.For | ast.While, breaks: Join, counter: Co
     ends = Join(trace, entry) if node.orelse else breaks
     again = Join(trace, entry)
     earlier_ops, earlier_jumps, departures = len(trace.builder.region.ops), len(trace.jumps), len(trace.departures)
-    guess = _Guess(carried, [entry], {})
+    counts = trace.builder.count, trace.statements
+    guess = settled.guess(carried, entry)
     for _ in range(MAX_RETRACES):
+        settled.restart()
         frame.resume(fixed | guess.variables)
         loop = _emit_loop(frame, node, counter, guess, (ends, breaks, again))
         jumps = again.take_jumps()
-        found = _Guess(carried, [entry, *(jump.variables for jump in jumps)], guess.variables)
+        settled.arrivals = [jump.variables for jump in jumps]
+        found = _Guess(carried, [entry, *settled.arrivals], guess.variables)
         if found.signature == guess.signature or not jumps:
             again.connect(jumps, loop, found.slots, first=1)
             return bool(node.orelse) and frame.resume(ends.close())
         guess = found
         trace.builder.cut(earlier_ops)
+        trace.builder.count, trace.statements = counts
         del trace.jumps[earlier_jumps:], trace.departures[departures:]
     raise CompileError("the types that this loop carries do not settle", "give each variable a type before the loop")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from lanewise.frontend.arithmetic import select
 from lanewise.frontend.text import device_assert
-from lanewise.frontend.values import Value, Vector, coerce, common_type, lift, plain, wrap
+from lanewise.frontend.values import WEAK, Value, Vector, coerce, common_type, lift, plain, wrap
 from lanewise.ir.facts import fits
 from lanewise.ir.nodes import Facts, Node
 from lanewise.ir.source import CompileError
@@ -89,7 +89,7 @@ class Counter:
     def enter(self, index: Node) -> Any:
         """The index as the body sees it. Only here, past the test, is its range known."""
         index.facts = self.inside
-        return wrap(index, weak=True)
+        return wrap(index, WEAK)
 
     def after(self, index: Node) -> Any:
         if not self.can_wrap:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import builtins
-import functools
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from lanewise.frontend.annotations import Declared, conformed
 from lanewise.frontend.carrying import UNBOUND, Conflict, MaybeBound
-from lanewise.frontend.functions import maximum, minimum
-from lanewise.frontend.objects import Namespace
-from lanewise.frontend.ranges import Range
+from lanewise.frontend.python_builtins import BUILTINS
+from lanewise.frontend.state import Namespace
 from lanewise.frontend.tensor import Tensor
-from lanewise.frontend.text import device_print
 from lanewise.frontend.threads import Coordinate
 from lanewise.frontend.trace import builder, current
-from lanewise.frontend.values import Composite, Value, coerce, is_numeric
-from lanewise.frontend.views import View
+from lanewise.frontend.values import Composite, Value, coerce
 from lanewise.ir.source import CompileError, Location
 from lanewise.ir.types import bool_
 
@@ -32,32 +28,13 @@ def _name_buffers(name: str, holder: Any, depth: int = 2) -> None:
             _name_buffers(name if field in ("cell", "cells") else f"{name}.{field}", part, depth - 1)
 
 
-def _extreme(builtin: Callable[..., Any], pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def function(*items: Any, **options: Any) -> Any:
-        candidates = list(items[0]) if len(items) == 1 else items
-        if candidates and "key" not in options and all(is_numeric(x) or isinstance(x, Composite) for x in candidates):
-            return functools.reduce(pairwise, candidates)
-        return builtin(candidates, **options)
-
-    return function
-
-
-_BUILTINS = vars(builtins) | {
-    "range": Range,
-    "print": device_print,
-    "min": _extreme(min, minimum),
-    "max": _extreme(max, maximum),
-    "len": lambda x: x.shape[0] if isinstance(x, View) and x.ndim else len(x),
-}
-
-
 def surroundings(function: FunctionType) -> Callable[[str], Any]:
     """How a function finds the names that are not its own."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
     def find(name: str) -> Any:
         if name not in cells:
-            return function.__globals__.get(name, _BUILTINS.get(name, UNBOUND))
+            return function.__globals__.get(name, BUILTINS.get(name, UNBOUND))
         try:
             return cells[name].cell_contents
         except ValueError:  # an empty cell
@@ -75,6 +52,7 @@ class Scope(Namespace):
         self._local_names = local_names
         self._outer = outer
         self._assigned_at: dict[str, Location] = {}
+        self.declared: dict[str, Declared] = {}  # the variables that have been annotated
 
     def find(self, name: str) -> Any:
         if name in self.variables or name in self._local_names:
@@ -100,6 +78,8 @@ class Scope(Namespace):
         return value
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name in self.declared:
+            value = conformed(name, value, self.declared[name])
         self.variables[name] = value
         self._assigned_at[name] = current().statement
         named = value._pointer if isinstance(value, Tensor) else value

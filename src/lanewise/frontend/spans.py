@@ -24,6 +24,7 @@ from lanewise.frontend import threads
 from lanewise.frontend.allocation import local
 from lanewise.frontend.functions import maximum, vector, where
 from lanewise.frontend.interpreter import device
+from lanewise.frontend.strings import FORMAT_MARK, unsealed
 from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.text import without_values
 from lanewise.frontend.trace import Trace, current, tracing
@@ -145,6 +146,6 @@ def span(name: str, *, role: str = "") -> AbstractContextManager[None]:
     for what, text in (("name", name), ("role", role)):
         if not isinstance(text, str):
             raise CompileError(f"a span's {what} must be a string; found {text!r}")
-        if tracing() and without_values(text) != text:
+        if tracing() and FORMAT_MARK in unsealed(text):
             raise CompileError(f"a span's {what} must be known while compiling; found {without_values(text)!r}")
     return _Span(current(), Label(name, role)) if tracing() else _Outside()

@@ -1,7 +1,7 @@
 """A function's source, parsed and prepared for the interpreter.
 
 CPython itself runs expressions and simple statements. The forms whose meaning Python does not let a class overload
-(`and`, `or`, `not`, chained comparisons, conditional expressions, `:=`) are first rewritten to calls on `HOOKS`:
+(`and`, `or`, `not`, `is`, chained comparisons, conditional expressions, `:=`) are first rewritten to calls on `HOOKS`:
 
     a and b        ->  __lw__.both(a, lambda: b)
     a if c else b  ->  __lw__.choose(c, lambda: a, lambda: b)
@@ -11,15 +11,12 @@ from __future__ import annotations
 
 import ast
 import copy
-import inspect
-import linecache
-import re
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from lanewise.frontend.liveness import Liveness, names_in
-from lanewise.ir.source import CompileError, Location
+from lanewise.ir.source import CompileError
 
 HOOKS = "__lw__"
 ITEM = "__lw_item__"
@@ -40,6 +37,13 @@ def _item() -> ast.expr:
 
 def _later(expression: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Lambda(_no_arguments(), expression), expression)
+
+
+def _comparison(like: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    if not isinstance(op, ast.Is | ast.IsNot) or (isinstance(right, ast.Constant) and right.value is None):
+        return ast.copy_location(ast.Compare(left, [op], [right]), like)
+    identical = _hook("identical", like, left, right)
+    return identical if isinstance(op, ast.Is) else _hook("negate", like, identical)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -72,10 +76,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         if len(node.ops) == 1:
-            return node
+            return _comparison(node, node.left, node.ops[0], node.comparators[0])
         links: list[ast.expr] = []
         for op, right in zip(node.ops, node.comparators, strict=True):
-            test = ast.Compare(ast.Name("a", ast.Load()), [op], [ast.Name("b", ast.Load())])
+            test = _comparison(node, ast.Name("a", ast.Load()), op, ast.Name("b", ast.Load()))
             links.append(ast.Tuple([ast.Lambda(_no_arguments("a", "b"), test), _later(right)], ast.Load()))
         return _hook("compare", node, node.left, *links)
 
@@ -92,7 +96,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
         """Have f"{x=}" and f"{pair}" show run-time numbers, which a `repr` does not."""
-        self.generic_visit(node)
+        node.value = self.visit(node.value)
+        if node.format_spec:  # which has to stay an f-string
+            self.generic_visit(node.format_spec)
         if node.conversion == ord("r"):
             node.value, node.conversion = _hook("as_repr", node.value, node.value), -1
         else:
@@ -102,25 +108,30 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and self.first_parameter:
             node.args = [ast.Name("__class__", ast.Load()), ast.Name(self.first_parameter, ast.Load())]
-        return self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id == "type" and len(node.args) == 1:
+            node.func, node.args = (
+                ast.Attribute(ast.Name(HOOKS, ast.Load()), "type_of", ast.Load()),
+                [node.func, *node.args],
+            )
+        self.generic_visit(node)
+        may_make_text = isinstance(node.func, ast.Attribute) and node.func.attr in ("format", "join")
+        return _hook("sealed", node, node) if may_make_text else node
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        self.generic_visit(node)
+        return _hook("sealed", node, node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        is_format = (
+            isinstance(node.op, ast.Mod) and isinstance(node.left, ast.Constant) and type(node.left.value) is str
+        )
+        return _hook("sealed", node, node) if is_format else node
 
     def _refuse(self, node: ast.AST) -> ast.AST:
         raise CompileError("a kernel or helper cannot yield or await", "return a tuple, or use a generator expression")
 
     visit_Yield = visit_YieldFrom = visit_Await = _refuse
-
-
-def _without_annotation(rewriter: _Rewriter, node: Any) -> ast.stmt:
-    return ast.Assign([rewriter.visit(node.target)], rewriter.visit(node.value))
-
-
-def _mangle(tree: ast.AST, owner: str) -> None:
-    """Rename a method's private names and attributes as Python's compiler does."""
-    for node in ast.walk(tree):
-        if field := {ast.Attribute: "attr", ast.Name: "id", ast.arg: "arg"}.get(type(node)):
-            name = getattr(node, field)
-            if name.startswith("__") and not name.endswith("__"):
-                setattr(node, field, f"_{owner.lstrip('_')}{name}")
 
 
 class Definition:
@@ -152,9 +163,16 @@ class Definition:
 
     def code(self, node: ast.expr | ast.stmt) -> CodeType:
         """An expression or a simple statement."""
-        if isinstance(node, ast.AnnAssign) and node.value:
-            return self._compile(node, "code", _without_annotation)
         return self._compile(node, "code", lambda rewriter, node: rewriter.visit(node))
+
+    def annotation(self, node: ast.expr) -> CodeType:
+        """One that is a string gives the code of that string."""
+
+        def make(rewriter: _Rewriter, node: ast.expr) -> ast.expr:
+            is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+            return ast.parse(ast.literal_eval(node), mode="eval").body if is_text else node
+
+        return self._compile(node, "annotation", make)
 
     def condition(self, node: ast.expr) -> CodeType:
         return self._compile(node, "condition", lambda rewriter, node: rewriter.condition(node))
@@ -191,33 +209,3 @@ class Definition:
     def text(self, node: ast.expr) -> str:
         found: str = self._once(node, "text", lambda: ast.unparse(node))
         return found
-
-
-def capture(function: Any) -> Callable[[], Definition]:
-    """Take a function's source now, before its file can change, and return the means to parse it when needed."""
-    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
-        raise TypeError(f"expected a function made by `def`; found {function!r}")
-    code = function.__code__
-    here = Location(code.co_filename, code.co_firstlineno)
-    linecache.checkcache(here.file)
-    lines = linecache.getlines(here.file, function.__globals__)
-
-    def parse() -> Definition:
-        block = inspect.getblock(lines[here.line - 1 :]) if len(lines) >= here.line else []
-        indented = bool(block and re.match(r"\s", block[0]))
-        module = ast.parse("if 1:\n" * indented + "".join(block))
-        tree: Any = module.body[0] if block else None
-        tree = tree.body[0] if indented else tree
-        if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
-            raise CompileError(
-                f"cannot read the source of {code.co_name} as a plain `def`",
-                "define it in a file or a notebook cell, not through exec, standard input or a magic such as %%time",
-                here,
-            )
-        ast.increment_lineno(tree, here.line - 1 - indented)
-        owners = function.__qualname__.split(".")[:-1]
-        if owners and owners[-1] != "<locals>":
-            _mangle(tree, owners[-1])
-        return Definition(tree, here.file)
-
-    return parse

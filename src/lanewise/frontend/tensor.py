@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import GenericAlias
-from typing import Any
+from typing import Any, TypeVar
 
 from lanewise.frontend import modes, runs
 from lanewise.frontend.modes import Modes, Terms
@@ -19,6 +19,8 @@ from lanewise.ir.facts import alignment
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, bool_
+
+Same = TypeVar("Same", bound="Tensor")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Tensor(View):
         pointer = builder().bound(self._pointer._node, lift(index)._node, lift(extent)._node, axis)
         return Tensor(self._modes, self._limits, self._at(pointer), self.dtype, self._swizzling, self._skew)
 
-    def view(self, dtype: DType) -> Tensor:
+    def view(self: Same, dtype: DType) -> Same:
         """The same bytes as another type. As in NumPy, a change of width rescales the last axis."""
         dtype = storable(dtype)
         old, new = self.dtype.itemsize, dtype.itemsize

@@ -9,8 +9,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from lanewise.frontend.strings import FORMAT_MARK, unsealed
 from lanewise.frontend.trace import builder, current
-from lanewise.frontend.values import FORMAT_MARK, Value, Vector
+from lanewise.frontend.values import Value, Vector, wrap
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import bool_, f64, i64, u64
@@ -28,7 +29,7 @@ def _conversion(value: Value, spec: str) -> tuple[str, Value]:
     if dtype is bool_ and not spec:
         return "%s", value
     if dtype.is_float or letter not in ("", "d", "x", "X"):
-        return "%.17g" if dtype is f64 and not spec else f"%{flags}{letter or 'g'}", f64(value)
+        return "%.17g" if dtype is f64 and not spec else f"%{flags}{letter or 'g'}", f64(wrap(value._node))
     if letter in ("x", "X"):
         return f"%{flags}{letter}", u64(value) & (1 << dtype.bits) - 1
     return (f"%{flags}u", value) if dtype is u64 else (f"%{flags}d", i64(value))
@@ -37,7 +38,7 @@ def _conversion(value: Value, spec: str) -> tuple[str, Value]:
 def split(text: str) -> tuple[tuple[tuple[str, str], ...], list[Node]]:
     pieces: list[tuple[str, str]] = []
     operands = []
-    for position, part in enumerate(_MARK.split(text)):
+    for position, part in enumerate(_MARK.split(unsealed(text))):
         if position % 2 == 0:
             pieces.append((part.replace("\0", r"\x00"), ""))
             continue
@@ -53,7 +54,7 @@ def split(text: str) -> tuple[tuple[tuple[str, str], ...], list[Node]]:
 
 def without_values(text: str) -> str:
     """The text for a message that is shown while compiling, when run-time values are not known."""
-    return _MARK.sub(lambda mark: f"<{current().formatted[int(mark[1])][0]!r}>", text)
+    return _MARK.sub(lambda mark: f"<{current().formatted[int(mark[1])][0]!r}>", unsealed(text))
 
 
 def as_repr(item: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from lanewise.frontend.functions import named, vector, where
 from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.trace import builder, current, tracing
-from lanewise.frontend.values import Value, lift, wrap
+from lanewise.frontend.values import TYPED, Composite, Value, lift, wrap
 from lanewise.ir.nodes import Facts, Node
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import UNSIGNED, DType, bool_, e2m1, i32, i64, u8, u32
@@ -54,7 +54,7 @@ class Axes:
 class Coordinate(Value):
     """A value that exists before any kernel does, and is read anew wherever it is used."""
 
-    _weak = False
+    _origin = TYPED
 
     def __init__(self, read: Callable[[], Value]) -> None:
         self._read = read
@@ -149,13 +149,13 @@ def _permute(value: Any, lane: Any, *, mode: str, width: int, members: Any) -> A
 
 def _shuffler(name: str, mode: str, summary: str) -> Callable[..., Any]:
     def function(value: Any, lane: Any, /, *, width: int | None = None, members: Any = None) -> Any:
-        value, target = lift(value), current().target
+        origin, value, target = lift(value)._origin, wrap(lift(value)._node), current().target
         move: Callable[..., Any] = _permute if target.is_amd else warp.shfl_sync
         width, members = target.warp_size if width is None else width, full_warp() if members is None else members
         if isinstance(lane, Value) and lane.dtype.is_integer:
             lane = u32(lane)  # only its low bits count, so it may be negative
         moved = _by_words(value, lambda words: move(words, lane, mode=mode, width=width, members=members))
-        return wrap((moved[0] if moved.length and not value.length else moved)._node, value._weak)
+        return wrap((moved[0] if moved.length and not value.length else moved)._node, origin)
 
     return named(function, name, f"`value`, of any type, as {summary} holds it, within segments of `width` lanes.")
 
@@ -166,12 +166,20 @@ shuffle_down = _shuffler("shuffle_down", "down", "the lane `lane` places higher"
 shuffle_xor = _shuffler("shuffle_xor", "bfly", "the lane whose index is ours xor `lane`")
 
 
-def _update(op: str, tensor: Tensor, index: Any, value: Any, **modifiers: Any) -> Any:
+def _update(op: str, tensor: Tensor, index: Any, value: Any, compare: Any = None, **modifiers: Any) -> Any:
     if not isinstance(tensor, Tensor):
         raise CompileError(f"expected a tensor and an index; found {tensor!r}", f"write lw.atomic_{op}(t, i, value)")
-    cell = tensor.at(*index if isinstance(index, tuple) else (index,))._unguarded()
+    places = index if isinstance(index, tuple) else (index,)
     atom = ordering.atomic if current().target.is_amd else atomics.atom
-    return atom(cell, value if isinstance(value, int) else tensor.dtype(value), op=op, **modifiers)
+
+    def update(value: Any, compare: Any, *places: Any) -> Any:
+        cell = tensor.at(*places)._unguarded()
+        comparing = {} if compare is None else {"compare": compare}
+        return atom(cell, value if isinstance(value, int) else tensor.dtype(value), op=op, **comparing, **modifiers)
+
+    items = value, compare, *places
+    tile = next((item for item in items if isinstance(item, Composite)), None)
+    return update(*items) if tile is None else tile._each_element(update, items)
 
 
 def _atomic(op: str, summary: str) -> Callable[..., Any]:

@@ -7,30 +7,31 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
+from lanewise.frontend.libraries import is_foreign_file
 from lanewise.ir.builder import Builder
 from lanewise.ir.nodes import Function
 from lanewise.ir.source import PACKAGE, CompileError, Location
 from lanewise.ir.targets import DEFAULT_TARGET
+from lanewise.ir.types import DType, f32, f64
 
 if TYPE_CHECKING:
     from lanewise.frontend.joins import Jump
+    from lanewise.frontend.loops import Settled
     from lanewise.frontend.spans import Label, Log
 
 _INTERNAL = tuple(PACKAGE + folder for folder in ("frontend", "ir", "isa"))
-_FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch"}
-
-
-def is_foreign(module: str | None) -> bool:
-    """Whether a module is part of Python or of an array library: we neither show its lines nor watch its state."""
-    return (module or "").partition(".")[0] in _FOREIGN
 
 
 @functools.cache
-def _is_hidden(file: str, module: str | None) -> bool:
-    return file.startswith(_INTERNAL) or is_foreign(module)
+def _is_hidden(file: str) -> bool:
+    return file.startswith(_INTERNAL) or is_foreign_file(file)
+
+
+class NeedsDoubles(BaseException):
+    """Ends a trace that holds Python's floats as f32, once that loses something. The next one holds them as f64."""
 
 
 class Trace:
@@ -41,11 +42,15 @@ class Trace:
         self.target = function.target
         self.builder = Builder(function.body, self.locate)
         self.wide = False  # whether sizes and block indices are i64
+        self.python_float: DType = f32  # holds the run-time floats that have yet to meet a type
+        self.has_near_tie = False  # whether it holds a constant that a second rounding, to 16 bits, may get wrong
         self.statement = function.location
         self.statements = 0
         self.depth = 0  # of inlined helpers
         self.jumps: list[Jump] = []  # to joins that are still open
         self.departures: list[Jump] = []  # to the end of the kernel
+        self.settled: Settled | None = None  # what earlier traces of the innermost run-time loop have learnt
+        self.annotations: set[tuple[CodeType, FunctionType]] = set()  # those evaluated, each with its function
         self.births: dict[int, tuple[object, object]] = {}  # see mutation.py
         self.formatted: list[Any] = []  # see text.py
         self.span_labels: dict[Label, int] = {}  # numbered as they are met
@@ -56,13 +61,17 @@ class Trace:
     def open_jumps(self) -> int:
         return len(self.jumps) + len(self.departures)
 
+    def require_doubles(self) -> None:
+        if self.python_float is not f64:
+            raise NeedsDoubles
+
     def place(self, frames: Iterable[tuple[FrameType, int]]) -> Location:
         """The location of Python frames, outermost first, that the current statement called."""
         location: Location | None = None
         for frame, line in frames:
             file = frame.f_code.co_filename
             repeats = location is not None and (location.file, location.line) == (file, line)
-            if not repeats and not _is_hidden(file, frame.f_globals.get("__name__")):
+            if not repeats and not _is_hidden(file):
                 location = Location(file, line, location or self.statement.caller)
         return location or self.statement
 
@@ -106,4 +115,6 @@ def builder() -> Builder:
 
 def scratch() -> Trace:
     """A trace to fold constants in, outside any kernel."""
-    return Trace(Function("constant", Location("", 0), DEFAULT_TARGET, (1, 1, 1), (1, 1, 1)))
+    trace = Trace(Function("constant", Location("", 0), DEFAULT_TARGET, (1, 1, 1), (1, 1, 1)))
+    trace.python_float = f64
+    return trace

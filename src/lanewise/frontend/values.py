@@ -1,27 +1,43 @@
 """Run-time values: one number, or a fixed-length vector of numbers, in each lane.
 
 A value is *weak* if it stands for a Python number, as a loop index or a carried `0` does. Like a Python number it
-takes the type of the other operand; until then it is held as i32, i64 or f32.
+takes the type of the other operand; until then it is held as i32, i64 or f32. If a float that nobody gave a type turns
+out to need more than f32, as on meeting an f64, the kernel is traced again with all of those held as f64.
 """
 
 from __future__ import annotations
 
+import dis
+import enum
 import functools
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import GenericAlias
+from types import FrameType, GenericAlias
 from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
+from lanewise.frontend.strings import FORMAT_MARK, RunTimeString
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir.builder import constant
 from lanewise.ir.facts import fits
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import BY_HOST_NAME, DType, bool_, f32, f64, i32, i64, u64
+from lanewise.ir.types import BY_HOST_NAME, DType, bool_, f32, f64, i32, i64, u32, u64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-FORMAT_MARK = "\ufdd0"  # a noncharacter; see text.py
+
+
+class Origin(enum.Enum):
+    """Where a value got its type."""
+
+    TYPED = "from an array, a conversion or an annotation"
+    WEAK = "nowhere yet: it stands for a Python number"
+    DEFAULT = "a float argument, or a float made from integers: it counts as f32, but is as precise as an f64 needs"
+
+
+TYPED, WEAK, DEFAULT = Origin
 
 
 def plain(x: Any) -> Any:
@@ -59,6 +75,21 @@ def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Value, Any],
     return forward, reflected
 
 
+def sum_type(dtype: DType) -> DType:
+    """The type in which many numbers of `dtype` are added up."""
+    return dtype if dtype.bits >= 32 else f32 if dtype.is_float else u32 if dtype.kind == "uint" else i32
+
+
+def _refuse_builtin_sum(first: Value, caller: FrameType) -> None:
+    """Python's own `sum` starts with `0 + first`, in the middle of a call. It would add up in the narrow type."""
+    steps = (step for step in dis.get_instructions(caller.f_code) if step.offset <= caller.f_lasti)
+    if "sum" in caller.f_code.co_names and "CALL" in [*steps][-1].opname:
+        raise CompileError(
+            f"Python's sum would add up in {first.dtype}, which is too narrow for a sum",
+            f"decorate this function with @lw.device, or convert the terms with lw.{sum_type(first.dtype)}",
+        )
+
+
 class Value:
     """A typed number that each lane holds at run time.
 
@@ -67,14 +98,19 @@ class Value:
 
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to us
 
-    def __init__(self, node: Node, weak: bool = False) -> None:
+    def __init__(self, node: Node, origin: Origin = TYPED) -> None:
         self._node = node
-        self._weak = weak
+        self._origin = origin
+
+    @property
+    def _weak(self) -> bool:
+        return self._origin is WEAK
 
     @property
     def dtype(self) -> DType:
         """Its type, or that of each element."""
-        return self._node.dtype
+        dtype = self._node.dtype
+        return f32 if dtype is f64 and self._origin is not TYPED else dtype  # however it is held
 
     @property
     def length(self) -> int:
@@ -83,13 +119,20 @@ class Value:
 
     def view(self, dtype: DType) -> Any:
         """The same bits as another type. A scalar viewed as a narrower type is a vector, low bits first."""
+        if self.dtype is not self._node.dtype:
+            return f32(self).view(dtype)
         dtype, bits = as_dtype(dtype), self.dtype.bits * max(self.length, 1)
         if bool_ in (dtype, self.dtype) or bits % dtype.bits or bits % 8:
             raise CompileError(f"cannot view {self!r} as {dtype!r}", "both must fill the same whole number of bytes")
         count = bits // dtype.bits
         return wrap(builder().bitcast(self._node, dtype, count if self.length or count > 1 else 0))
 
-    __add__, __radd__ = _binary(lambda a, b: arithmetic.calculate("add", a, b))
+    def __radd__(self, other: Any) -> Any:
+        if type(other) is int and not other and sum_type(self.dtype) is not self.dtype and self.dtype is not bool_:
+            _refuse_builtin_sum(self, sys._getframe(1))
+        return arithmetic.calculate("add", other, self) if is_numeric(other) else NotImplemented
+
+    __add__ = _binary(lambda a, b: arithmetic.calculate("add", a, b))[0]
     __sub__, __rsub__ = _binary(lambda a, b: arithmetic.calculate("sub", a, b))
     __mul__, __rmul__ = _binary(lambda a, b: arithmetic.calculate("mul", a, b))
     __truediv__, __rtruediv__ = _binary(lambda a, b: arithmetic.calculate("div", a, b, floating=True))
@@ -154,7 +197,7 @@ class Value:
         if not tracing():
             return repr(self)
         current().formatted.append((self, spec))
-        return f"{FORMAT_MARK}{len(current().formatted) - 1}{FORMAT_MARK}"
+        return RunTimeString(f"{FORMAT_MARK}{len(current().formatted) - 1}{FORMAT_MARK}")
 
     def __str__(self) -> str:
         return format(self)
@@ -183,6 +226,12 @@ class Vector(Value):
 
     def __getitem__(self, index: int | slice | Sequence[int]) -> Any:
         """An element, or the vector of those that a slice or a list of compile-time indices picks."""
+        parts = (index.start, index.stop, index.step) if isinstance(index, slice) else index
+        if any(isinstance(i, Value) for i in (parts if isinstance(parts, Sequence) else [parts])):
+            raise CompileError(
+                "a vector is held in registers, so it takes no run-time index",
+                "keep the elements in a lw.local array, or choose among them with lw.where",
+            )
         positions = range(self.length)
         try:
             picked: Any = [positions[i] for i in index] if isinstance(index, Sequence) else positions[index]
@@ -190,7 +239,7 @@ class Vector(Value):
             raise CompileError(f"index {index} is outside a vector of {self.length} elements") from None
         if not isinstance(picked, int) and not picked:
             raise CompileError(f"{index} picks no element of a vector of {self.length}")
-        return wrap(builder().take(self._node, picked if isinstance(picked, int) else tuple(picked)), self._weak)
+        return wrap(builder().take(self._node, picked if isinstance(picked, int) else tuple(picked)), self._origin)
 
     def __eq__(self, other: object) -> Any:
         return super().__eq__(_no_sequence(other))
@@ -209,8 +258,17 @@ class Composite:
 
     regs: Vector
 
+    @property
+    def dtype(self) -> DType:
+        """The type of its elements."""
+        return self.regs.dtype
+
     def _elementwise(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
         """Call `function` on vectors in place of those `items` that are like this one."""
+        raise NotImplementedError
+
+    def _each_element(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
+        """Call `function`, which has effects, on scalars: once for each element, in one of the threads that hold it."""
         raise NotImplementedError
 
     def store(self, view: Any, *, mask: Any = True) -> None:
@@ -238,16 +296,16 @@ def elementwise(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def wrap(node: Node, weak: bool = False) -> Any:
-    return (Vector if node.length else Value)(node, weak)
+def wrap(node: Node, origin: Origin = TYPED) -> Any:
+    return (Vector if node.length else Value)(node, origin)
 
 
 def lift(x: Any) -> Value:
     """A Python number as a weak value."""
     if isinstance(x, Value):
         return x
-    dtype, weak = common_type([x])
-    return Value(constant(plain(x), dtype), weak)
+    dtype, origin = common_type([x])
+    return Value(constant(plain(x), dtype), origin)
 
 
 def known(x: Any) -> int | None:
@@ -260,7 +318,7 @@ def settle(x: Any) -> Any:
     return x if known(x) is None else known(x)
 
 
-def _natural_type(x: Any) -> DType:
+def natural_type(x: Any) -> DType:
     if isinstance(x, Value):
         return x.dtype
     if isinstance(x, bool | float):
@@ -278,6 +336,10 @@ def is_weak(x: Any) -> bool:
     return x._weak if isinstance(x, Value) else True
 
 
+def is_typed(x: Any) -> bool:
+    return isinstance(x, Value) and x._origin is TYPED
+
+
 def _wider(a: DType, b: DType) -> DType:
     if a.is_float != b.is_float:
         return a if a.is_float else b
@@ -288,44 +350,80 @@ def _wider(a: DType, b: DType) -> DType:
     return a if a.bits > b.bits else b
 
 
-def common_type(items: Iterable[Any]) -> tuple[DType, bool]:
-    """The type in which numbers meet, and whether it is still weak."""
-    typed = [(_natural_type(x), x) for x in map(plain, items)]
+def _python_float(items: Iterable[Any]) -> DType:
+    """The type that holds a float which has met no type, given the numbers that it is made of."""
+    if not tracing():
+        return f32
+    trace = current()
+    for x in items:
+        if type(x) is float and x and math.isfinite(x):
+            if not 2.0**-126 <= abs(x) <= f32.highest:
+                trace.require_doubles()
+            elif float(single := np.float32(x)) != x and not single.view(np.uint32) & 0xFFF:
+                trace.has_near_tie = True
+    return trace.python_float
+
+
+def common_type(items: Iterable[Any], floating: bool = False) -> tuple[DType, Origin]:
+    """The type in which numbers meet, which with `floating` is a float."""
+    typed = [(natural_type(x), x) for x in map(plain, items)]
     numbers = [(dtype, x) for dtype, x in typed if dtype is not bool_]
-    if not numbers:
-        return bool_, False
+    if not numbers and not floating:
+        return bool_, TYPED
     strong = None
     for dtype, x in numbers:
         if not is_weak(x):
             strong = _wider(strong or dtype, dtype)
-    if strong is not None and strong.is_float:
-        return strong, False
-    if any(dtype.is_float for dtype, _ in numbers):
-        return f32, strong is None
+    if strong is not None and any(dtype.is_float and is_typed(x) for dtype, x in numbers):
+        return strong, TYPED
+    if floating or any(dtype.is_float for dtype, _ in numbers):
+        return _python_float(x for _, x in numbers), WEAK if strong is None else DEFAULT
     if strong is None:
         kinds = {dtype for dtype, _ in numbers}
         if len(kinds) == 1:
-            return kinds.pop(), True
-        return u64 if u64 in kinds else i64, True
+            return kinds.pop(), WEAK
+        return u64 if u64 in kinds else i64, WEAK
     if any(isinstance(x, Value) and dtype.bits == 64 for dtype, x in numbers):  # an index into a huge array
-        return i64 if strong.kind == "int" else u64, False
-    return strong, False
+        return i64 if strong.kind == "int" else u64, TYPED
+    return strong, TYPED
+
+
+def _implicit_number(x: Any, dtype: DType) -> Node:
+    if dtype.is_integer:
+        if not dtype.holds(x):
+            raise CompileError(f"{x} does not fit in {dtype}", f"widen the other operand, or write {dtype.wrap(x)}")
+        return constant(x, dtype)
+    if dtype.is_float and dtype.highest < abs(x) < math.inf and (dtype.bits < 16 or _is_infinite(dtype(x))):
+        fix = "widen the other operand, or for an infinity write math.inf"
+        raise CompileError(f"{x} does not fit in {dtype}, whose largest number is {dtype.highest:g}", fix)
+    node: Node = dtype(x)._node
+    return node
+
+
+def _is_infinite(x: Value) -> bool:
+    assert x._node.constant is not None
+    return math.isinf(x._node.constant.item())
+
+
+def _implicit_value(x: Value, dtype: DType) -> Node:
+    converted = dtype(x)
+    if x.dtype.is_integer and dtype.is_integer and not fits(x._node.facts, dtype):
+        inside = (x >= dtype.lowest) & (x <= dtype.highest)
+        builder().check(inside._node, "overflow", f"{{}} does not fit in {dtype}", x._node)
+    elif dtype.is_float and dtype.bits >= 16 and not fits(x._node.facts, dtype) and (x.dtype.is_integer or is_weak(x)):
+        inside = (abs(f32(converted)) != math.inf) | (abs(x) == math.inf if x.dtype.is_float else False)
+        builder().check(inside._node, "overflow", f"{{}} does not fit in {dtype}", x._node)
+    node: Node = converted._node
+    return node
 
 
 def coerce(x: Any, dtype: DType, length: int = 0) -> Node:
-    """Convert implicitly. An integer must keep its value."""
+    """Convert implicitly. An integer must keep its value in an integer type, and no number may become infinite."""
     x = plain(x)
     if not isinstance(x, Value):
-        if dtype.is_integer and not dtype.holds(x):
-            raise CompileError(f"{x} does not fit in {dtype}", f"widen the other operand, or write {dtype.wrap(x)}")
-        node = constant(x, dtype) if dtype.is_integer else dtype(x)._node
-    elif x.dtype is dtype:
-        node = x._node
+        node = _implicit_number(x, dtype)
     else:
-        if dtype.is_integer and x.dtype.is_integer and not fits(x._node.facts, dtype):
-            inside = (x >= dtype.lowest) & (x <= dtype.highest)
-            builder().check(inside._node, "overflow", f"{{}} does not fit in {dtype}", x._node)
-        node = dtype(x)._node
+        node = x._node if x._node.dtype is dtype else _implicit_value(x, dtype)
     if node.length and node.length != length:
         raise CompileError(f"expected {f'a vector of {length}' if length else 'a scalar'}; found {x!r}")
     return builder().splat(node, length) if length else node

@@ -51,6 +51,13 @@ def window_index(index: Any, extents: tuple[int, ...]) -> tuple[Any, ...]:
     return (0,) * len(extents) if type(index) is int and index == 0 else as_tuple(index)
 
 
+def ambiguous_window(first: int, second: int, of: object) -> CompileError:
+    return CompileError(
+        f"tile({first}, {second}) could mean a shape, or a length and an index, of {of!r}",
+        f"write .tile(({first}, {second}), (i, j)) for the one, or .tile(({first},), {second}) for the other",
+    )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class View:
     _modes: Modes
@@ -174,10 +181,7 @@ class View:
         it is the whole view, padded to `shape`. That it fits is asserted, on the GPU too.
         """
         if self.ndim > 1 and type(shape) is int and type(index) is int and index:
-            raise CompileError(
-                f"tile({shape}, {index}) could mean a shape, or a length and an index, of {self!r}",
-                f"write .tile(({shape}, {index}), (i, j)) for the one, or .tile(({shape},), {index}) for the other",
-            )
+            raise ambiguous_window(shape, index, self)
         extents = static_shape(shape)
         if index is None and len(extents) <= self.ndim:
             self._assert_fits(extents)

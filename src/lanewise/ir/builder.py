@@ -61,7 +61,7 @@ class Builder:
         self._open = set(region.enclosing())
         self._reusable: dict[Any, Node] = {}
         self._refinements: dict[Node, list[Node]] = {}
-        self._count = 0
+        self.count = 0  # of the operations so far, which a trace that is thrown away winds back
 
     # Regions
 
@@ -132,8 +132,8 @@ class Builder:
     # Operations
 
     def emit(self, kind: str, operands: Sequence[Node] = (), /, **attrs: Any) -> Op:
-        self._count += 1
-        if self._count > MAX_OPERATIONS:
+        self.count += 1
+        if self.count > MAX_OPERATIONS:
             raise CompileError(
                 f"the kernel has grown past the limit of {MAX_OPERATIONS:,} operations",
                 "unroll less: `for i in range(n)` is a run-time loop",
@@ -336,7 +336,10 @@ class Builder:
             extra = [mask] if mask and mask.known is None else []
             self.emit("store", [pointer, value, *extra], align=pointer.facts.align)
 
-    def check(self, condition: Node, kind: str, message: str, *shown: Node) -> None:
-        """Have the simulator report a finding where `condition` is false. Each `{}` of the message shows a value."""
+    def check(self, condition: Node, kind: str, message: str, *shown: Node, unless_mask: Node | None = None) -> None:
+        """Have the simulator report a finding where `condition` is false. Each `{}` of the message shows a value.
+
+        The check is dropped if the value `unless_mask` turns out to be used only for its bits.
+        """
         if condition.known != 1:
-            self.emit("check", [condition, *shown], kind=kind, message=message)
+            self.emit("check", [condition, *shown], kind=kind, message=message, unless_mask=unless_mask)

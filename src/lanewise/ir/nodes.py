@@ -21,7 +21,8 @@ The other operations, with their attributes in braces:
     instructions   call {form}
     text           print {pieces}, assert(condition, ...) {pieces}
     for the simulator alone
-                   check(condition, ...) {kind, message}
+                   check(condition, ...) {kind, message, unless_mask}
+                   together(...) {group}: every thread of a group gets here, with equal operands
                    bound(pointer, index, extent) {axis}: the pointer, poisoned unless 0 <= index < extent
 """
 

@@ -8,6 +8,9 @@ from lanewise.ir.nodes import CONTROL, Function, Node, Op, Region
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import f32
 
+_KEEP_LOW_BITS = ("and", "or", "xor", "not", "add", "sub", "neg", "shl", "select", "splat", "concat", "take")
+_READ_BITS = ("eq", "ne", "popcount", "clz", "bitcast", "store", "call")
+
 
 def _sources(function: Function) -> dict[Node, list[Node]]:
     """For each result of a control operation, the values that flow into it."""
@@ -48,7 +51,7 @@ def _needed(function: Function, simulated: bool) -> set[Op | Node]:
         if (
             op.kind in (*CONTROL, "exit", "store", "print", "assert")
             or (op.kind == "call" and not op.attrs["form"].pure)
-            or (simulated and op.kind in ("check", "load"))
+            or (simulated and op.kind in ("check", "together", "load"))
         ):
             pending.append(op)
     needed: set[Op | Node] = set()
@@ -89,15 +92,73 @@ def drop_dead_code(function: Function) -> None:
     sweep(function.body)
 
 
+def _is_mask(start: Node, users: dict[Node, list[Op]]) -> bool:
+    """Whether nothing that is made from an integer depends on more than its own bits, as a wider copy of it would."""
+    pending, reached = [start], {start}
+    while pending:
+        node = pending.pop()
+        for op in users[node]:
+            if op.kind in ("exit", "loop"):
+                made = [
+                    receiver for operand, receiver in zip(op.operands, op.receivers, strict=True) if operand is node
+                ]
+            elif op.kind in _KEEP_LOW_BITS:
+                made = op.results
+            elif op.kind in _READ_BITS or (op.kind == "cast" and _is_no_wider(op.results[0], node)):
+                made = []
+            else:
+                return False
+            pending += set(made) - reached
+            reached.update(made)
+    return True
+
+
+def _is_no_wider(result: Node, operand: Node) -> bool:
+    return result.dtype.is_integer and result.dtype.bits <= operand.dtype.bits
+
+
+def excuse_masks(function: Function) -> None:
+    """Drop the overflow checks of masks such as `1 << 31`, where only the bits count."""
+    checks = [op for op in function.body.walk() if op.kind == "check" and op.attrs["unless_mask"]]
+    users: dict[Node, list[Op]] = defaultdict(list)
+    needed = needed_on_device(function) if checks else set()
+    for op in (item for item in needed if isinstance(item, Op)):
+        for node in op.operands:
+            users[node].append(op)
+    for op in checks:
+        if _is_mask(op.attrs["unless_mask"], users):
+            op.region.ops.remove(op)
+
+
+def _split_products(function: Function) -> None:
+    """Where an f32 product of vectors is only taken apart, multiply the elements one by one, so that each can fuse."""
+    users: dict[Node, list[Op]] = defaultdict(list)
+    for op in function.body.walk():
+        for node in op.operands:
+            users[node].append(op)
+    for node, takes in users.items():
+        product = node.made_by("mul")
+        if not product or node.dtype is not f32 or any(op.kind != "take" or op.results[0].length for op in takes):
+            continue
+        for take in takes:
+            factors = [_ahead_of(take, "take", x, 0, take.attrs) for x in product.operands]
+            take.kind, take.operands, take.attrs = "mul", factors, product.attrs
+
+
+def _ahead_of(place: Op, kind: str, operand: Node, length: int, attrs: dict[str, object]) -> Node:
+    op = Op(kind, [operand], attrs, place.location, place.region)
+    op.region.ops.insert(op.region.ops.index(place), op)
+    return op.add_result(Node(f32, length))
+
+
 def fuse_multiply_adds(function: Function) -> None:
     """Fuse each f32 product whose one use is a sum or difference. The toolchains' own contraction is off."""
+    _split_products(function)
     ops = list(function.body.walk())
     uses = Counter(node for op in ops for node in op.operands)
 
     def negated(node: Node, ahead_of: Op) -> Node:
-        op = Op("neg", [node], {"wraps": False}, ahead_of.location, ahead_of.region)
-        op.region.ops.insert(op.region.ops.index(ahead_of), op)
-        return op.add_result(Node(f32, node.length))
+        return _ahead_of(ahead_of, "neg", node, node.length, {"wraps": False})
 
     for op in ops:
         if op.kind not in ("add", "sub") or op.results[0].dtype is not f32:
@@ -133,6 +194,7 @@ def place_buffers(function: Function) -> None:
 
 
 def optimise(function: Function, fuse: bool) -> None:
+    excuse_masks(function)
     drop_dead_code(function)
     if fuse:
         fuse_multiply_adds(function)

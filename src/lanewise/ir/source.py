@@ -5,15 +5,29 @@ from __future__ import annotations
 import linecache
 import os
 from collections.abc import Iterator
+from types import TracebackType
 from typing import NamedTuple
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+GENERATED = "<lanewise "  # starts the file name of the Python code that we generate
 _OPERATORS = PACKAGE + "ops" + os.sep
 
 
 def is_library(file: str) -> bool:
     """Whether `file` is Lanewise's own. Operators count as user code: their lines are the ones worth showing."""
     return file.startswith(PACKAGE) and not file.startswith(_OPERATORS)
+
+
+def hide_library_frames(error: BaseException) -> None:
+    """Leave only the callers' frames in a traceback, as ours would tell nothing. Follow it with a bare `raise`."""
+    entries, entry = [], error.__traceback__
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith((PACKAGE, GENERATED)):
+            entries.append(entry)
+        entry = entry.tb_next
+    error.__traceback__ = None
+    for entry in reversed(entries):
+        error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
 
 
 class Location(NamedTuple):

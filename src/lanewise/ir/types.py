@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Union
 
 import ml_dtypes
 import numpy as np
@@ -38,6 +38,12 @@ class DType:
 
     def __call__(self, value: Any, *, round: Rounding | None = None, saturate: bool = False) -> Any:
         return dispatch.frontend.convert(value, self, round, saturate)
+
+    def __or__(self, other: object) -> object:
+        """For annotations, as in `n: lw.i64 | None`."""
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
     def __repr__(self) -> str:
         return self.name

@@ -49,7 +49,7 @@ def _is_well_typed(op: Op) -> bool:
             return operands[0].dtype is bool_
         case "exit" | "loop":
             return _types(operands) == _types(op.receivers)
-    return kind in ("special", "allocate", "call", "print", "block")
+    return kind in ("special", "allocate", "call", "print", "block", "together")
 
 
 def _require(condition: bool, op: Op, problem: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from lanewise.ir.nodes import Array
+from lanewise.ir.targets import Target
 from lanewise.ir.types import DType
 
 
@@ -115,6 +116,9 @@ class Machine(Protocol):
     @property
     def tensor_memory(self) -> TensorMemory:
         """Blackwell's."""
+
+    @property
+    def target(self) -> Target: ...
 
     @property
     def cluster_size(self) -> int:

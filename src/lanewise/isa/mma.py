@@ -46,6 +46,14 @@ def _elements(words: Array, dtype: DType) -> Array:
     return np.ascontiguousarray(words & TF32_BITS if dtype is f32 else words).view(dtype.numpy)
 
 
+_SHORT_FP8_SUMS = "sm_89"
+
+
+def cut_fp8_sum(total: Array) -> Array:
+    """An f32 with the 13 bits of mantissa that some tensor cores keep of a sum of 8-bit floats."""
+    return (total.view(np.uint32) & np.uint32(0xFFFFFC00)).view(np.float32)
+
+
 def _name(dtype: DType) -> str:
     return integer_name(dtype) if dtype.is_integer else dtype.name
 
@@ -69,8 +77,8 @@ def mma_sync(
     `C[g + 8 (i // 2), 2t + i % 2]`.
 
     Integer sums are exact, and wrap unless `satfinite`. The simulator rounds a float sum once. The chip truncates as
-    it adds, so the two differ by up to 2^-18 of `|A| @ |B| + |C|` for f32 sums, and 2^-9 for f16 sums. Chips other
-    than the H100 may keep fewer bits of a sum of 8-bit floats.
+    it adds, so the two differ by up to 2^-18 of `|A| @ |B| + |C|` for f32 sums, and 2^-9 for f16 sums. sm_89 is
+    reported to keep only 13 bits of a sum of 8-bit floats, and is simulated so.
     """
     require_one_of("atype", atype, [dtype for mixable in _KINDS for dtype in mixable])
     mixable = next(key for key in _KINDS if atype in key)
@@ -90,6 +98,8 @@ def mma_sync(
     def model(machine: Machine, a: Array, b: Array, c: Array) -> Any:
         d = matrices(_elements(a, atype), a_order, m) @ matrices(_elements(b, btype), b_order, k)
         d += matrices(np.ascontiguousarray(c).view(dtype.numpy), c_order, m)
+        if atype.is_float and atype.bits == 8 and machine.target.matches(_SHORT_FP8_SUMS):
+            d = cut_fp8_sum(d.astype(np.float32))
         if dtype is i32:
             d = (np.clip(d, i32.lowest, i32.highest) if satfinite else d).astype(np.int64)
         return d.reshape(-1, m * n)[:, c_places].astype(dtype.numpy, "C").view(c.dtype).reshape(c.shape)

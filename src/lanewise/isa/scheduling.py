@@ -36,7 +36,7 @@ class _OnWords(Instruction[P]):
         dtype, bits = value.dtype, value.dtype.bits * max(value.length, 1)
         if dtype.bits >= 32:
             result = issue(value)
-            result._node.facts, result._weak = value._node.facts, value._weak
+            result._node.facts, result._origin = value._node.facts, value._origin
             return result
         if dtype is bool_ or bits % 8:
             return dtype(issue(u32(value) if dtype is bool_ else f32(value)))

@@ -16,6 +16,7 @@ from lanewise.ir.types import DType, bf16, bool_, e4m3, e5m2, f16, f32, i8, i32,
 from lanewise.isa.boxes import RUN
 from lanewise.isa.machine import Cells, Machine
 from lanewise.isa.matrices import K_BYTES, numbers, require_flags, require_triple
+from lanewise.isa.mma import cut_fp8_sum
 from lanewise.isa.record import (
     Access,
     Form,
@@ -37,7 +38,6 @@ QUEUE = "wgmma"
 # The types of A and B that may be mixed, and those of the accumulator that go with them.
 _FAMILIES = {(f16,): (f16, f32), (bf16,): (f32,), (f32,): (f32,), (e4m3, e5m2): (f16, f32), (i8, u8): (i32,)}
 _PTX_TYPES = {f32: "tf32", i8: "s8"}
-_FP8_SUM_BITS = np.uint32(0xFFFFFC00)  # 13 bits of mantissa
 
 
 def _access(kind: Any, space: str, nbytes: int, align: int, chain: str = "") -> Access:
@@ -90,7 +90,7 @@ def _summing(atype: DType, dtype: DType, satfinite: bool) -> Callable[[Array, Ar
     def floats(product: Array, old: Array | None) -> Any:
         total = product if old is None else product + old
         if atype.bits == 8:
-            total = (total.view(np.uint32) & _FP8_SUM_BITS).view(np.float32)
+            total = cut_fp8_sum(total)
         return total.astype(dtype.numpy, copy=False)
 
     return integers if dtype.is_integer else floats

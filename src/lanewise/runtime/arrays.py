@@ -13,11 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.types import BY_HOST_NAME, DType
 from lanewise.runtime import dlpack, driver, hip, torch_internals
 
 # The exact types whose launches are remembered; filled in once the caller has imported PyTorch.
 TORCH_TYPES: set[type] = set()
+
+
+@dataclass(eq=False)
+class Storage:
+    """What a description and its views share."""
+
+    span: tuple[int, int] | None = None  # of an array from `lw.empty`, as long as only simulated launches have had it
+    written: Bytes | None = None  # the simulator's record of those bytes, from its first launch on
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +51,7 @@ class Array:
     """Whether a kernel may write to it."""
     _stream: int | None = field(default=None, repr=False)  # on which its library is using it, unless that is PyTorch
     _capsule: Any = field(default=None, repr=False)  # keeps a DLPack export alive
-    _identity: object = field(default_factory=object, repr=False)  # shared by a description and its views
+    _storage: Storage = field(default_factory=Storage, repr=False)
 
     @property
     def ndim(self) -> int:
@@ -267,4 +276,5 @@ def allocate(shape: tuple[int, ...], dtype: DType, like: Array) -> Array:
     assert array is not None
     if array.dtype is not dtype:
         raise TypeError(f"JAX makes {dtype} arrays only with jax_enable_x64")
+    array._storage.span = array._span
     return replace(array, writable=True)  # nobody has seen it yet, even if it is JAX's

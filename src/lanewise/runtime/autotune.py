@@ -24,7 +24,7 @@ from lanewise.runtime.choices import Outcome, Question
 from lanewise.runtime.compiled import PerformanceWarning, Variant
 from lanewise.runtime.operators import operator
 from lanewise.runtime.recording import active_recording
-from lanewise.runtime.simulation import active_run
+from lanewise.runtime.simulation import current_run
 from lanewise.runtime.survey import Survey
 from lanewise.runtime.trials import Trials
 
@@ -148,7 +148,7 @@ def _ranked(outcomes: list[Outcome]) -> list[int]:
 
 def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[Any, list[Outcome]]) -> int:
     device, as_listed = common_device(arrays), range(len(call.labels))
-    if device is None or active_run.get():
+    if device is None or current_run():
         return call.first_fit(as_listed, build=False)
     gpu, (stream, *others) = driver.device(device), streams.in_use(arrays.values()) or [0]
     if (key := (gpu.name, kind)) not in known:

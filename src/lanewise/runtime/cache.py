@@ -31,7 +31,7 @@ class _Toolchain(Protocol):
 
 def directory() -> Path:
     chosen = os.environ.get("LANEWISE_CACHE_DIR")
-    return Path(chosen or os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lanewise"))
+    return Path(os.path.expanduser(chosen or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lanewise")))
 
 
 def limit() -> int:

@@ -23,7 +23,7 @@ Outcome = float | str  # microseconds, or the reason why the candidate was skipp
 
 
 def directory() -> Path:
-    return Path(os.environ.get("LANEWISE_TUNING_DIR") or cache.directory() / "tuning")
+    return Path(os.environ.get("LANEWISE_TUNING_DIR") or cache.directory() / "tuning").expanduser()
 
 
 class Question(NamedTuple):

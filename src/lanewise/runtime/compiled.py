@@ -12,6 +12,7 @@ from lanewise.codegen.blame import blame
 from lanewise.codegen.waits import bounded_loops
 from lanewise.ir import passes, printer
 from lanewise.ir.nodes import Function
+from lanewise.ir.source import Location
 from lanewise.ir.targets import Target
 from lanewise.runtime import cache
 from lanewise.sim.program import Program
@@ -54,15 +55,22 @@ class Variant:
                         f"spills {artifact.spill_bytes} bytes of registers to memory, at {artifact.registers} a thread"
                     )
                 if reason := artifact.why_wgmma_is_serialised:
-                    self._warn(f"has its wgmma instructions serialised by the assembler ({reason})")
+                    self._warn_of_serialised_wgmma(reason)
                 self._has_warned = True
             return artifact
 
-    def _warn(self, problem: str) -> None:
+    def _warn_of_serialised_wgmma(self, reason: str) -> None:
+        problem = f"has its wgmma instructions serialised by the assembler ({reason})"
+        call = next((op for op in self.function.body.walk() if op.kind in ("assert", "print")), None)
+        if call is None or "call" not in reason:
+            return self._warn(problem)
+        fix = "remove it" if call.kind == "print" else "use lw.assume, or for .tile(shape), write .tile(shape, 0)"
+        self._warn(problem, call.location.user, f"; the {call.kind} of this line is such a call: {fix}")
+
+    def _warn(self, problem: str, location: Location | None = None, advice: str = "") -> None:
         function = self.function
-        warnings.warn_explicit(
-            f"{function.name} {problem} on {function.target.name}", PerformanceWarning, *function.location[:2]
-        )
+        message = f"{function.name} {problem} on {function.target.name}{advice}"
+        warnings.warn_explicit(message, PerformanceWarning, *(location or function.location)[:2])
 
 
 class Compiled:

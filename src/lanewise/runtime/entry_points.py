@@ -26,11 +26,14 @@ from contextvars import ContextVar
 from types import CodeType
 from typing import Any, TypeVar
 
+from lanewise.frontend.keys import constant_key
+from lanewise.ir.source import CompileError, hide_library_frames
 from lanewise.ir.types import DType
-from lanewise.runtime.arguments import constant_key, named_parameters
+from lanewise.runtime.arguments import named_parameters
 from lanewise.runtime.arrays import TORCH_TYPES, Array, is_array_type
 from lanewise.runtime.tensor_map import TensorMap
 from lanewise.runtime.torch_internals import interceptors, tensor_guard
+from lanewise.sim.findings import HazardError
 
 T = TypeVar("T")
 Plan = Callable[..., Any]  # repeats a call whose checks have been made
@@ -189,7 +192,11 @@ def _entry_point(
         f"  _lw_result = _lw_plan({receiver}{listed(passed)})",
         "  if _lw_result is not _lw_miss:",
         "   return _lw_result",
-        f" return _lw_first_call({receiver}_lw_key, ({listed(parameters)}))",
+        " try:",
+        f"  return _lw_first_call({receiver}_lw_key, ({listed(parameters)}))",
+        " except _lw_reports as _lw_error:",
+        "  _lw_hide_frames(_lw_error)",
+        "  raise",
     ]
     helpers = {
         "type": type,
@@ -201,6 +208,8 @@ def _entry_point(
         "constant_key": constant_key,
         "operator_key": _operator_key,
         "unreadable": RuntimeError,
+        "reports": (CompileError, HazardError),
+        "hide_frames": hide_library_frames,
         "plans": plans,
         "find_plan": plans.known.get,
         "watched": _watched.get,

@@ -92,7 +92,8 @@ def _array_type(dtype: DType, rank: int) -> tuple[str, str]:
 class _Launcher:
     """The parts of the launch function, gathered parameter by parameter."""
 
-    def __init__(self, arguments: Arguments, written: set[str]) -> None:
+    def __init__(self, arguments: Arguments, variants: Sequence[Variant]) -> None:
+        written = set().union(*(variant.written for variant in variants))
         self.limit = _WIDE_LIMIT if arguments.wide else NARROW_LIMIT
         self.types: dict[str, str] = {}
         self.declarations: list[str] = []
@@ -103,7 +104,10 @@ class _Launcher:
         for position, name in enumerate(arguments.values):
             kind, c = arguments.kinds[name], identifier(name, position)
             if isinstance(kind, ScalarType):
-                self.declarations.append(f"{_SCALARS.get(kind.dtype) or f'{kind.dtype.numpy.name}_t'} {c}")
+                dtype, *others = {variant.function.parameters[position].dtype for variant in variants}
+                if others:
+                    raise ValueError(f"{name} is an f32 for some targets and an f64 for others; annotate it with one")
+                self.declarations.append(f"{_SCALARS.get(dtype) or f'{dtype.numpy.name}_t'} {c}")
                 self.pointers.append(f"&{c}")
                 continue
             type_name, self.types[type_name] = _array_type(kind.dtype, arguments.arrays[name].ndim)
@@ -271,7 +275,7 @@ def _launch(name: str, launch: Launch, parts: _Launcher, size_type: str, most_bl
 def header(name: str, launch: Launch, arguments: Arguments, variants: Sequence[Variant], fatbin: bytes) -> str:
     """`name` starts each of its C names."""
     function = variants[0].function
-    parts = _Launcher(arguments, set().union(*(variant.written for variant in variants)))
+    parts = _Launcher(arguments, variants)
     launcher = _launch(name, launch, parts, "int64_t" if arguments.wide else "int32_t", function.target.max_grid)
     # Two different exports of one name then clash in the compiler, where a plain guard would drop the second.
     guard = f"LANEWISE_{name}_{zlib.crc32(launcher.encode() + fatbin):08X}"

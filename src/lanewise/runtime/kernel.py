@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import numbers
 import operator
@@ -13,15 +14,15 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any, SupportsIndex, cast, overload
 
-from lanewise.frontend.entry import RUN_TIME_KINDS, trace_kernel
-from lanewise.frontend.guards import guard
-from lanewise.frontend.interpreter import device as device_function
+from lanewise.frontend.entry import trace_kernel
+from lanewise.frontend.interpreter import DeviceFunction
+from lanewise.frontend.state import Launchable
 from lanewise.frontend.trace import tracing
 from lanewise.ir.nodes import Dim3, Function
-from lanewise.ir.source import CompileError, Location
+from lanewise.ir.source import CompileError, Location, hide_library_frames
 from lanewise.ir.targets import DEFAULT_TARGET, Target, find_target
 from lanewise.runtime import driver, overdue, streams
-from lanewise.runtime.arguments import Arguments, Const, classify, roles
+from lanewise.runtime.arguments import Arguments, classify, declarations
 from lanewise.runtime.arrays import Array, all_plain_torch, common_device
 from lanewise.runtime.compiled import Compiled, Variant
 from lanewise.runtime.entry_points import (
@@ -36,7 +37,7 @@ from lanewise.runtime.entry_points import (
 )
 from lanewise.runtime.launcher import launch_attributes, make_plan
 from lanewise.runtime.recording import active_recording
-from lanewise.runtime.simulation import active_run, run_simulated, target_for
+from lanewise.runtime.simulation import current_run, run_simulated, target_for
 from lanewise.runtime.span_logs import with_log
 from lanewise.runtime.survey import Pending, Survey
 from lanewise.runtime.timeline import VariantWithSpans, active_timer, require_timeable
@@ -65,12 +66,21 @@ def _is_integers(shape: Any) -> bool:
     return all(map(_is_integers, shape)) if isinstance(shape, tuple) else isinstance(shape, numbers.Integral)
 
 
-class Launch:
+class Launch(Launchable):
     """A kernel with its grid and block, as `kernel[grid, block]` and `configure` give it. Call it to launch."""
 
     __call__: Callable[..., None]  # generated for each kernel
 
-    def __init__(self, kernel: Kernel, grid: Shape, block: Shape, cluster: Shape, stream: Any, pdl: bool) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        grid: Shape,
+        block: Shape,
+        cluster: Shape,
+        stream: Any,
+        pdl: bool,
+        constant_args: Collection[str],
+    ) -> None:
         limits = DEFAULT_TARGET
         self.kernel: Kernel = kernel
         """What it launches."""
@@ -86,6 +96,9 @@ class Launch:
             raise ValueError(f"a block of {math.prod(self.block)} threads is over the limit of {limits.max_threads}")
         if any(n % c for n, c in zip(self.grid, self.cluster, strict=True)):
             raise ValueError(f"the grid {self.grid} must be a whole number of clusters of {self.cluster}")
+        if isinstance(constant_args, str) or not all(name in kernel._parameters for name in constant_args):
+            raise ValueError(f"constant_args must be a list of {kernel.__name__}'s parameters; found {constant_args!r}")
+        self._constant_args = constant_args
         self._stream = None if stream is None else streams.handle(stream)
         self._stream_owner = stream
         self._shape = struct.pack("=6I", *self.grid, *self.block)
@@ -106,11 +119,15 @@ class Launch:
         """
         arguments = arguments_of(self, args, kwargs)
         chosen = find_target(target) if target else target_for(common_device(arguments.arrays))
-        variant = self._select(arguments, chosen)
-        if isinstance(variant, VariantWithSpans) and (timer := active_timer.get()):
-            require_timeable(variant.function)
-            variant = variant_of(self, with_log(arguments, timer.shape), chosen)
-        return Compiled(variant)
+        try:
+            variant = self._select(arguments, chosen)
+            if isinstance(variant, VariantWithSpans) and (timer := active_timer.get()):
+                require_timeable(variant.function)
+                variant = variant_of(self, with_log(arguments, timer.shape), chosen)
+            return Compiled(variant)
+        except CompileError as error:
+            hide_library_frames(error)
+            raise
 
     def _select(self, arguments: Arguments, target: Target) -> Variant:
         variant = variant_of(self, arguments, target)
@@ -126,7 +143,7 @@ class Launch:
         kernel = self.kernel
         if tracing():
             raise CompileError(f"a kernel cannot launch {kernel.__name__}", "make it a @lw.device helper and call it")
-        arguments = classify(kernel._roles, given)
+        arguments = classify(kernel._parameters, given)
         device, arrays = common_device(arguments.arrays), arguments.arrays
         variant = self._select(arguments, target_for(device))
         for name in variant.written:
@@ -139,11 +156,13 @@ class Launch:
         if isinstance(recording := active_recording.get(), Survey):
             recording.launches.append(Pending(self, variant, arguments))
             return
-        simulated, timer = device is None or active_run.get() is not None, active_timer.get()
+        simulated, timer = device is None or current_run() is not None, active_timer.get()
         if recording:
             recording.replayable &= not simulated and not timer
             for name in variant.written:
                 recording.note_write(arrays[name])
+        for name in () if simulated else variant.written:
+            arrays[name]._storage.span = None  # the simulator's record of it would be wrong from now on
         gpu = None if device is None else driver.device(device)
         with self._in_order(gpu, arrays.values(), simulated) as stream:
             if timer and isinstance(variant, VariantWithSpans):
@@ -177,7 +196,7 @@ class Launch:
         self, variant: Variant, arguments: Arguments, gpu: driver.Device | None, stream: int, simulated: bool
     ) -> None:
         if gpu is None or simulated:
-            run_simulated(variant, self.grid, arguments, gpu, stream, self.pdl)
+            run_simulated(self, variant, arguments, gpu, stream)
         else:
             self._run_by_plan(variant, arguments, tuple(arguments.values), gpu, lambda _: stream)
 
@@ -210,7 +229,7 @@ class Launch:
         if recording := active_recording.get():
             recording.note_launch(self, plan, variant, arguments, kernel._run_time)
         if repeats and describes_its_arrays(key):
-            constants = [role is Const for role in kernel._roles.values()]
+            constants = [declared.is_const for declared in kernel._parameters.values()]
             kernel._plans.add(key, unless_intercepted(plan), kernel_shortcut(plan, self._key, given, constants))
 
 
@@ -218,9 +237,9 @@ class Launch:
 
 
 def arguments_of(launch: Launch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    bound = launch.kernel._body.signature.bind(*args, **kwargs)
+    bound = launch.kernel._signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    return classify(launch.kernel._roles, tuple(bound.arguments.values()))
+    return classify(launch.kernel._parameters, tuple(bound.arguments.values()))
 
 
 def variant_of(launch: Launch, arguments: Arguments, target: Target, wait_limit: float | None = None) -> Variant:
@@ -248,7 +267,7 @@ def observing_variants(observer: Callable[[Pending], None]) -> Iterator[None]:
         _observers.remove(observer)
 
 
-class Kernel:
+class Kernel(Launchable):
     """A function that every thread of a grid runs: `kernel[grid, block](*arguments)`. `@lw.kernel` makes it."""
 
     __name__: str
@@ -267,13 +286,14 @@ class Kernel:
         ):
             if value is not None and not (isinstance(value, int) and lowest <= value <= highest):
                 raise ValueError(f"{name} must be an integer from {lowest} to {highest}; found {value!r}")
-        self._body = device_function(function)
-        self._function = function = self._body.__wrapped__
+        self._body = DeviceFunction.of(function)
+        self._function = function = self._body.function
         functools.update_wrapper(self, function)
         self._limits, self._fuse = (max_registers, min_blocks), fuse
         self._wait_limit = None if wait_limit is None else overdue.checked_limit("wait_limit", wait_limit)
-        self._roles = roles(function)
-        self._run_time = tuple(name for name, role in self._roles.items() if role is not Const)
+        self._parameters = declarations(function)
+        self._signature = inspect.signature(function, follow_wrapped=False)
+        self._run_time = tuple(name for name, declared in self._parameters.items() if not declared.is_const)
         self._variants: dict[Hashable, list[Variant]] = {}
         self._plans = Plans()
         self._launches: dict[Any, Launch] = {}
@@ -281,19 +301,27 @@ class Kernel:
 
     @functools.cached_property
     def _launch_type(self) -> type[Launch]:
-        constants = [name for name, role in self._roles.items() if role is Const]
+        constants = [name for name, declared in self._parameters.items() if declared.is_const]
         call = kernel_entry_point(self._function, constants, self._plans, Launch._first_call)
         return type("Launch", (Launch,), {"__call__": call})
 
     def configure(
-        self, grid: Shape, block: Shape, *, cluster: Shape = 1, stream: Any = None, pdl: bool = False
+        self,
+        grid: Shape,
+        block: Shape,
+        *,
+        cluster: Shape = 1,
+        stream: Any = None,
+        pdl: bool = False,
+        constant_args: Collection[str] = (),
     ) -> Launch:
         """A launch with more settings than `kernel[grid, block]` has. A shape is an integer, or up to three.
 
         `grid` counts blocks, also with clusters. `stream` is a PyTorch, CuPy or cuda.core stream, or its handle; by
         default the one that the arrays' library is using. `pdl` lets the kernel start before the previous one ends.
+        `constant_args` then names the arrays that no earlier kernel is writing, which it may read before its wait.
         """
-        return self._launch_type(self, grid, block, cluster, stream, bool(pdl))
+        return self._launch_type(self, grid, block, cluster, stream, bool(pdl), constant_args)
 
     def __getitem__(self, shape: tuple[Shape, Shape]) -> Launch:
         """`kernel[grid, block]` is `kernel.configure(grid, block)`, and is remembered."""
@@ -336,10 +364,8 @@ class Kernel:
         code = self._function.__code__
         location = Location(code.co_filename, code.co_firstlineno)
         function = Function(self.__name__, location, target, block, cluster, *self._limits, wait_limit)
-        constants = [kind for kind in arguments.kinds.values() if not isinstance(kind, RUN_TIME_KINDS)]
         try:
-            labels = trace_kernel(self._body, function, arguments.kinds, arguments.wide, self._fuse)
-            still_valid = guard([self._function, *constants])
+            still_valid, labels = trace_kernel(self._body, function, arguments.kinds, arguments.wide, self._fuse)
             return VariantWithSpans(function, still_valid, labels) if labels else Variant(function, still_valid)
         except CompileError as error:
             error._location = error._location or location

@@ -8,17 +8,27 @@ PyTorch's GPU tensors we record the allocations and launches, and repeat just th
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
+import inspect
 import numbers
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import FunctionType
 from typing import Any, ParamSpec
 
+import numpy as np
+
+from lanewise.frontend.guards import guard
+from lanewise.frontend.keys import identities
+from lanewise.frontend.state import is_fixed
 from lanewise.frontend.values import as_dtype
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
-from lanewise.runtime.arguments import is_settled, named_parameters
+from lanewise.runtime.arguments import named_parameters
 from lanewise.runtime.arrays import Array, all_plain_torch, allocate, common_device, describe, is_torch
+from lanewise.runtime.compiled import PerformanceWarning
 from lanewise.runtime.entry_points import (
     Plan,
     Plans,
@@ -47,6 +57,12 @@ def empty(shape: int | Sequence[int], dtype: Any, *, like: Array) -> Array:
     if recording := active_recording.get():
         recording.note_allocation(array)
     return array
+
+
+def _is_settled(key: Hashable) -> bool:
+    """Whether it holds no object that the next call is likely to have another of, such as a tensor in a tuple."""
+    lasting = DType, np.dtype, getattr(sys.modules.get("torch"), "dtype", DType), enum.Enum, type, FunctionType
+    return all(isinstance(x, lasting) for x in identities(key))
 
 
 class _Operator:
@@ -81,11 +97,23 @@ class _Operator:
         with watching(active_recording, recording):
             result = self._call(self._function, tuple(values.values()))
         returned = self._for_caller(result, recording)
-        repeats = device is not None and all_plain_torch(arrays) and describes_its_arrays(key) and is_settled(key)
-        if repeats and (replay := recording.replay(result, needs_gradients_off)):
+        repeats = device is not None and all_plain_torch(arrays) and describes_its_arrays(key) and _is_settled(key)
+        if not repeats or not recording.replayable or not (still_valid := self._guard(values)):
+            return returned
+        if replay := recording.replay(result, needs_gradients_off, still_valid):
             # The shortcut's test of the tensors also notices PyTorch's modes; the key does not.
             self.plans.add(key, unless_intercepted(replay, self._autocast), operator_shortcut(replay, given))
         return returned
+
+    def _guard(self, values: dict[str, Any]) -> Callable[[], bool] | None:
+        """A test that the host code would do the same again, if there can be one."""
+        function = inspect.unwrap(self._function, stop=lambda outer: not is_fixed(outer))
+        try:
+            return guard(function, {name: x for name, x in values.items() if not isinstance(x, Array)})
+        except CompileError as error:
+            message = f"{self._name} runs its host code at every call: {error.message}"
+            warnings.warn_explicit(message, PerformanceWarning, error.file or self._name, error.line or 0)
+            return None
 
     def _call(self, function: Plan, values: tuple[Any, ...]) -> Any:
         count = len(values) - len(self._keywords)
@@ -122,7 +150,7 @@ def operator(function: Callable[P, Any]) -> Callable[P, Any]:
 
     It checks its arguments, makes arrays with `lw.empty`, launches kernels, and returns arrays, numbers, strings,
     types or None, alone or in tuples or lists. On PyTorch's GPU tensors it runs once for each kind of call, and later
-    calls repeat only its allocations and launches. So what it does must depend on its arguments alone.
+    calls repeat only its allocations and launches. It runs again if a global or an object that it reads changes.
     """
     call: Callable[P, Any] = _Operator(function).entry_point()
     return call

@@ -15,10 +15,11 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from lanewise.frontend.guards import always
 from lanewise.runtime.arguments import Arguments
 from lanewise.runtime.arrays import Array, is_torch
 from lanewise.runtime.compiled import Variant
@@ -52,7 +53,7 @@ class Recording:
     def _place(self, array: Array) -> int | None:
         """The number of the array that this is a view of. A replay could not find one that came from elsewhere."""
         for place, known in enumerate(self._arrays):
-            if isinstance(known, Array) and known._identity is array._identity:
+            if isinstance(known, Array) and known._storage is array._storage:
                 return place
         self.replayable = False
         return None
@@ -80,7 +81,7 @@ class Recording:
     def note_launch(
         self, launch: Any, plan: Plan, variant: Variant, arguments: Arguments, parameters: Sequence[str]
     ) -> None:
-        if self._has_launched:  # a plan checks its own guard, but by then an earlier launch would have been made
+        if self._has_launched and variant.still_valid is not always:  # its plan would notice only after a launch
             self._guards.append(f"{self._constant(variant.still_valid)}()")
         self._has_launched = True
         addresses = {name: f"p{self._place(array)}" for name, array in arguments.arrays.items()}
@@ -104,7 +105,7 @@ class Recording:
         items = f"({listed(map(self._expression, result))})"
         return items if type(result) is tuple else f"{self._constant(sequence_maker(result))}({items})"
 
-    def replay(self, result: Any, needs_gradients_off: bool) -> Plan | None:
+    def replay(self, result: Any, needs_gradients_off: bool, still_valid: Callable[[], bool]) -> Plan | None:
         """A function of each argument's address and then the arguments, or None if the call cannot be repeated."""
         torch, returned = sys.modules["torch"], self._expression(result)
         if not self.replayable or not hasattr(torch.autograd.forward_ad, "_current_level"):
@@ -112,6 +113,8 @@ class Recording:
         given = range(self._given)
         arrays = [i for i in given if isinstance(self._arrays[i], Array)]
         guards = self._guards + [self._overlap_guard(i, j) for i in self._written for j in arrays if i != j]
+        if still_valid is not always:
+            guards.append(f"{self._constant(still_valid)}()")
         guards.append(f"{self._constant(torch.autograd.forward_ad)}._current_level < 0")  # so no tensor has a tangent
         if needs_gradients_off:
             guards.append(f"not {self._constant(torch.is_grad_enabled)}()")

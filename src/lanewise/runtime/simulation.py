@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from lanewise.codegen.nvrtc import UnavailableError
+from lanewise.frontend.spans import LOG
 from lanewise.frontend.trace import current, tracing
 from lanewise.ir.nodes import Array as Bytes
-from lanewise.ir.nodes import Dim3
 from lanewise.ir.targets import DEFAULT_TARGET, Target, find_target
 from lanewise.runtime import driver
 from lanewise.runtime.arguments import Arguments
@@ -23,11 +26,16 @@ from lanewise.runtime.arrays import Array, describe
 from lanewise.runtime.compiled import Variant
 from lanewise.runtime.entry_points import watching
 from lanewise.runtime.progress import showing_progress
-from lanewise.sim.checker.grids import Footprint
+from lanewise.sim.checker.grids import MOST_KEPT, Footprint, Grids, Neighbours
 from lanewise.sim.costs import Cost, Ledger
 from lanewise.sim.findings import Finding, HazardError
 from lanewise.sim.memory import HostArray
-from lanewise.sim.scheduler import DEFAULT_MAX_STEPS, Simulation
+from lanewise.sim.scheduler import DEFAULT_MAX_STEPS, Progress, Simulation
+
+if TYPE_CHECKING:
+    from lanewise.runtime.kernel import Launch
+
+_STOPS = ("deadlock", "step-limit")  # which holding threads back can cause
 
 
 class _Settings(NamedTuple):
@@ -36,6 +44,38 @@ class _Settings(NamedTuple):
     max_steps: int = DEFAULT_MAX_STEPS
     races: bool = True
     ledger: Ledger | None = None
+
+
+class Outcome(NamedTuple):
+    """Of one simulated launch."""
+
+    kernel: str
+    findings: list[Finding]
+    has_failed_assert: bool
+
+
+class _History:
+    """What launches have touched, by stream. `is_whole` if nothing that we do not see comes between them."""
+
+    def __init__(self, is_whole: bool) -> None:
+        self._is_whole = is_whole
+        self.overlapping: dict[int, list[Footprint]] = {}  # what a dependent launch would run beside
+        self._recent: dict[int, list[Footprint]] = {}
+
+    def neighbours(self, launch: Launch, stream: int, arrays: Collection[Array]) -> Neighbours:
+        earlier, recent = self.overlapping.pop(stream, None), self._recent.get(stream, [])
+        others = [footprint for other, found in self._recent.items() if other != stream for footprint in found]
+        if not launch.pdl:
+            return Neighbours(other_streams=others)
+        is_known = earlier is not None and (
+            self._is_whole
+            or any(x.meets(*array._span, True) and x.owner() is not None for x in recent for array in arrays)
+        )
+        return Neighbours(True, earlier or [], is_known, (*launch._constant_args, LOG), others)
+
+    def add(self, stream: int, grids: Grids) -> None:
+        self.overlapping[stream] = grids.footprints()
+        self._recent[stream] = [*grids.reached(), *self._recent.get(stream, ())][:MOST_KEPT]
 
 
 class Run:
@@ -47,7 +87,7 @@ class Run:
         self.findings: list[Finding] = []
         """Of all the launches so far, in order."""
         self._settings = settings
-        self._footprints: dict[int, list[Footprint]] = {}  # of each stream's last launch
+        self._history = _History(is_whole=True)
 
     @property
     def costs(self) -> list[Cost]:
@@ -58,22 +98,36 @@ class Run:
 
 
 active_run: ContextVar[Run | None] = ContextVar("active_run", default=None)
+_of_process: list[Run] = []  # for the threads that are in no `lw.simulate` block
+
+
+def current_run() -> Run | None:
+    return active_run.get() or (_of_process[-1] if _of_process else None)
+
+
+@contextmanager
+def in_every_thread(run: Run) -> Iterator[None]:
+    _of_process.append(run)
+    try:
+        yield
+    finally:
+        _of_process.remove(run)
 
 
 class _Outside(threading.local):
     """What launches outside any `lw.simulate` block leave for the next."""
 
     def __init__(self) -> None:
-        self.footprints: dict[int, list[Footprint]] = {}
+        self.history = _History(is_whole=False)
 
 
 _outside = _Outside()
-_observers: list[Callable[[str, list[Finding]], None]] = []
+_observers: list[Callable[[Outcome], None]] = []
 
 
 @contextmanager
-def observing(observer: Callable[[str, list[Finding]], None]) -> Iterator[None]:
-    """Tell it the kernel's name and the findings of every simulated launch, in any thread and any `simulate` block."""
+def observing(observer: Callable[[Outcome], None]) -> Iterator[None]:
+    """Tell it of every simulated launch, in any thread and any `simulate` block."""
     _observers.append(observer)
     try:
         yield
@@ -102,12 +156,13 @@ def simulate(
         if not isinstance(value, int | np.integer) or value < lowest:
             raise ValueError(f"{name} must be an integer of at least {lowest}; found {value!r}")
     run = Run(find_target(target), _Settings(strict, seed, max_steps, bool(races), {} if costs else None))
-    with watching(active_run, run):
+    torch = sys.modules.get("torch")  # whose backward passes on a GPU would run in threads of its own
+    with watching(active_run, run), torch.autograd.set_multithreading_enabled(False) if torch else nullcontext():
         yield run
 
 
 def target_for(device: int | None) -> Target:
-    run = active_run.get()
+    run = current_run()
     return run.target if run else DEFAULT_TARGET if device is None else driver.device(device).target
 
 
@@ -171,47 +226,107 @@ def _owner(source: Any) -> Callable[[], object]:
         return lambda: None
 
 
-def _for_simulator(array: Array, data: Bytes, is_mapped: bool) -> HostArray:
-    strides = (*(stride * array.dtype.itemsize for stride in array.strides[:-1]), array.dtype.itemsize)
-    geometry = (array.shape, strides) if is_mapped else ()
-    element = functools.partial(_index_at, array.shape, array.strides, array.dtype.itemsize)
-    return HostArray(data, array.address - array._span[0], array.address, geometry, element, _owner(array._source))
+def _written(array: Array) -> Bytes | None:
+    """The state of a view's bytes, if its array is from `lw.empty`."""
+    storage = array._storage
+    if storage.span is None:
+        return None
+    if storage.written is None:
+        storage.written = np.zeros(storage.span[1] - storage.span[0], np.uint8)
+    return storage.written[array._span[0] - storage.span[0] : array._span[1] - storage.span[0]]
+
+
+def _for_simulator(arrays: dict[str, Array], data: dict[str, Bytes], maps: Collection[str]) -> dict[str, HostArray]:
+    new = {name for name, array in arrays.items() if array._storage.span and array._storage.written is None}
+    found = {}
+    for name, array in arrays.items():
+        strides = (*(stride * array.dtype.itemsize for stride in array.strides[:-1]), array.dtype.itemsize)
+        found[name] = HostArray(
+            data[name],
+            origin=array.address - array._span[0],
+            address=array.address,
+            geometry=(array.shape, strides) if name in maps else (),
+            element=functools.partial(_index_at, array.shape, array.strides, array.dtype.itemsize),
+            owner=_owner(array._source),
+            written=_written(array),
+            is_new=name in new,
+        )
+    return found
+
+
+def _registers(variant: Variant) -> int | None:
+    with suppress(UnavailableError):
+        return variant.build(warn=False).registers
+    return None
+
+
+def _load(parts: list[Bytes], contents: list[Bytes]) -> None:
+    for part, content in zip(parts, contents, strict=True):
+        part[:] = content
+
+
+def _in_other_orders(
+    start: Callable[..., Simulation],
+    values: list[HostArray | float],
+    parts: list[Bytes],
+    initial: list[Bytes],
+    progress: Progress,
+) -> list[Finding]:
+    """The findings of the runs of `sim/turns.py`. `parts` is the memory that they change, and is left as it was."""
+    final = [part.copy() for part in parts]
+    try:
+        for order, first in (("backwards", "last"), ("forwards", "first")):
+            _load(parts, initial)
+            simulation = start(order=order)
+            with suppress(AssertionError):  # such as that of a wait which gives up
+                simulation.run(values, progress)
+            if findings := [finding for finding in simulation.findings if finding.kind not in _STOPS]:
+                note = f", if the grid's {first} threads reach their atomics first"
+                return [replace(finding, message=finding.message + note) for finding in findings]
+        return []
+    finally:
+        _load(parts, final)
 
 
 def run_simulated(
-    variant: Variant, grid: Dim3, arguments: Arguments, gpu: driver.Device | None, stream: int, pdl: bool
+    launch: Launch, variant: Variant, arguments: Arguments, gpu: driver.Device | None, stream: int
 ) -> None:
-    run, arrays = active_run.get(), arguments.arrays
-    settings, footprints = (run._settings, run._footprints) if run else (_Settings(), _outside.footprints)
+    run, arrays = current_run(), arguments.arrays
+    settings, history = (run._settings, run._history) if run else (_Settings(), _outside.history)
     data = _downloaded(arrays, gpu, stream) if gpu else {name: _in_place(array) for name, array in arrays.items()}
-    values = [
-        _for_simulator(arrays[name], data[name], name in arguments.maps) if name in arrays else value
-        for name, value in arguments.values.items()
-    ]
-    earlier = footprints.pop(stream, [])
-    simulation = Simulation(
+    hosted = _for_simulator(arrays, data, arguments.maps)
+    values = [*(hosted.get(name, value) for name, value in arguments.values.items()), *arguments.sizes]
+    start = functools.partial(
+        Simulation,
         variant.function,
         variant.program,
-        grid,
+        launch.grid,
         settings.seed,
         settings.max_steps,
         races=settings.races,
-        earlier=earlier if pdl else (),
-        costs=settings.ledger,
+        neighbours=history.neighbours(launch, stream, arrays.values()),
+        registers=functools.partial(_registers, variant),
     )
+    simulation = start(costs=settings.ledger)
+    changing = [hosted[name] for name in variant.written] if settings.races and variant.program.signals else []
+    parts = [part for array in changing for part in (array.data, array.written) if part is not None]
+    initial, failure = [part.copy() for part in parts], None
     try:
         with showing_progress(variant.function.name) as progress:
-            simulation.run([*values, *arguments.sizes], progress)
-    except AssertionError:
+            simulation.run(values, progress)
+            if simulation.checker and simulation.checker.relied_on_order and not simulation.findings:
+                simulation.findings += _in_other_orders(start, values, parts, initial, progress)
+    except AssertionError as error:
+        failure = error
         if not (settings.strict and simulation.findings):  # those came first, and are the likelier cause
             raise
     finally:
         if run:
             run.findings += simulation.findings
         for observer in _observers:
-            observer(variant.function.name, simulation.findings)
+            observer(Outcome(variant.function.name, simulation.findings, failure is not None))
     if simulation.checker:
-        footprints[stream] = simulation.checker.grids.footprints()
+        history.add(stream, simulation.checker.grids)
     for name in variant.written:
         if gpu and arrays[name].size:
             gpu.upload(arrays[name]._span[0], data[name], stream)

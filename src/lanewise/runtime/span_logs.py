@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lanewise.frontend.annotations import NOTHING, Declared
 from lanewise.frontend.spans import CHUNK, CYCLE_BITS, DROPPED, LANES, LOG, LOG_SHAPE, WORDS, LogShape
 from lanewise.ir.nodes import Array as Numbers
 from lanewise.ir.types import u64
 from lanewise.runtime import driver
-from lanewise.runtime.arguments import Arguments, Const, classify
+from lanewise.runtime.arguments import Arguments, classify
 from lanewise.runtime.arrays import Array
 
 MOST_BYTES = 1 << 30
@@ -35,7 +36,9 @@ def new_log(shape: LogShape, blocks: int, threads: int) -> Numbers:
 
 def with_log(arguments: Arguments, shape: LogShape, log: Array | None = None) -> Arguments:
     """Those of the kernel's timed variant. Without a `log` they serve only to compile it."""
-    more = classify({LOG: None, LOG_SHAPE: Const}, (log or Array(None, 0, u64, (0,), (1,), None), shape))
+    more = classify(
+        {LOG: NOTHING, LOG_SHAPE: Declared(is_const=True)}, (log or Array(None, 0, u64, (0,), (1,), None), shape)
+    )
     return arguments._replace(
         kinds=arguments.kinds | more.kinds,
         key=(arguments.key, more.key),

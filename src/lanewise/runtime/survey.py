@@ -29,13 +29,11 @@ class Survey(Recording):
             work()
 
     def note_allocation(self, array: Array) -> None:
-        self._made.add(array._identity)
+        self._made.add(array._storage)
 
     @property
     def overwritten(self) -> list[Array]:
         """The views that the launches write, of arrays that were there before."""
         arrays = [pending.arguments.arrays[name] for pending in self.launches for name in pending.variant.written]
-        views = {
-            (x.address, x.dtype, x.shape, x.strides): x for x in arrays if x._identity not in self._made and x.size
-        }
+        views = {(x.address, x.dtype, x.shape, x.strides): x for x in arrays if x._storage not in self._made and x.size}
         return list(views.values())

@@ -22,6 +22,16 @@ def _spell(index: Any, shape: Dim3) -> str:
     return str(index[0]) if shape[1:] == (1, 1) else str(tuple(map(int, index)))
 
 
+def merged(some: Array, others: Array) -> Array:
+    return np.sort(np.concatenate([some, others]), kind="stable")
+
+
+def join(groups: dict[int, Array], pc: int, lanes: Array) -> None:
+    """Add lanes to those that are at a block of the program."""
+    if len(lanes):
+        groups[pc] = merged(groups[pc], lanes) if pc in groups else lanes
+
+
 class Lanes:
     """`slots` places for a block, each with a lane for every thread. Clusters take adjacent slots."""
 

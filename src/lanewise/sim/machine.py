@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.ir.nodes import Array, Op
+from lanewise.ir.targets import Target
 from lanewise.isa.record import Access
 from lanewise.isa.record import Memory as MemoryOperand
 from lanewise.sim.cells import Cells, in_turns
@@ -87,6 +88,10 @@ class Machine:
     @property
     def tensor_memory(self) -> TensorMemory:
         return TensorMemory(self, self.tensor_blocks)
+
+    @property
+    def target(self) -> Target:
+        return self.lanes.function.target
 
     @property
     def cluster_size(self) -> int:

@@ -38,6 +38,8 @@ class HostArray(NamedTuple):
     geometry: tuple[tuple[int, ...], ...] = ()  # of a tensor map: the extents, and the strides in bytes
     element: Callable[[int], tuple[int, ...] | None] = lambda byte: None  # the index at a byte of `data`
     owner: Callable[[], object] = lambda: None  # gives what keeps the array alive, and None once it is freed
+    written: Array | None = None  # of an array from `lw.empty`, the state of each byte of `data`
+    is_new: bool = False  # from `lw.empty`, and not yet used by any launch
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ class Allocation:
     nbytes: int
     address: int  # of its first byte
     owner: Callable[[], object] = lambda: None
+    is_new: bool = False
 
     def element(self, byte: int) -> str:
         index = self.index(byte)
@@ -150,7 +153,16 @@ class Memory:
     def argument(self, node: Node, array: HostArray) -> Array:
         address = array.address - array.origin
         place = Allocation(
-            node.name, "global", array.element, array.data, None, 0, len(array.data), address, array.owner
+            node.name,
+            "global",
+            array.element,
+            array.data,
+            array.written,
+            0,
+            len(array.data),
+            address,
+            array.owner,
+            array.is_new,
         )
         self.arguments[node] = place
         pointer = self._register(place, array.origin)

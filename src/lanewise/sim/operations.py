@@ -13,6 +13,7 @@ import numpy as np
 
 from lanewise.ir import arithmetic
 from lanewise.ir.nodes import Array, Op
+from lanewise.sim.attendance import Attendance
 from lanewise.sim.cells import from_bytes, to_bytes
 from lanewise.sim.machine import Machine
 from lanewise.sim.memory import Report
@@ -37,7 +38,8 @@ def _format(op: Op, values: list[Any]) -> str:
 
 
 class Operations:
-    def __init__(self, machine: Machine, report: Report) -> None:
+    def __init__(self, machine: Machine, report: Report, attendance: Attendance, prints: bool) -> None:
+        self._attendance, self._prints = attendance, prints
         self._machine, self._memory, self._report = machine, machine.memory, report
 
     def execute(self, op: Op, values: list[Array]) -> Any:
@@ -128,9 +130,12 @@ class Operations:
             row, values = _first(~condition, *shown)
             self._report(op.attrs["kind"], op.attrs["message"].format(*values), self._machine.active[row])
 
+    def _together(self, op: Op, *places: Array) -> None:
+        self._attendance.visit(op, self._machine.active, places)
+
     def _print(self, op: Op, *values: Array) -> None:
-        count = len(self._machine.active)
-        columns = [np.broadcast_to(value, count).tolist() for value in values]
+        count = len(self._machine.active) if self._prints else 0
+        columns = [np.broadcast_to(value, len(self._machine.active)).tolist() for value in values]
         sys.stdout.write("".join(_format(op, [column[row] for column in columns]) for row in range(count)))
 
     def _assert(self, op: Op, condition: Array, *shown: Array) -> None:

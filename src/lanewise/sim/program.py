@@ -7,12 +7,15 @@ end. An instruction that can wait gets a gate at the start of a block.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from lanewise.ir.nodes import Function, Node, Op, Region
+from lanewise.isa.record import BarrierAccess
 from lanewise.sim.checker.columns import Columns
+
+_MEMORY_CALLS = 20  # for one access, with its checks
 
 
 @dataclass(eq=False)
@@ -23,6 +26,10 @@ class Block:
     inputs: list[Node] = field(default_factory=list)  # made in other blocks
     outputs: list[Node] = field(default_factory=list)  # needed by other blocks
     expired: dict[Op, list[Node]] = field(default_factory=dict)  # values to forget after an operation
+    signals: bool = False  # it starts with an atomic write
+    loops: list[Op] = field(default_factory=list)  # that it is in
+    tests: dict[Op, Op] = field(default_factory=dict)  # its comparisons of integers that can end a loop, and that loop
+    calls: int = 0  # to NumPy, roughly, that running it takes
 
 
 def _can_wait(op: Op) -> bool:
@@ -30,6 +37,30 @@ def _can_wait(op: Op) -> bool:
     return (op.kind == "loop" and not op.attrs["counted"]) or (
         form is not None and bool(form.until or form.members or form.together or form.gathers)
     )
+
+
+def _signals(op: Op) -> bool:
+    accesses = op.attrs["form"].accesses.values() if op.kind == "call" else ()
+    return any(
+        x.kind != "read" and x.order != "weak" and not x.completion and not isinstance(x, BarrierAccess)
+        for x in accesses
+    )
+
+
+def _loops_around(op: Op) -> list[Op]:
+    return [region.owner for region in op.region.enclosing() if region.owner and region.owner.kind == "loop"]
+
+
+def _comparisons(condition: Node) -> Iterator[Op]:
+    """Those of integers that a condition is made of."""
+    if (op := condition.op) is None or op.kind == "loop":
+        return
+    if op.kind in ("lt", "le", "eq", "ne") and op.operands[0].dtype.is_integer:
+        yield op
+    elif op.kind in ("not", "and", "or", "select", "if"):
+        results = [node for region in op.regions for node in region.ops[-1].operands if node.dtype is condition.dtype]
+        for node in (*op.operands, *results):
+            yield from _comparisons(node) if node.dtype is condition.dtype else ()
 
 
 class Program:
@@ -41,6 +72,9 @@ class Program:
         self._flatten(function.body)
         self._link()
         self._function = function
+        self.loops_left: dict[Op, list[Op]] = {}  # for each jump, those that it leaves or starts afresh
+        self._follow_loops()
+        self.signals = any(block.signals for block in self.blocks)
         self.returns = {op for op in function.body.walk() if op.kind == "exit" and self._is_return(op)}
         self.gatherings = {op.attrs["form"].gathers for op in function.body.walk() if op.kind == "call"} - {""}
         loops = [op for op in function.body.walk() if op.kind == "loop"]
@@ -68,6 +102,21 @@ class Program:
     @functools.cached_property
     def columns(self) -> Columns:
         return Columns(self._function)
+
+    def _follow_loops(self) -> None:
+        made_in = {op: block for block in self.blocks for op in block.ops}
+        for pc, block in enumerate(self.blocks):
+            block.loops = [loop for loop, end in self._ends.items() if self.targets[loop] <= pc < end]
+            block.calls = 3 + sum(_MEMORY_CALLS if op.kind in ("load", "store", "call") else 1 for op in block.ops)
+            if (end := block.end) is None or end.kind == "if":
+                continue
+            label = end.attrs.get("label", end)
+            staying = [*_loops_around(label), label]
+            self.loops_left[end] = [end] if end is label else [x for x in _loops_around(end) if x not in staying]
+            branch = end.region.owner
+            if end.kind == "exit" and self.loops_left[end] and branch and branch.kind == "if":
+                for comparison in _comparisons(branch.operands[0]):
+                    made_in[comparison].tests[comparison] = self.loops_left[end][-1]
 
     def _is_return(self, jump: Op) -> bool:
         """Whether an exit is a `return` statement, of the kernel or of a helper after which the kernel ends."""
@@ -105,6 +154,8 @@ class Program:
                 form = op.attrs.get("form")
                 if form and (form.members or form.together or form.gathers):
                     self._start(("members", op))
+                if _signals(op):
+                    self.blocks[self._start()].signals = True
                 self.blocks[-1].ops.append(op)
                 if form and form.until:
                     self._start(("until", op))

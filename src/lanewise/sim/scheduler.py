@@ -10,30 +10,36 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from lanewise.ir.nodes import Array, Dim3, Function, Node, Op
 from lanewise.ir.source import Location
+from lanewise.sim.attendance import Attendance
 from lanewise.sim.cells import to_bytes
 from lanewise.sim.checker.core import Checker
-from lanewise.sim.checker.grids import Footprint
+from lanewise.sim.checker.grids import Neighbours
 from lanewise.sim.costs import Costs, Ledger
 from lanewise.sim.deadlock import Deadlock
+from lanewise.sim.endless import Endless
 from lanewise.sim.findings import Finding
-from lanewise.sim.lanes import Lanes, Registers
+from lanewise.sim.lanes import Lanes, Registers, join, merged
 from lanewise.sim.machine import Machine
 from lanewise.sim.memory import HostArray, Memory
 from lanewise.sim.operations import Operations
 from lanewise.sim.program import Block, Program
+from lanewise.sim.residency import resident_blocks
+from lanewise.sim.turns import Turns
 
 DEFAULT_MAX_STEPS = 250_000
-_WAVE_LANES = 32_768  # enough to amortise NumPy's overhead; more only spills the host's caches
-_WAVE_BYTES = 256 << 20  # of local arrays
-_RESERVED_SHARED = 1024  # bytes that the system takes from each block
 _TRIPS_PER_TURN = 256  # after which a loop lets the other lanes run
 _REPEATS = 3  # a value read just before the last change can take this many rounds to show
 
+_ALONE = Neighbours()
+
+Order = Literal["forwards", "backwards"]
 Progress = Callable[[int, int, int], None]  # blocks finished, blocks in all, loop trips so far
 
 
@@ -41,33 +47,11 @@ class _Stop(Exception):
     pass
 
 
-def _resident_clusters(function: Function, program: Program) -> int:
-    """As many as the hardware holds if blocks may wait for one another, and otherwise as many as is fastest."""
-    target, threads = function.target, function.threads
-    reserved = _RESERVED_SHARED if target.matches("sm_80+") else 0
-    per_sm = min(
-        target.blocks_per_sm,
-        target.threads_per_sm // (-(-threads // target.warp_size) * target.warp_size),
-        (target.shared_bytes + reserved) // max(function.bytes_in("shared") + reserved, 1),
-    )
-    blocks = target.sm_count * per_sm
-    if not program.may_await_other_blocks:
-        blocks = min(_WAVE_LANES, _WAVE_BYTES // max(function.bytes_in("local"), 1)) // threads
-        blocks = min(blocks, _WAVE_BYTES // max(function.bytes_in("shared"), 1))
-    return max(blocks // function.cluster_size, 1)
-
-
-def _merged(some: Array, others: Array) -> Array:
-    return np.sort(np.concatenate([some, others]), kind="stable")
-
-
-def _join(groups: dict[int, Array], pc: int, lanes: Array) -> None:
-    if len(lanes):
-        groups[pc] = _merged(groups[pc], lanes) if pc in groups else lanes
-
-
 class Simulation:
-    """One launch. `findings` fills as it runs. `earlier` is what other launches may still be doing when it starts."""
+    """One launch. `findings` fills as it runs.
+
+    With an `order` it is one of the further runs of `turns.py`, which prints nothing.
+    """
 
     def __init__(
         self,
@@ -78,25 +62,31 @@ class Simulation:
         max_steps: int,
         *,
         races: bool = True,
-        earlier: Sequence[Footprint] = (),
+        neighbours: Neighbours = _ALONE,
+        registers: Callable[[], int | None] = lambda: None,
+        order: Order | None = None,
         costs: Ledger | None = None,
     ) -> None:
         self.findings: list[Finding] = []
         self._function, self._program, self._max_steps = function, program, max_steps
         self._random = np.random.default_rng(seed) if seed else None
         self._clusters, self._started = math.prod(grid) // function.cluster_size, 0
-        slots = min(self._clusters, _resident_clusters(function, program)) * function.cluster_size
+        blocks, self._is_residency_unknown = resident_blocks(function, program, math.prod(grid), registers)
+        slots = min(self._clusters, max(blocks // function.cluster_size, 1)) * function.cluster_size
         self._lanes = Lanes(function, grid, slots, program.gatherings)
         self._registers = Registers(self._lanes.count)
         self._memory = Memory(function, self._lanes, self._report)
         self._memory.compares_writes = program.has_open_loops
-        self.checker = Checker(program.columns, self._lanes, self._memory, self.findings, earlier) if races else None
+        self.checker = Checker(program.columns, self._lanes, self._memory, self.findings, neighbours) if races else None
         self._costs = None if costs is None else Costs(self._lanes, costs)
         self._memory.watchers += [watcher.touch for watcher in (self.checker, self._costs) if watcher]
         self._machine = Machine(self._lanes, self._memory, self._report, self.checker)
         self._returns = {op: number for number, op in enumerate(program.returns, 1)}
         self._returned = np.zeros(self._lanes.count, np.int64)  # the number of the return that each lane has taken
-        self._operations = Operations(self._machine, self._report)
+        self._attendance = Attendance(self._lanes, self.findings.append)
+        self._operations = Operations(self._machine, self._report, self._attendance, prints=order is None)
+        self._turns = order and Turns(self._lanes, backwards=order == "backwards")
+        self._endless = Endless(max_steps)
         self._ready: dict[int, Array] = {}
         self._parked: dict[int, Array] = {}
         self._held: dict[int, Array] = {}  # behind lanes of their wave that are still in a polling loop
@@ -131,6 +121,8 @@ class Simulation:
                 self._rounds()
             except _Stop:
                 return
+        if self.checker:
+            self.checker.grids.finish()
 
     def _show_progress(self) -> None:
         blocks = self._clusters * self._function.cluster_size
@@ -147,6 +139,7 @@ class Simulation:
             # Whole waves are fastest, but a lane that is still here may be waiting for a block that has yet to start.
             if self._program.may_await_other_blocks and self._finished > finished:
                 self._start_blocks()
+            self._advances += bool(self._turns and self._turns.held)
             if (change := (self._memory.changes, self._advances)) != last_change:
                 last_change = change
                 repeats.clear()
@@ -156,12 +149,17 @@ class Simulation:
                 self._deadlock()
             self._ready, self._parked = self._ready | self._parked, {}
             while self._held:
-                _join(self._ready, *self._held.popitem())
+                join(self._ready, *self._held.popitem())
+            if self._turns and self._turns.held:
+                self._turns.end_round(self._ready)
 
     def _start_blocks(self) -> bool:
         size = self._function.cluster_size
-        slots = self._lanes.free_slots()[: (self._clusters - self._started) * size]
+        self._attendance.close(free := self._lanes.free_slots())
+        slots = free[: (self._clusters - self._started) * size]
         clusters = np.arange(self._started, self._started + len(slots) // size)
+        if self._turns and self._turns.backwards and not self._program.may_await_other_blocks:
+            clusters = self._clusters - 1 - clusters  # blocks that wait may rely on the earlier ones having started
         if len(slots):
             self._started += len(clusters)
             self._advances += 1
@@ -179,7 +177,7 @@ class Simulation:
         assert block.gate is not None
         kind, op = block.gate
         if pc in self._parked:
-            lanes = _merged(lanes, self._parked.pop(pc))
+            lanes = merged(lanes, self._parked.pop(pc))
         self._machine.active = lanes
         self._location, form = op.location, op.attrs["form"]
         if kind == "members" and form.gathers:
@@ -203,7 +201,7 @@ class Simulation:
         if not behind:
             return lanes
         is_held = np.isin(self._lanes.warp[lanes], self._lanes.warp[np.concatenate(behind)])
-        _join(self._held, pc, lanes[is_held])
+        join(self._held, pc, lanes[is_held])
         going: Array = lanes[~is_held]
         return going
 
@@ -213,10 +211,15 @@ class Simulation:
             return
         if block.gate and not len(lanes := self._pass_gate(pc, block, lanes)):
             return
+        if self._turns and block.signals and not len(lanes := self._turns.admit(pc, lanes)):
+            return
         self._machine.active = lanes
+        self._endless.ran(block, len(lanes))
         values = {node: registers.read(node, lanes) for node in block.inputs}
         for op in block.ops:
             self._location = op.location
+            if op in block.tests:
+                self._endless.compared(block.tests[op], op, *(values[node] for node in op.operands))
             result = self._operations.execute(op, [values[node] for node in op.operands])
             if op.results:
                 values.update(zip(op.results, result if len(op.results) > 1 else (result,), strict=True))
@@ -238,24 +241,26 @@ class Simulation:
             self._finished += len(lanes)
             self._advances += 1
         elif end is None:
-            _join(self._ready, pc + 1, lanes)
+            join(self._ready, pc + 1, lanes)
         elif end.kind == "if":
             taken = values[end.operands[0]]
             if self._costs:
                 self._costs.branch(end, lanes, taken)
             if taken.all() or not taken.any():
-                _join(self._ready, pc + 1 if taken[0] else program.otherwise[end], lanes)
+                join(self._ready, pc + 1 if taken[0] else program.otherwise[end], lanes)
             else:
-                _join(self._ready, pc + 1, lanes[taken])
-                _join(self._ready, program.otherwise[end], lanes[~taken])
+                join(self._ready, pc + 1, lanes[taken])
+                join(self._ready, program.otherwise[end], lanes[~taken])
         else:
             label, passed = end.attrs.get("label", end), [values[node] for node in end.operands]
             if end in self._returns:
                 self._returned[lanes] = self._returns[end]
+            for loop in program.loops_left[end]:
+                self._endless.progressed(loop)
             waits = end.kind == "exit" and label.kind == "loop" and self._back_edge(label, lanes, passed)
             for node, value in zip(label.results, passed, strict=True):
                 self._registers.write(node, lanes, value)
-            _join(self._parked if waits else self._ready, program.targets[label], lanes)
+            join(self._parked if waits else self._ready, program.targets[label], lanes)
 
     def _back_edge(self, loop: Op, lanes: Array, passed: list[Array]) -> bool:
         """Count a trip, and say whether the lanes should let others run first."""
@@ -265,6 +270,11 @@ class Simulation:
             self._location = loop.location
             message = f"loops have made {self._max_steps:,} trips; if they do end, raise max_steps in lw.simulate"
             self._report("step-limit", message, lanes[steps.argmax()])
+            raise _Stop
+        if self._endless.has_stalled(loop):
+            self._location = loop.location
+            message = "this loop shows no sign of ending; if it does end, raise max_steps in lw.simulate"
+            self._report("step-limit", message, lanes[0])
             raise _Stop
         if self._trips % _TRIPS_PER_TURN == 0:
             self._show_progress()
@@ -293,5 +303,11 @@ class Simulation:
                 deadlock.in_loop(heads[pc], lanes)
         if self._held:
             deadlock.behind_their_wave(np.concatenate(list(self._held.values())))
-        self.findings.append(deadlock.finding((self._clusters - self._started) * self._function.cluster_size))
+        finding = deadlock.finding(unstarted := (self._clusters - self._started) * self._function.cluster_size)
+        if unstarted and self._is_residency_unknown:
+            message = f"with no compiler to count its registers, it may use the most; and then {finding.message}"
+            finding = replace(
+                finding, kind="unchecked", message=message, fix="give @lw.kernel min_blocks or max_registers"
+            )
+        self.findings.append(finding)
         raise _Stop

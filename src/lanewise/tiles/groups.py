@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lanewise.frontend import threads
 from lanewise.frontend.assumptions import assume
 from lanewise.frontend.functions import maximum
+from lanewise.frontend.tensor import Tensor
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.frontend.values import Fixed, lift, plain
 from lanewise.frontend.views import Shape, View
@@ -106,9 +107,18 @@ class Group(Fixed):
         """Ranks in the same run of this many can shuffle. In a cluster of odd blocks, warps are no such runs."""
         return 1 if self.blocks > 1 and current().function.threads % warp.size else warp.size
 
-    def _require_active(self, whole: bool = True) -> None:
-        """Have the simulator report a caller outside the group, or with `whole`, in a warp that is cut short."""
+    def _require_active(self, whole: bool = True, view: View | None = None) -> None:
+        """Have the simulator report a caller outside the group.
+
+        With `whole` it also reports a warp that is cut short, and threads that skip this or have another `view`.
+        """
         first, size, total = self._find()
+        if whole and size > 1:
+            is_common = (
+                isinstance(view, Tensor) and view.space != "local" and (self.blocks == 1 or view.space == "global")
+            )
+            places = [view._pointer, lift(view._skew)] if isinstance(view, Tensor) and is_common else []
+            builder().emit("together", [x._node for x in places], group=(first, size, total), name=self._name)
         if first or total < current().function.threads:
             builder().check(self.active._node, "divergence", f"a thread outside {self._name} works as one of it")
         if whole and total % size:

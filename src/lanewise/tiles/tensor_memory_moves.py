@@ -16,7 +16,7 @@ from lanewise.isa import tcgen05
 from lanewise.isa.tcgen05_operands import BAND, COLUMNS, COPY_SHAPES, LANES, MOST_REGISTERS, MOVE_SHAPES, WARP, fragment
 from lanewise.tiles import descriptors
 from lanewise.tiles.groups import Group
-from lanewise.tiles.spread import Digit, Spread, coordinates, count, cut
+from lanewise.tiles.spread import Digit, Spread, coordinates, count, cut, with_places
 from lanewise.tiles.tensor_memory import LANE_BYTES, WORD, TensorMemory
 
 
@@ -56,7 +56,8 @@ def by_lanes(view: TensorMemory, size: int) -> Spread:
         raise CompileError(f"{size} threads cannot share {view!r}", "give each warp 16 or 32 of its own lanes")
 
     own = [digit for stride, digit in lanes if stride < WARP]
-    found = own + (take(2) if count(own) == BAND else []) + [digit for stride, digit in lanes if stride >= WARP]
+    halves = [] if count(own) != BAND else take(2) if count(values) > 1 else [Digit(2)]  # both hold a lone column
+    found = own + halves + [digit for stride, digit in lanes if stride >= WARP]
     found += take(size // count(found) if size % count(found) == 0 else 0)
     return Spread(tuple(found), tuple(values), view.shape)
 
@@ -130,7 +131,8 @@ def load(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> Any:
 
 
 def store(regs: Vector, view: TensorMemory, spread: Spread, group: Group, mask: Any) -> None:
-    if None in (digit.axis for digit in spread.threads):
+    copies = [(place, digit.extent) for place, digit in with_places(spread.threads) if digit.axis is None]
+    if copies not in ([], [(BAND, 2)]):  # the halves of a warp write as one instruction
         raise CompileError(f"a tile with {spread} has copies in several threads, which would all be stored")
     converted = view.dtype(regs)
     for move in _plan(view, spread, group, mask):

@@ -12,12 +12,26 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.frontend import modes
+from lanewise.frontend.carrying import Conflict
 from lanewise.frontend.functions import maximum, minimum, vector, where
 from lanewise.frontend.tensor import Tensor, converted
-from lanewise.frontend.values import Composite, Value, Vector, as_dtype, as_flags, coerce, is_numeric, known, wrap
-from lanewise.frontend.views import Shape, View, as_tuple, static_shape, window_index
+from lanewise.frontend.trace import builder
+from lanewise.frontend.values import (
+    Composite,
+    Value,
+    Vector,
+    as_dtype,
+    as_flags,
+    coerce,
+    is_numeric,
+    known,
+    sum_type,
+    wrap,
+)
+from lanewise.frontend.views import Shape, View, ambiguous_window, as_tuple, static_shape, window_index
+from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import DType, f32, i32, u32
+from lanewise.ir.types import DType, f32, i32
 from lanewise.layout import Layout, blocked
 from lanewise.tiles import reductions, reshaping, transfers
 from lanewise.tiles.groups import Group
@@ -57,11 +71,6 @@ class Tile(Composite):
             raise CompileError(f"the layout {spread.layout} has {count(spread.values)} values; found {regs!r}")
         for name, value in (("regs", regs), ("_spread", spread), ("group", group)):
             object.__setattr__(self, name, value)
-
-    @property
-    def dtype(self) -> DType:
-        """The type of its elements."""
-        return self.regs.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -145,6 +154,26 @@ class Tile(Composite):
         spread = self._meeting(tiles)
         regs = function(*(x._arranged(spread, self.group) if isinstance(x, Tile) else x for x in items))
         return Tile(regs, spread, self.group)
+
+    def _each_element(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
+        tiles = [item for item in items if isinstance(item, Tile)]
+        spread = self._meeting(tiles)
+        self.group._require_active()
+        arranged = [x._arranged(spread, self.group) if isinstance(x, Tile) else x for x in items]
+        held = Tile(vector([0] * count(spread.values)), spread, self.group)
+        inside = (held.coords(axis).regs < n for axis, n in enumerate(spread.shape))
+        acts = functools.reduce(operator.and_, inside) & spread.first_copy(self.group.rank)
+        results: dict[tuple[int, ...], Any] = {}
+        for i, place in enumerate(map(tuple, spread.held())):
+            if place not in results:
+                operands = [x[i] if isinstance(x, Vector) else x for x in arranged]
+                results[place] = _if_or_zero(acts[i], functools.partial(function, *operands))
+        if any(digit.axis is None and digit.extent > 1 for digit in spread.threads):
+            problem = (
+                "several threads hold each element of this tile, and only one of them has what the atomic returned"
+            )
+            return Conflict(problem, "give the tile a layout with no copies, by lw.convert_layout")
+        return Tile(vector(results[tuple(place)] for place in spread.held()), spread, self.group)
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
         """Apply a function of vectors, such as an instruction, to the registers of this and any further tiles."""
@@ -249,6 +278,8 @@ class Tile(Composite):
     def tile(self, shape: Shape, index: Shape) -> Tile:
         """Window number `index` of those of `shape`, which cut the last axes. One that overhangs is cut short."""
         extents = static_shape(shape)
+        if self.ndim > 1 and type(shape) is int and type(index) is int and shape * index >= self.shape[-1]:
+            raise ambiguous_window(shape, index, self)
         places = tuple(map(operator.index, window_index(index, extents)))
         whole = self.ndim - len(extents)
         if whole < 0 or len(places) != len(extents):
@@ -275,8 +306,7 @@ class Tile(Composite):
         Narrow integers and flags give a 32-bit sum.
         """
         dtype = self.dtype
-        wide = dtype if dtype.bits >= 32 else f32 if dtype.is_float else u32 if dtype.kind == "uint" else i32
-        total = reduce(wide(self), operator.add, axis, keepdims=keepdims, scratch=scratch, identity=0)
+        total = reduce(sum_type(dtype)(self), operator.add, axis, keepdims=keepdims, scratch=scratch, identity=0)
         return dtype(total) if dtype.is_float else total
 
     def max(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any:
@@ -293,6 +323,19 @@ class Tile(Composite):
 
     def _comparable(self) -> Any:
         return f32(self) if self.dtype.is_float and self.dtype.bits < 16 else self
+
+
+def _if_or_zero(condition: Value, action: Callable[[], Value]) -> Value:
+    """The result of an action that only some threads take."""
+    if known(condition) == 1:
+        return action()
+    op = builder().emit("if", [condition._node])
+    with builder().inside(op.add_region()):
+        result = action()
+        builder().emit("exit", [result._node], label=op)
+    with builder().inside(op.add_region()):
+        builder().emit("exit", [result.dtype(0)._node], label=op)
+    return Value(op.add_result(Node(result.dtype)))
 
 
 def _operand(item: Any, spread: Spread, group: Group) -> Any:

@@ -82,7 +82,6 @@ def _broadcast(view: Any, spread: Spread) -> Any:
 
 def share(view: Any, spread: Spread, group: Group) -> Any:
     """The calling thread's elements, in the order of its registers."""
-    group._require_active()
     view = _broadcast(view, spread)
     if spread.shape != spread.extents:
         view._require_within(spread.shape, "the tile")
@@ -144,6 +143,7 @@ def _matrix_moves(view: View, spread: Spread, group: Group, mask: Any, storing: 
 def load(view: View, spread: Spread, group: Group, mask: Any, fill: Any) -> Any:
     if isinstance(view, TensorMemory):
         return tensor_memory_moves.load(view, spread, group, mask)
+    group._require_active(view=view)
     if moves := _matrix_moves(view, spread, group, mask, storing=False):
         return fragments.load(moves, spread)
     pieces = _pieces(view, spread, group)
@@ -155,6 +155,7 @@ def store(regs: Vector, view: Tensor, spread: Spread, group: Group, mask: Any) -
     if isinstance(view, TensorMemory):
         tensor_memory_moves.store(regs, view, spread, group, mask)
         return
+    group._require_active(view=view)
     first = spread.first_copy(group.rank)
     if moves := _matrix_moves(view, spread, group, mask, storing=True):
         fragments.store(moves, spread, regs, first)

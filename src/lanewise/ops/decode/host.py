@@ -36,7 +36,8 @@ def _fused(
     n, (x, residual, out) = out.shape[-1], merge_rows(x, residual, out)
     stacked = weight.as_strided((parts, n, x.shape[-1]), ((parts - 1) * n * weight.strides[0], *weight.strides))
     plan, grid = plans.choose(x, stacked, gamma is not None, is_constant, lw.target_of(x))
-    kernel.project.configure(grid, plan.threads, pdl=plan.pdl)(x, gamma, stacked, residual, out, eps, PLAN=plan)
+    launch = kernel.project.configure(grid, plan.threads, pdl=plan.pdl, constant_args=("gamma", "weight") * is_constant)
+    launch(x, gamma, stacked, residual, out, eps, PLAN=plan)
 
 
 @lw.operator

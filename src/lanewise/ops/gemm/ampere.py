@@ -37,6 +37,7 @@ def ampere_matmul(
         nv.cp_async_commit_group()
 
     acc.store(0)
+    total = acc.load()
     for k in lw.unroll(stages - 1):
         start(k)
     for k in range(steps):
@@ -44,6 +45,15 @@ def ampere_matmul(
         team.sync()  # step k has landed, and every warp is done with step k - 1, whose stage is filled next
         start(k + stages - 1)
         left, right = a_stage[k % stages], b_stage[k % stages]
-        lw.mma(acc, left if FORM.a_order > 0 else left.T, right.T if FORM.b_order > 0 else right)
+        lw.mma(
+            acc,
+            left if FORM.a_order > 0 else left.T,
+            right.T if FORM.b_order > 0 else right,
+            accumulate=not FORM.promotes,
+        )
+        if FORM.promotes:  # Ada's tensor cores keep only 13 bits of a sum of fp8 products
+            total += acc.load()
     offsets = None if bias is None else team.load(bias.tile(columns, n), acc.layout)
-    finish(acc.load(), offsets, FORM.activation, c.dtype).store(c[layer].tile((rows, columns), (m, n)))
+    finish(total if FORM.promotes else acc.load(), offsets, FORM.activation, c.dtype).store(
+        c[layer].tile((rows, columns), (m, n))
+    )

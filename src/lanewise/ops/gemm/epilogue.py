@@ -31,9 +31,9 @@ FINISHED_AT_ONCE, FINISHING_THREADS = (4, 128), 128
 
 def finish(sums: Any, bias: Any, activation: str | None, dtype: lw.DType) -> Any:
     """The arithmetic is in f32 unless the result is an integer."""
-    working = lw.f32 if dtype.is_float else dtype
-    sums = working(sums) if bias is None else working(sums) + working(bias)
-    return dtype(ACTIVATIONS[activation](sums))
+    if bias is not None:
+        sums = lw.f32(sums) + lw.f32(bias) if dtype.is_float else lw.u32(sums) + lw.u32(bias)  # integers wrap
+    return dtype(ACTIVATIONS[activation](lw.f32(sums) if dtype.is_float else dtype(sums)))
 
 
 @lw.kernel
@@ -49,6 +49,7 @@ def add_parts(parts: Any, bias: Any, c: lw.Tensor, *, ACTIVATION: lw.Const, PDL:
     sums = team.full(0, c.dtype if parts is None else parts.dtype, layout)
     if parts is not None:
         for i in range(parts.shape[1]):
-            sums += team.load(parts[batch, i].tile(FINISHED_AT_ONCE, (m, n)), layout)
+            part = team.load(parts[batch, i].tile(FINISHED_AT_ONCE, (m, n)), layout)
+            sums = sums + part if part.dtype.is_float else lw.i32(lw.u32(sums) + lw.u32(part))  # integers wrap
     offsets = None if bias is None else team.load(bias.tile(columns, n), layout)
     finish(sums, offsets, ACTIVATION, c.dtype).store(c[batch].tile(FINISHED_AT_ONCE, (m, n)))

@@ -13,7 +13,7 @@ from lanewise.isa.tcgen05_operands import QUEUE as TENSOR_QUEUE
 from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import RAN, REACH, READ, Columns, Queue
 from lanewise.sim.checker.flags import Fences, Flags
-from lanewise.sim.checker.grids import Footprint, Grids
+from lanewise.sim.checker.grids import Grids, Neighbours
 from lanewise.sim.checker.lifetime import Lifetime
 from lanewise.sim.checker.meetings import Meeting, meet
 from lanewise.sim.checker.phases import Phases
@@ -30,10 +30,10 @@ _WHOLE = ("warp", "cta", "cluster")
 
 
 class Checker:
-    """Of one launch. `earlier` is what other launches may still be doing when it starts."""
+    """Of one launch."""
 
     def __init__(
-        self, columns: Columns, lanes: Lanes, memory: Memory, findings: list[Finding], earlier: Sequence[Footprint]
+        self, columns: Columns, lanes: Lanes, memory: Memory, findings: list[Finding], neighbours: Neighbours
     ) -> None:
         self._columns, self._lanes, self._memory = columns, lanes, memory
         self._stamps = Stamps(columns, len(lanes.first_slot))
@@ -42,7 +42,7 @@ class Checker:
         self._races, self._fences = Races(lanes, clocks, reporter), Fences(lanes, clocks)
         self._flags = Flags(lanes, clocks, self._fences)
         self._registers = Registers(lanes, memory, clocks, reporter)
-        self.grids = Grids(clocks, reporter, earlier)
+        self.grids = Grids(clocks, reporter, neighbours)
         self.phases = Phases(lanes, clocks, self._fences, reporter)
         self.tensor_order = TensorOrder(lanes, clocks, reporter, self._tick)
         scopes = {sync.on for sync in columns.syncs}.intersection(_WHOLE)
@@ -51,6 +51,11 @@ class Checker:
         self._lifetime = Lifetime(lanes, clocks, reporter) if can_outlive else None
         self._commits = {name: np.zeros((lanes.count, q.depth), np.int32) for name, q in columns.queues.items()}
         self._undelivered: list[Touch] = []  # accesses whose barrier the model has yet to signal
+
+    @property
+    def relied_on_order(self) -> bool:
+        """Whether threads were ordered because a flag or an atomic was written before it was read."""
+        return self._flags.has_acquired or self._races.has_observed
 
     def _tick(self) -> None:
         self._clocks.collect()
@@ -201,6 +206,8 @@ class Checker:
         if self._columns.queues:
             self._tick()
             self._registers.issue(op, lanes)
+        if form.members and self._columns.mbarriers and self.phases.has_untold_waits[lanes].any():
+            self._converge(form, lanes, values)
         for sync in form.syncs:
             self._tick()
             if sync.kind == "fence":
@@ -218,6 +225,14 @@ class Checker:
             elif sync.kind == "wait" and not form.until and not form.polls:
                 message = "this declares a wait, but its model cannot hold a thread back"
                 self._reporter.add("unchecked", message, (op.location,), "use the nv instruction for this barrier")
+
+    def _converge(self, form: Form, lanes: Array, values: Sequence[Array]) -> None:
+        """Lanes that execute a shuffle, a vote or the like order no memory, but have all got past their waits."""
+        self.phases.has_untold_waits[lanes] = False
+        if form.members and not any(sync.on == form.members for sync in form.syncs):  # which tells that and more
+            self._tick()
+            members = values[list(form.operands).index(form.members)]
+            meet(self._clocks, lanes, self._lanes.warp[lanes], np.broadcast_to(members, lanes.shape), RAN)
 
     def released(self, op: Op, lanes: Array) -> None:
         """The lanes have passed an instruction's gate."""
@@ -239,6 +254,7 @@ class Checker:
             self._registers.fence(lanes)
         elif proxy == "async" and (spaces := [name for name in self._columns.twins if space in ("", name)]):
             self._clocks.fence_proxy(lanes, spaces)
+            self._races.fenced(lanes, space)
 
     def _queue(self, sync: Sync, lanes: Array) -> None:
         if (queue := self._columns.queues.get(sync.on)) is None:

@@ -100,6 +100,7 @@ class _Released(NamedTuple):
 class Flags:
     def __init__(self, lanes: Lanes, clocks: Clocks, fences: Fences) -> None:
         self._lanes, self._clocks, self._fences = lanes, clocks, fences
+        self.has_acquired = False
         self._locations: dict[Shadow, dict[int, _Released]] = {}
         strong = [
             access
@@ -153,4 +154,5 @@ class Flags:
                         known[far, circles[far]] = known.get((far, circles[far]), UNKNOWN).union(telling)
         for news, (_, holder) in zip(heard, listeners, strict=True):
             if any(found is not UNKNOWN for found in news):
+                self.has_acquired = True
                 holder[lanes] = clocks.joined(holder[lanes], clocks.imported(news, clusters)[teams])

@@ -8,7 +8,7 @@ from lanewise.ir.nodes import Array
 from lanewise.ir.source import Location
 from lanewise.isa.record import Sync
 from lanewise.sim.checker.clocks import Clocks
-from lanewise.sim.checker.columns import ACQUIRES, RAN, REACH, RELEASES
+from lanewise.sim.checker.columns import ACQUIRES, RAN, REACH, RELEASES, WRITTEN
 from lanewise.sim.checker.flags import Fences, Relay
 from lanewise.sim.checker.keys import distinct
 from lanewise.sim.checker.reports import Reporter, line_of
@@ -105,8 +105,9 @@ class Meeting:
             self._skipper[groups[fewest]] = lanes[fewest]
 
 
-def meet(clocks: Clocks, lanes: Array, warps: Array, members: Array) -> None:
+def meet(clocks: Clocks, lanes: Array, warps: Array, members: Array, strength: int = WRITTEN) -> None:
     """The lanes of each mask of members, which are all here, tell one another what they know."""
     masks = np.unique(members, return_inverse=True)[1]
     firsts, which = distinct(warps * len(lanes) + masks)
-    clocks.row[lanes] = clocks.pooled(np.zeros(len(firsts), np.int64), which, clocks.source(lanes))[which]
+    rows = clocks.pooled(np.zeros(len(firsts), np.int64), which, clocks.source(lanes), strength)[which]
+    clocks.row[lanes] = rows if strength == WRITTEN else clocks.joined(clocks.row[lanes], rows)

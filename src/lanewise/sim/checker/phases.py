@@ -34,14 +34,15 @@ class Phases:
         self._columns, self._stamps = clocks.columns, clocks.stamps
         self._each = self._columns.barriers
         self._in_cluster = self._each * lanes.function.cluster_size
-        count, warps = lanes.slots * self._each, -(-lanes.function.threads // lanes.warp_size)
+        count = lanes.slots * self._each
         # The far pools have what other blocks release for waits of cluster scope alone.
         self._pools = clocks.holder((4, count))
         self._open, self._ended, self._open_far, self._ended_far = self._pools
-        self._state = np.zeros((9, count), np.int64)
+        self._state = np.zeros((10, count), np.int64)
         self._made, self._published, self._last, self._end, self._end_before = self._state[:5]
-        self.phase, self.expected, self.delivered, self._count = self._state[5:]
-        self._waits = np.zeros((count, warps), np.int64)  # the stamp of each warp's last wait
+        self.phase, self.expected, self.delivered, self._count, self._met_expectation = self._state[5:]
+        self._waits = np.zeros((count, lanes.function.threads), np.int64)  # the stamp of each thread's last wait
+        self.has_untold_waits = np.zeros(lanes.count, bool)  # since the lane last converged with its warp
         self._numbers = np.full(lanes.function.bytes_in("shared") // 8 + 1, -1)  # of mbarriers, by address
         self._awaited, self._inbox = np.full(lanes.count, -1), clocks.holder(lanes.count)
         self._relay = Relay(clocks, fences, count, BLOCK)
@@ -155,7 +156,7 @@ class Phases:
 
     def count(self, barriers: Array, lanes: Array, site: int, tx: Array, ends: Array) -> None:
         """After `release`. `ends` says which of the arrivals, or counts of bytes, end a phase."""
-        self._require_seen(barriers, lanes, site, ends)
+        self._require_seen(barriers, lanes, site, np.broadcast_to(tx, lanes.shape), ends)
         self._last[barriers] = self._clocks.stamp(lanes, self._columns.ran, site)
         if tx.any():
             np.add.at(self.expected, barriers, np.maximum(tx, 0))
@@ -179,7 +180,7 @@ class Phases:
         source.own[:] = 0
         clocks.pour(self._open, barriers, source)
 
-    def _require_seen(self, barriers: Array, lanes: Array, site: int, ends: Array) -> None:
+    def _require_seen(self, barriers: Array, lanes: Array, site: int, tx: Array, ends: Array) -> None:
         earlier = self._end[barriers]
         early = self._unaware(lanes, barriers, earlier)
         if not len(early) and len(lanes) > 1 and ends.any():  # a phase may also end among the lanes of one instruction
@@ -187,12 +188,23 @@ class Phases:
             early = last[np.bincount(distinct(barriers)[1], ends) > ends[last]]
             earlier = self._clocks.stamp(lanes, self._columns.ran, site)
         for first in early[:1]:
+            if tx[first] < 0 and self._met_expectation[barriers[first]] and not self.expected[barriers[first]]:
+                self._surplus(int(barriers[first]), int(earlier[first]), site)
+                continue
             message = (
                 f"a phase of {self._name(barriers[first])} ends ({{0}}) and {self._reporter.thread(lanes[first])} "
                 "arrives or counts bytes for the next ({1}), with no wait for the first phase between them; one side "
                 "can lap the other, or the barrier's count is too low"
             )
             self._fault(earlier[first], self._stamps.sites[site], message, _WAIT_BETWEEN)
+
+    def _surplus(self, barrier: int, ended: int, site: int) -> None:
+        message = (
+            f"a phase of {self._name(barrier)} ends ({{0}}) with the {self._met_expectation[barrier]} bytes that it "
+            "expected, and a copy then counts more on it ({1}), so expect_tx is too small"
+        )
+        fix = "expect the bytes of all the copies that the phase counts; a box counts whole, even where it overhangs"
+        self._fault(ended, self._stamps.sites[site], message, fix)
 
     def _end_phase(self, barriers: Array, stamps: Array) -> None:
         clocks, columns = self._clocks, self._columns
@@ -204,21 +216,20 @@ class Phases:
         self._ended[barriers], self._ended_far[barriers] = rows, self._open_far[barriers]
         self._end_before[barriers], self._end[barriers] = self._end[barriers], stamps
         np.add.at(self.phase, barriers, 1)
+        self._met_expectation[barriers] = self.expected[barriers]
         self.expected[barriers] = self.delivered[barriers] = self._waits[barriers] = 0
 
     def _require_waited(self, barriers: Array, rows: Array, stamps: Array) -> None:
-        """A warp counts as one here. So does a team whose later asynchronous work is known to be over."""
-        which, warps = self._waits[barriers].nonzero()
+        """A team counts as one here if its later asynchronous work is known to be over."""
+        which, waiters = self._waits[barriers].nonzero()
         if not len(which):
             return
-        columns, threads, size = self._columns, self._lanes.function.threads, self._lanes.warp_size
-        waits = self._waits[barriers[which], warps]
+        columns, waits = self._columns, self._waits[barriers[which], waiters]
+        ranks = barriers[which] % self._in_cluster // self._each * self._lanes.function.threads + waiters
         late = np.arange(len(waits))
         teams = [queue.reads for queue in columns.queues.values() if queue.team > 1]
         for plane in (columns.ran, *teams):
-            members = np.minimum(warps[late, None] * size + np.arange(size), threads - 1)
-            ranks = (barriers[which[late]] % self._in_cluster // self._each * threads)[:, None] + members
-            known = self._clocks.table[rows[which[late], None], columns.owned[ranks, plane.number]].max(axis=1)
+            known = self._clocks.table[rows[which[late]], columns.owned[ranks[late], plane.number]]
             if not len(late := late[known < self._stamps.time(waits[late])]):
                 return
         wait, barrier = int(waits[late[0]]), which[late[0]]
@@ -240,9 +251,8 @@ class Phases:
             )
             fix = "wait for every phase in turn: use number u of a barrier has the parity u % 2"
             self._fault(before[first], self._stamps.sites[site], message, fix)
-        self._waits[barriers, self._lanes.thread[lanes] // self._lanes.warp_size] = clocks.stamp(
-            lanes, self._columns.ran, site
-        )
+        self._waits[barriers, self._lanes.thread[lanes]] = clocks.stamp(lanes, self._columns.ran, site)
+        self.has_untold_waits[lanes] = True
         near = self._ended[barriers]
         if order not in ACQUIRES:
             clocks.learn(lanes, clocks.weakened(near, RAN))

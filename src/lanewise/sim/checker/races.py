@@ -11,7 +11,7 @@ from lanewise.ir.nodes import Array
 from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import BLOCK, CLUSTER, GRID
 from lanewise.sim.checker.keys import distinct, ends, matches, run_starts
-from lanewise.sim.checker.reports import Reporter
+from lanewise.sim.checker.reports import Reporter, line_of
 from lanewise.sim.checker.shadow import WIDEST, Log, Shadow
 from lanewise.sim.checker.stamps import WEAK, Site
 from lanewise.sim.lanes import Lanes
@@ -39,6 +39,9 @@ class Races:
         self._lanes, self._clocks, self._stamps, self._reporter = lanes, clocks, clocks.stamps, reporter
         self._shadows: dict[Allocation, tuple[Shadow, int]] = {}  # with where in it the allocation starts
         self._farthest = {"shared": CLUSTER if lanes.function.cluster_size > 1 else BLOCK, "global": GRID}
+        self.has_observed = False
+        # When each block last had a proxy fence for its own shared memory, and one for that of its peers too.
+        self._own_fences, self._peer_fences = np.zeros((2, lanes.slots), np.int64)
 
     def shadow_arguments(self, arguments: list[Allocation], written: set[Allocation]) -> None:
         """Arrays that overlap share a shadow. Those that nothing can write need none."""
@@ -57,6 +60,13 @@ class Races:
 
     def watches(self, allocation: Allocation) -> bool:
         return allocation.space == "shared" or allocation in self._shadows
+
+    def fenced(self, lanes: Array, space: str) -> None:
+        """These lanes have made a proxy fence for one space, or with "" for all."""
+        if space != "global" and self._farthest["shared"] > BLOCK:
+            self._own_fences[self._lanes.slot[lanes]] = self._clocks.now
+            if not space:
+                self._peer_fences[self._lanes.slot[lanes]] = self._clocks.now
 
     def forget(self, slots: Array) -> None:
         for allocation, (shadow, _) in self._shadows.items():
@@ -90,6 +100,8 @@ class Races:
                 self._hold(visit, positions, written[positions])
             else:
                 self._hold(visit, None, written)
+            if site.in_async_proxy and visit.touch.owners is not None and self._farthest["shared"] > BLOCK:
+                self._hold_to_peers(visit, written)
         if site.verb == "read":
             self._against(visit, shadow.updates)
             self.note(visit)
@@ -99,6 +111,29 @@ class Races:
             self._against(visit, shadow.reads)
         else:
             self._overwrite(visit)
+
+    def _hold_to_peers(self, visit: Visit, written: Array) -> None:
+        """A fence of "shared" does not reach what its thread wrote in another block."""
+        assert visit.touch.owners is not None
+        stamps, size = self._stamps, self._lanes.function.cluster_size
+        if not len(rows := stamps.is_remote_store[stamps.site_number(written)].nonzero()[0]):
+            return
+        written, owners = written[rows], visit.touch.owners[rows // visit.each]
+        writers = (
+            owners
+            - owners % size
+            + self._clocks.columns.first_owner[stamps.column(written)] // self._lanes.function.threads
+        )
+        fenced = np.maximum(self._own_fences[owners], self._peer_fences[writers])
+        for first in (fenced < stamps.time(written)).nonzero()[0][:1]:
+            earlier, name = stamps.site(written[first]).location, visit.touch.allocation.name
+            message = (
+                f"{self._reporter.actor(int(written[first]))} writes {name} of another block ({line_of(earlier)}), "
+                "but no proxy fence for that block's memory orders it before the asynchronous access "
+                f"({line_of(visit.site.location)})"
+            )
+            fix = 'follow the write by nv.fence_proxy_async() with no space, or fence "shared" in the block written'
+            self._reporter.add("missing-fence", message, (earlier, visit.site.location), fix)
 
     def _overwrite(self, visit: Visit) -> None:
         shadow, granules = visit.shadow, visit.granules
@@ -114,7 +149,7 @@ class Races:
 
     def _against(self, visit: Visit, log: Log, remove: bool = False) -> None:
         reach = min(log.narrowest, visit.site.reach)
-        if reach >= self._farthest[visit.touch.allocation.space]:
+        if reach >= self._farthest[visit.touch.allocation.space] and not self._stamps.has_mismatches:
             return
         granules, stamps = log.find(visit.granules, visit.low, visit.high, remove)
         for positions, found in self._pairs(visit, granules) if len(granules) else ():
@@ -150,10 +185,11 @@ class Races:
         if not len(doubts):
             return
         stamps, positions = stamps[doubts], doubts if positions is None else positions[doubts]
-        reach = self._stamps.reach[self._stamps.site_number(stamps)]
+        reach = self._stamps.reach_towards(visit.site)[self._stamps.site_number(stamps)]
         faulty = self._clocks.distance(stamps, visit.lanes[positions]) > np.minimum(reach, visit.site.reach)
         if (atomic := (faulty & (reach > WEAK) & visit.site.coherent).nonzero()[0]).size:
-            faulty[atomic] = ~self._observed(visit, positions[atomic], stamps[atomic])
+            faulty[atomic] = ~(observed := self._observed(visit, positions[atomic], stamps[atomic]))
+            self.has_observed |= bool(observed.any())
         self._report(visit, positions[faulty], stamps[faulty])
 
     def _observed(self, visit: Visit, positions: Array, stamps: Array) -> Array:
@@ -199,4 +235,4 @@ class Races:
             element = touch.allocation.element(int(touch.offsets[run]) + part * touch.nbytes // visit.each)
             if touch.owners is not None and touch.owners[run] != self._lanes.slot[lane]:
                 element += f" of {self._lanes.describe_slot(touch.owners[run])}"
-            self._reporter.conflict(int(stamps[first]), visit.site, lane, element)
+            self._reporter.conflict(int(stamps[first]), visit.site, lane, element, int(apart[first]))

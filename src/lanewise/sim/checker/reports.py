@@ -49,14 +49,19 @@ class Reporter:
     def __init__(self, lanes: Lanes, clocks: Clocks, findings: list[Finding]) -> None:
         self._lanes, self._clocks, self._findings = lanes, clocks, findings
         self._columns, self._stamps = clocks.columns, clocks.stamps
-        self._reported: set[tuple[str, frozenset[tuple[str, int]]]] = set()
+        # For each pair of lines, how far apart its finding's threads are, and where that is in the list.
+        self._reported: dict[tuple[str, frozenset[tuple[str, int]]], tuple[int, int]] = {}
         self.barrier_names: dict[int, str] = {}  # by their numbers within a block
 
-    def add(self, kind: str, message: str, locations: Sequence[Location], fix: str) -> None:
+    def add(self, kind: str, message: str, locations: Sequence[Location], fix: str, apart: int = 0) -> None:
+        """Threads that are farther apart take the place of nearer ones: what orders those orders the rest."""
         key = "" if kind in _HAZARDS else kind, frozenset((place.user.file, place.user.line) for place in locations)
-        if key not in self._reported:
-            self._reported.add(key)
-            self._findings.append(Finding(kind, message, self._lanes.function.name, tuple(locations), fix))
+        finding = Finding(kind, message, self._lanes.function.name, tuple(locations), fix)
+        before, place = self._reported.setdefault(key, (apart, len(self._findings)))
+        if place == len(self._findings):
+            self._findings.append(finding)
+        elif apart > before and self._findings[place].kind == kind:
+            self._reported[key], self._findings[place] = (apart, place), finding
 
     def thread(self, lane: int) -> str:
         return self._lanes.describe(lane)
@@ -88,13 +93,13 @@ class Reporter:
             return "initialises or invalidates" if site.verb == "write" else "uses"
         return _VERBS[site.verb]
 
-    def conflict(self, stamp: int, site: Site, lane: int, element: str) -> None:
+    def conflict(self, stamp: int, site: Site, lane: int, element: str, apart: int = 0) -> None:
         """`lane` has come to `element` at `site`, and does not know that the stamp's access is over."""
         earlier = self._stamps.site(stamp)
         kind, missing, fix = self._diagnose(stamp, earlier, site, lane)
         first = f"{self.actor(stamp)} {self.verb(earlier)} {element} ({line_of(earlier.location)})"
         second = f"{self.through(site, self.thread(lane))} {self.verb(site)} it ({line_of(site.location)})"
-        self.add(kind, f"{first} and {second}, {missing}", (earlier.location, site.location), fix)
+        self.add(kind, f"{first} and {second}, {missing}", (earlier.location, site.location), fix, apart)
 
     def _diagnose(self, stamp: int, earlier: Site, later: Site, lane: int) -> tuple[str, str, str]:
         clocks, columns = self._clocks, self._columns
@@ -124,6 +129,9 @@ class Reporter:
                 return "in-flight", missing, wait_advice(earlier.completion) + then
             missing = f"with {missing} between the wait for the {earlier.completion} and the second access"
             return "in-flight", missing, "wait first, and only then arrive at the barrier that the other thread awaits"
+        if earlier.mismatches(later):
+            missing = "but they are not atomic to one another, since they differ in their width or their proxy"
+            return "race", missing, "use one type, and one kind of instruction, for all the atomics on a location"
         if min(earlier.reach, later.reach) > WEAK:
             scope = '"cluster"' if distance == CLUSTER else '"gpu"'
             return "race", "but their scopes do not hold both threads", f"give both scope={scope}"

@@ -12,7 +12,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
-from lanewise.isa.record import Access, BarrierAccess
+from lanewise.isa.record import Access, BarrierAccess, Memory
 from lanewise.sim.checker.columns import GRID, REACH, Columns
 
 WEAK = -1  # the reach of an access that is not atomic
@@ -27,12 +27,20 @@ class Site:
     access: Access | None
     observes: bool  # it is atomic or strong, and the thread looks at what it read
     team: int  # the threads that make one asynchronous access together
+    width: int  # the bytes in each element, if it is atomic or strong
 
     @property
     def reach(self) -> int:
         if self.access is None or self.access.order == "weak":
             return WEAK
         return GRID if isinstance(self.access, BarrierAccess) else REACH[self.access.scope]
+
+    def mismatches(self, other: Site) -> bool:
+        """Whether two strong accesses race nonetheless. Only updates are atomic to those of another width."""
+        if not (self.width and other.width):
+            return False
+        are_updates = self.verb == other.verb == "update"
+        return self.in_async_proxy != other.in_async_proxy or (self.width != other.width and not are_updates)
 
     @property
     def completion(self) -> str | None:
@@ -60,7 +68,8 @@ class Stamps:
         self.identity = (1 << self._time_shift) - 1  # the mask of all but the time
         self.sites: list[Site] = []
         self.reach, self.observes = np.zeros(most_sites, np.int64), np.zeros(most_sites, bool)
-        self.in_async_proxy = np.zeros(most_sites, bool)
+        self.in_async_proxy, self.is_remote_store = np.zeros((2, most_sites), bool)
+        self.has_mismatches = False
         self._numbers: dict[Site, int] = {}
         self._of_op: dict[tuple[Op, str, int], int] = {}
 
@@ -73,13 +82,24 @@ class Stamps:
             team = op.attrs["form"].together if access is not None and access.completion else 0
             if access is not None and access.proxy == "generic" and access.space in ("global", "shared"):
                 team = 0  # each lane has its own address
-            site = Site(op.location, verb, access, observes, team)
+            operands = op.attrs["form"].operands.values() if is_strong else ()
+            width = next((x.value.dtype.itemsize for x in operands if isinstance(x, Memory) and x.access is access), 0)
+            site = Site(op.location, verb, access, observes, team, width)
             number = self._of_op[key] = self._numbers.setdefault(site, len(self.sites))
             if number == len(self.sites):
                 self.sites.append(site)
                 self.reach[number], self.observes[number] = site.reach, observes
                 self.in_async_proxy[number] = site.in_async_proxy
+                is_remote = any(node.dtype.name == "cluster" for node in op.operands)
+                self.is_remote_store[number] = is_remote and verb == "write" and not site.completion
+                self.has_mismatches |= any(map(site.mismatches, self.sites))
         return self._of_op[key]
+
+    def reach_towards(self, site: Site) -> Array:
+        """Of each site, as far as this one is concerned."""
+        if not self.has_mismatches:
+            return self.reach
+        return np.array([WEAK if site.mismatches(other) else other.reach for other in self.sites])
 
     def make(self, time: Any, site: Any = 0) -> Any:
         """Adding an actor completes it."""

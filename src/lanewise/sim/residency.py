@@ -1,0 +1,45 @@
+"""How many blocks run at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lanewise.ir.nodes import Function
+from lanewise.sim.program import Program
+
+_WAVE_LANES = 32_768  # enough to amortise NumPy's overhead; more only spills the host's caches
+_WAVE_BYTES = 256 << 20  # of local arrays
+_RESERVED_SHARED = 1024  # bytes that the system takes from each block
+# An SM, like AMD's compute unit, has four register files. Each gives a lane 512 registers, in units of 8.
+_REGISTER_FILES, _REGISTERS, _REGISTER_UNIT = 4, 512, 8
+
+
+def _on_chip(function: Function, registers: int) -> int:
+    target = function.target
+    warps, reserved = -(-function.threads // target.warp_size), _RESERVED_SHARED if target.matches("sm_80+") else 0
+    by_registers = _REGISTER_FILES * (_REGISTERS // (-(-registers // _REGISTER_UNIT) * _REGISTER_UNIT)) // warps
+    per_sm = min(
+        target.blocks_per_sm,
+        target.threads_per_sm // (warps * target.warp_size),
+        (target.shared_bytes + reserved) // max(function.bytes_in("shared") + reserved, 1),
+        max(by_registers, function.min_blocks or 1),
+    )
+    return target.sm_count * per_sm
+
+
+def resident_blocks(
+    function: Function, program: Program, blocks: int, registers: Callable[[], int | None]
+) -> tuple[int, bool]:
+    """As many as the hardware holds if blocks may wait for one another, and otherwise as many as is fastest.
+
+    `registers` compiles the kernel, so it is called only if they can matter. The flag says whether they did, but are
+    unknown; the count is then the fewest that the chip may hold.
+    """
+    if not program.may_await_other_blocks:
+        lanes = min(_WAVE_LANES, _WAVE_BYTES // max(function.bytes_in("local"), 1))
+        return min(lanes // function.threads, _WAVE_BYTES // max(function.bytes_in("shared"), 1)), False
+    fewest = _on_chip(function, function.max_registers or function.target.max_registers)
+    if blocks <= fewest or fewest == _on_chip(function, 1):
+        return fewest, False
+    count = registers()
+    return (fewest, True) if count is None else (_on_chip(function, max(count, 1)), False)
