@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/lanewise demo
 
 test: .venv/installed-dev
-	$(MAKE) -j2 lint pytest
+	$(MAKE) -j2 lint docs pytest
 
 pytest: .venv/installed-dev
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
@@ -43,7 +43,8 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@ .venv/installed
+	$(BIN)/pip install --quiet --upgrade --target .venv/oldest transformers==5.0.0
+	touch $@ .venv/installed .venv/installed-docs
 
 .venv/installed-docs: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[docs]'

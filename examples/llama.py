@@ -9,11 +9,14 @@ A layer's two norms, seven projections, gate and two additions become four launc
 import argparse
 import copy
 import functools
+import inspect
 import sys
 import time
+import warnings
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, StaticCache
+from transformers.activations import ACT2FN
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 
@@ -22,20 +25,52 @@ from lanewise import ops
 project = functools.partial(ops.rms_norm_linear, constant_weights=True)
 
 
+PLAIN = (torch.nn.Linear, llama.LlamaAttention, llama.LlamaMLP, llama.LlamaRMSNorm, type(ACT2FN["silu"]))
+KNOWN = {"self", "hidden_states", "attention_mask", "position_ids", "position_embeddings", "use_cache", "kwargs"}
+CACHES = ("cache", "past_key_values")  # as newer and older releases name it
+
+
 class FusedLayer(llama.LlamaDecoderLayer):
-    def forward(self, hidden_states, attention_mask=None, past_key_values=None, position_embeddings=None, **kwargs):
+    def obstacle(self):
+        """A part whose own code has to run, such as an adapter or one with a hook."""
+        for name, part in list(self.named_modules())[1:]:
+            if type(part) not in PLAIN or part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
+                return name
+        return None
+
+    def stacked(self, name, *linears):
+        """One weight for several projections. Their own become views of it, so it takes no more memory."""
+        whole, weights = vars(self).get(name), [linear.weight for linear in linears]
+        sizes = [len(weight) for weight in weights]
+        if whole is None or [x.data_ptr() for x in whole.split(sizes)] != [x.data_ptr() for x in weights]:
+            vars(self)[name] = whole = torch.cat([weight.detach() for weight in weights])
+            for weight, part in zip(weights, whole.split(sizes), strict=True):
+                weight.data = part
+            if whole.is_cuda:  # as `constant_weights` promises
+                torch.cuda.synchronize(whole.device)
+        return whole
+
+    def forward(self, hidden_states, **kwargs):
+        if part := self.obstacle():
+            warnings.warn(f"layer {self.self_attn.layer_idx} is not fused, because of its {part}", stacklevel=1)
+            return super().forward(hidden_states, **kwargs)
+        cache = next((found for name in CACHES if (found := kwargs.pop(name, None)) is not None), None)
+        return self.fused(hidden_states, cache, **kwargs)
+
+    def fused(self, hidden_states, cache, attention_mask=None, position_embeddings=None, **kwargs):
         attention, norm, rows = self.self_attn, self.input_layernorm, hidden_states.shape[:-1]
-        heads = project(hidden_states, norm.weight, self.qkv, norm.variance_epsilon)
+        qkv = self.stacked("qkv", attention.q_proj, attention.k_proj, attention.v_proj)
+        heads = project(hidden_states, norm.weight, qkv, norm.variance_epsilon)
         q, k, v = heads.view(*rows, -1, attention.head_dim).transpose(1, 2).split(self.head_counts, dim=1)
         q, k = llama.apply_rotary_pos_emb(q, k, *position_embeddings)
-        if past_key_values is not None:
-            k, v = past_key_values.update(k, v, attention.layer_idx)
+        if cache is not None:
+            k, v = cache.update(k, v, attention.layer_idx)
         attend = ALL_ATTENTION_FUNCTIONS.get(attention.config._attn_implementation, llama.eager_attention_forward)
         mixed, _ = attend(attention, q, k, v, attention_mask, scaling=attention.scaling, **kwargs)
         x = project(mixed.reshape(*rows, -1), None, attention.o_proj.weight, residual=hidden_states)
 
-        norm = self.post_attention_layernorm
-        gated = project(x, norm.weight, self.gate_up, norm.variance_epsilon, activation="swiglu")
+        norm, gate_up = self.post_attention_layernorm, self.stacked("gate_up", self.mlp.gate_proj, self.mlp.up_proj)
+        gated = project(x, norm.weight, gate_up, norm.variance_epsilon, activation="swiglu")
         return project(gated, None, self.mlp.down_proj.weight, residual=x)
 
 
@@ -49,26 +84,20 @@ class Head(torch.nn.Linear):
         return project(hidden_states, None, self.weight)
 
 
-def stack(*linears):
-    """One weight for several projections. Their own become views of it, so it takes no more memory."""
-    stacked = torch.cat([linear.weight.detach() for linear in linears])
-    for linear, part in zip(linears, stacked.split([linear.out_features for linear in linears]), strict=True):
-        linear.weight.data = part
-    return stacked
-
-
 def swap(model):
-    """Change a `LlamaForCausalLM` in place, once it has its device and type. Its state dict stays the same."""
+    """Change a `LlamaForCausalLM` in place. Its state dict stays the same."""
     config = model.config
     if config.model_type != "llama" or config.attention_bias or config.mlp_bias or config.hidden_act != "silu":
         raise ValueError("the model must be a Llama with SiLU and no biases")
+    passed = inspect.signature(llama.LlamaDecoderLayer.forward).parameters
+    if unknown := set(passed) - {*KNOWN, *CACHES, "cache_position"}:
+        raise ValueError(f"this release of transformers passes its layers {sorted(unknown)}, which we do not know")
     for layer in model.model.layers:
-        attention = layer.self_attn
-        layer.register_buffer("qkv", stack(attention.q_proj, attention.k_proj, attention.v_proj), persistent=False)
-        layer.register_buffer("gate_up", stack(layer.mlp.gate_proj, layer.mlp.up_proj), persistent=False)
         layer.head_counts = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
         layer.__class__ = FusedLayer
-    model.model.norm.__class__, model.lm_head.__class__ = Norm, Head
+    model.model.norm.__class__ = Norm
+    if type(model.lm_head) is torch.nn.Linear:
+        model.lm_head.__class__ = Head
     return model
 
 
@@ -83,7 +112,7 @@ def errors(results):
 @torch.no_grad()
 def compare_layer(model, tokens, index):
     """Run one layer on the activations that reach it in `model`."""
-    hidden = model.model(tokens, output_hidden_states=True).hidden_states[index]
+    hidden = copy.deepcopy(model).model(tokens, output_hidden_states=True).hidden_states[index]
     positions = torch.arange(tokens.shape[1])[None]
 
     def run(own):

@@ -1,6 +1,6 @@
 """Lanewise: a Python language for GPU kernels, with a CPU simulator that runs them lane by lane."""
 
-from lanewise.codegen.nvrtc import UnavailableError
+from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.frontend.allocation import local, shared
 from lanewise.frontend.annotations import Const
 from lanewise.frontend.asm import asm

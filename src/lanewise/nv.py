@@ -57,7 +57,7 @@ __all__ += _warp.__all__
 __all__ += _wgmma.__all__
 
 
-@_record.instruction("sm_90a sm_100a")
+@_record.instruction("sm_90a sm_100a sm_103a sm_107a sm_110a")
 def setmaxnreg(count: int, *, action: str) -> _record.Form:
     """A whole warpgroup gives registers to the block ("dec") or takes them ("inc"), leaving `count` to each thread.
 

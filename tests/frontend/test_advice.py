@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,7 @@ def test_no_fix_is_offered_that_would_not_help(slip):
     assert not caught.value.fix
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise puts the frames back")
 def test_an_error_shows_only_the_callers_frames():
     @lw.kernel
     def wrong(y):

@@ -103,3 +103,13 @@ def test_the_other_operators_run_and_build(call, reference, shapes, tolerance):
     expected = reference(*arrays)
     assert np.linalg.norm(found.astype(float) - expected) <= tolerance * np.linalg.norm(expected)
     assert {(x.variant.function.target.name, Compiled(x.variant).spill_bytes) for x in launches} == {(TARGET, 0)}
+
+
+@pytest.mark.parametrize("target", ["sm_103a", "sm_107a", "sm_110a"])
+@pytest.mark.parametrize("dtype", [np.float16, np.int8])
+def test_later_chips_use_tensor_memory_for_the_types_that_it_has(target, dtype):
+    a = np.random.default_rng(0).integers(-3, 4, (64, 64)).astype(dtype)
+    with lw.simulate(target):
+        (launch,) = Survey(lambda: ops.matmul(a, a.T)).launches
+        np.testing.assert_array_equal(ops.matmul(a, a.T), a.astype(int) @ a.T.astype(int))
+    assert ("tcgen05.mma" in launch.variant.build().ptx) == (dtype is np.float16 or target == "sm_110a")

@@ -66,9 +66,14 @@ def scale():
 def builds(monkeypatch, tmp_path):
     """The sources that reach NVRTC, from an empty cache in `tmp_path / "cache"`."""
     sources, build = [], nvrtc.build
+
+    def build_and_note(source, target):
+        sources.extend([source] * ("#line" in source))  # not the empty kernel that asks a device for its limits
+        return build(source, target)
+
     monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("LANEWISE_CACHE_BYTES", raising=False)
-    monkeypatch.setattr(nvrtc, "build", lambda source, target: sources.append(source) or build(source, target))
+    monkeypatch.setattr(nvrtc, "build", build_and_note)
     return sources
 
 

@@ -23,6 +23,8 @@ _ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MINOR": 0,
     "MULTIPROCESSOR_COUNT": 132,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 * 1024,
+    "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
+    "MAX_BLOCKS_PER_MULTIPROCESSOR": 32,
 }
 
 
@@ -90,6 +92,7 @@ class FakeDriver:
         self.contexts = _Contexts()
         self.torch_stream = 0
         self.version = 13000
+        self.largest_cluster = 16
         self.fixed_shared_bytes = 0  # that a binary declares
         self.synchronized = []
         self.launch_status = OK
@@ -140,20 +143,29 @@ class FakeDriver:
     def cuModuleLoadData(self, binary):
         if self.version // 1000 < nvrtc.version()[0]:
             return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
+        if b"probe" in binary and binary not in self.variants:
+            return OK, SimpleNamespace(variant=None, allowed={})
         module = SimpleNamespace(variant=self.variants[binary], context=self.contexts.stack[-1], allowed={})
         self.modules.append(module)
         return OK, module
 
     def cuModuleGetFunction(self, module, symbol):
-        assert f".entry {symbol.decode()}(" in module.variant.build(warn=False).ptx
+        assert module.variant is None or f".entry {symbol.decode()}(" in module.variant.build(warn=False).ptx
         return OK, module
+
+    def cuOccupancyMaxPotentialClusterSize(self, module, config):
+        assert config.sharedMemBytes <= module.allowed["MAX_DYNAMIC_SHARED_SIZE_BYTES"]
+        return OK, min(self.largest_cluster, 16 if module.allowed.get("NON_PORTABLE_CLUSTER_SIZE_ALLOWED") else 8)
 
     def cuFuncGetAttribute(self, attribute, module):
         assert attribute.name == "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES"
         return OK, self.fixed_shared_bytes
 
     def cuFuncSetAttribute(self, module, attribute, value):
-        if self.fixed_shared_bytes + value > self.attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]:
+        if (
+            self.fixed_shared_bytes * bool(module.variant) + value
+            > self.attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]
+        ):
             return (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
         module.allowed[attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
         return (OK,)

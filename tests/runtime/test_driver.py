@@ -10,7 +10,6 @@ import torch
 from runtime.fake_driver import OnDevice, context_of, real
 
 import lanewise as lw
-from lanewise.codegen import nvrtc
 from lanewise.runtime import dlpack, driver
 
 
@@ -205,11 +204,22 @@ def test_missing_driver_or_gpu(monkeypatch, start, message):
         driver.device_count()
 
 
-def test_missing_nvrtc(monkeypatch, scale):
-    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", no_library)
-    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
-    with pytest.raises(lw.UnavailableError, match=r"NVRTC.*pip install nvidia-cuda-nvrtc"):
-        scale[1, 2].compile(np.ones(2), np.ones(2), 3.0)
+def test_a_slice_of_a_chip_has_its_own_limit_on_clusters(fake):
+    fake.largest_cluster = 6
+    assert lw.target_of(ones()).max_cluster == 4
+
+
+def test_dependent_launch_can_be_switched_off(fake, scale, monkeypatch):
+    monkeypatch.setenv("LANEWISE_PDL", "0")
+    scale.configure(1, 2, pdl=True)(ones(), ones(), 3.0)
+    assert fake.launches[-1].attributes == []
+
+
+def test_bindings_for_a_later_cuda_than_the_drivers(monkeypatch):
+    monkeypatch.setattr(driver, "driver_major", lambda: 12)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "13.0.1")
+    with pytest.raises(lw.UnavailableError, match=r"\[cu12\]"):
+        driver.api.__wrapped__()
 
 
 def test_missing_bindings_leave_the_simulator(monkeypatch, scale):

@@ -76,9 +76,9 @@ def test_each_target_has_its_own_image_and_sm_86_its_own_conversions(tmp_path):
     if not nvrtc.find_disassembler():
         pytest.skip("it needs nvdisasm")
     exported = lw.export(scale[2, 7], ARGUMENTS, to=tmp_path)
-    assert exported.targets == ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120")
+    assert set(exported.targets) >= {"sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120"}
     images = [b"\x7fELF" + rest for rest in exported.fatbin.read_bytes().split(b"\x7fELF")[1:]]
-    assert len(images) == 7
+    assert len(images) == len(exported.targets)
     older, newer = map(nvrtc.disassemble, images[1:3])
     assert re.search(r"\.target\s+sm_80|EF_CUDA_SM80", older) and re.search(r"\.target\s+sm_86|EF_CUDA_SM86", newer)
     assert "I2FP.F32.S32" in newer and "12582912" not in newer
@@ -133,7 +133,7 @@ def test_the_launcher_passes_other_sizes_and_refuses_another_specialisation(tmp_
 def test_the_launcher_builds_tensor_maps_and_gives_each_image_its_shared_memory(tmp_path):
     out = lw.TensorMap(np.zeros((2, 8, 64), np.float16), (1, 8, 64), swizzle=128)
     exported = lw.export(store.configure(16, 1, cluster=16, pdl=True), (out,), to=tmp_path)
-    assert exported.targets == ("sm_90a", "sm_100a") and "limit of 8" in exported.skipped["sm_120"]
+    assert exported.targets == ("sm_90a", "sm_100a", "sm_103a") and "limit of 8" in exported.skipped["sm_120"]
     attempt = """{{ lanewise_f16_3d out = {{4096, {{1, 20, 72}}, {{3, 80, 1}}}}; lanewise_grid grid = {{32, 1, 1}};
         {}; SAY(store_launch(&m, grid, NULL, out)); }}"""
     changes = "", "out.shape[2] = 70", "out.shape[0] = 2", "out.shape[1] = 0", "grid.x = 8"

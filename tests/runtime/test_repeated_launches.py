@@ -216,3 +216,13 @@ def test_layout_of_the_tensor_behind_a_map(tensor, monkeypatch, has_guard):
     x.resize_(2, 4)
     with pytest.raises(ValueError, match="the array of source has changed its layout"):
         rows[1, 1](source, y)
+
+
+def test_autograd_notices_that_a_launch_has_overwritten_what_it_saved(tensor, scale):
+    for length in (2, 2, 2, 3, 2, 2):  # the first call, the shortcut and the keyed plan
+        w, b = tensor([1.0] * length).requires_grad_(), tensor([2.0] * length)
+        loss, untouched = (w * b).sum(), (w * w).sum()
+        scale[1, 4](w.detach(), b, 3.0)
+        untouched.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

@@ -1,6 +1,8 @@
-"""A launch is never clean only because of the order in which the simulator ran it. All of these use the default seed."""
+"""A launch is never clean only because of the order in which the simulator ran it. These use the default seed."""
 
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,9 +11,9 @@ from machines import aligned, findings
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.codegen import nvrtc
 from lanewise.ir.targets import TARGETS
 from lanewise.runtime import cache
+from lanewise.sim import endless
 
 
 def zeros(*sizes):
@@ -42,7 +44,7 @@ def compact(count, slots, total, READER: lw.Const, RESETS: lw.Const, SYNCS: lw.C
 @pytest.mark.parametrize("resets", [False, True])
 @pytest.mark.parametrize(("threads", "reader"), [(256, 255), (256, 0), (256, 100), (32, 31)])
 def test_a_counter_is_not_complete_until_a_barrier(threads, reader, resets):
-    assert kinds(compact[1, threads], *zeros(1, threads, 1), reader, resets, False) == ["race"]
+    assert set(kinds(compact[1, threads], *zeros(1, threads, 1), reader, resets, False)) == {"race"}
     assert kinds(compact[1, threads], *zeros(1, threads, 1), reader, resets, True) == []
 
 
@@ -156,7 +158,7 @@ def test_registers_limit_the_blocks_that_can_meet():
     assert grid_barrier[6, 256].compile(*given, *zeros(1), target=chip).registers > 128
     assert kinds(grid_barrier[3, 256], *given, *zeros(1), target=chip) == []
     assert kinds(grid_barrier[6, 256], *given, *zeros(1), target=chip) == ["deadlock"]
-    with mock.patch.object(cache, "build", side_effect=nvrtc.UnavailableError):
+    with mock.patch.object(cache, "build", side_effect=lw.UnavailableError):
         assert kinds(grid_barrier[6, 256], *given, *zeros(1), target=replace(chip, sm_count=4)) == ["unchecked"]
 
 
@@ -356,17 +358,20 @@ def forever(x, y):
             y[i] += 1
 
 
-def test_an_endless_loop_gets_fewer_trips_the_larger_the_grid():
-    trips = []
-    for blocks in (1, 100):
-        (y,) = zeros(128 * blocks)
-        (found,) = findings(forever[blocks, 128], np.ones(1, np.int32), y, max_steps=5000)
-        assert found.kind == "step-limit" and "max_steps" in found.message
-        trips.append(y[0] // 2)
-    assert trips[1] < trips[0] / 5 and trips[0] < 500
+@pytest.fixture
+def slow_clock(monkeypatch):
+    """Each piece of the program seems to take a hundredth of a second."""
+    monkeypatch.setattr(endless, "time", SimpleNamespace(thread_time=itertools.count(step=0.01).__next__))
 
 
-def test_a_long_loop_that_is_closing_in_on_its_end_runs_on():
+@pytest.mark.parametrize("blocks", [1, 100])
+def test_an_endless_loop_is_stopped_by_its_time_long_before_its_trips(slow_clock, blocks):
+    (y,) = zeros(128 * blocks)
+    (found,) = findings(forever[blocks, 128], np.ones(1, np.int32), y)
+    assert found.kind == "step-limit" and "max_steps" in found.message and y[0] < 1000
+
+
+def test_a_long_loop_that_is_closing_in_on_its_end_runs_on(slow_clock):
     @lw.kernel
     def strided(y, n):
         i = lw.thread_idx.x

@@ -13,7 +13,8 @@ from rich.text import Text
 
 import lanewise as lw
 from lanewise.codegen import clang, nvrtc
-from lanewise.ir.targets import TARGETS
+from lanewise.codegen.nvrtc_library import library
+from lanewise.ir.targets import CDNA, TARGETS
 from lanewise.runtime import cache, driver, hip
 
 
@@ -31,10 +32,6 @@ def _hip() -> str:
     return f"{'.'.join(map(str, hip.version()))}, {hip.find_library()}"
 
 
-def _targets(is_amd: bool) -> str:
-    return " ".join(name for name, target in TARGETS.items() if target.is_amd == is_amd)
-
-
 def _driver() -> str:
     major, minor = driver.version()
     if _has_nvrtc():
@@ -50,7 +47,8 @@ def _has_nvrtc() -> bool:
 
 
 def _compiler() -> str:
-    return f"{'.'.join(map(str, nvrtc.version()))}, for {_targets(is_amd=False)}"
+    known = " ".join(name for name, target in TARGETS.items() if not target.is_amd and nvrtc.supports(target))
+    return f"{'.'.join(map(str, nvrtc.version()))}, for {known}\n{library().path}"
 
 
 def _disassembler() -> str:
@@ -89,7 +87,7 @@ def doctor() -> None:
         "Disassembler": _disassembler,
         "Driver": _driver,
         "GPUs": _devices,
-        "AMD compiler": lambda: f"{clang.version()}, for {_targets(is_amd=True)}",
+        "AMD compiler": lambda: f"{clang.version()}, for {CDNA}",
         "HIP runtime": _hip,
         "AMD GPUs": _amd_devices,
         "PyTorch": lambda: _package("torch"),

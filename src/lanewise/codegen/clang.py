@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 
 from lanewise.codegen import nvrtc
-from lanewise.codegen.nvrtc import Refusal, UnavailableError
+from lanewise.codegen.nvrtc import Refusal
+from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.ir.targets import Target
 
 _INSTALL = "pip install 'lanewise[amd]'"

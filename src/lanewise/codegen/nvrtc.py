@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
-import importlib.util
+import ctypes
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from lanewise.codegen.nvrtc_library import UnavailableError, library, wheel_folders
 from lanewise.ir.source import CompileError
 from lanewise.ir.targets import Target
-
-
-class UnavailableError(RuntimeError):
-    """A GPU, a driver or a tool is missing. The message says which, and how to get it."""
 
 
 class Refusal(CompileError):
@@ -57,26 +51,8 @@ class Artifact(NamedTuple):
         return found and (found[1].strip() or "for no stated reason")
 
 
-@functools.cache
-def _library() -> tuple[Any, tuple[int, int]]:
-    try:
-        from cuda.bindings import nvrtc
-    except ImportError as error:
-        raise UnavailableError(
-            "compiling needs the cuda-bindings package, which exists for Linux and Windows: pip install cuda-bindings"
-        ) from error
-    try:
-        _, major, minor = nvrtc.nvrtcVersion()
-    except Exception as error:  # its type depends on the version of the bindings
-        is_12 = importlib.metadata.version("cuda-bindings").startswith("12.")  # which loads only its own major version
-        raise UnavailableError(
-            f"NVRTC, NVIDIA's compiler library, was not found: pip install nvidia-cuda-nvrtc{'-cu12' * is_12}"
-        ) from error
-    return nvrtc, (major, minor)
-
-
 def version() -> tuple[int, int]:
-    return _library()[1]
+    return library().version
 
 
 def options(target: Target) -> list[str]:
@@ -87,33 +63,39 @@ def options(target: Target) -> list[str]:
 
 
 def build(source: str, target: Target) -> Artifact:
-    nvrtc = _library()[0]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    if not supports(target):
+        raise UnavailableError("NVRTC {}.{} does not know {}; install a newer one".format(*version(), target.name))
+    api, program = library().api, ctypes.c_void_p()
+    api.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
 
-    def fetch(size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
-        buffer = bytearray(size(program)[1])
-        get(program, buffer)
-        return bytes(buffer)
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(api, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        getattr(api, f"nvrtcGet{what}")(program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer.raw
 
     try:
         flags = [flag.encode() for flag in options(target)]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace").rstrip("\0")
-        if int(status):
+        status = api.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+        log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
+        if status:
             raise Refusal(f"NVRTC {'.'.join(map(str, version()))}", log, target)
-        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode(errors="replace").rstrip("\0")
-        return Artifact(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), ptx, log)
+        return Artifact(fetch("CUBIN"), fetch("PTX").decode(errors="replace").rstrip("\0"), log)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        api.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def supports(target: Target) -> bool:
+    """Whether this version knows the chip."""
+    api, count = library().api, ctypes.c_int()
+    api.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    api.nvrtcGetSupportedArchs(generations := (ctypes.c_int * count.value)())
+    return target.generation in generations
 
 
 def find_disassembler() -> str | None:
-    wheels = importlib.util.find_spec("nvidia")
-    for root in (wheels and wheels.submodule_search_locations) or ():
-        for folder in Path(root).glob("*/bin"):
-            if tool := shutil.which("nvdisasm", path=folder):
-                return tool
-    return shutil.which("nvdisasm")
+    folders = (folder for root in wheel_folders() for folder in root.glob("*/bin"))
+    return next(filter(None, (shutil.which("nvdisasm", path=folder) for folder in folders)), shutil.which("nvdisasm"))
 
 
 def disassemble(binary: bytes) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 KIB = 1024
 CDNA = "gfx942 gfx950"
+TENSOR_MEMORY = "sm_100a sm_103a sm_107a sm_110a"
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,16 @@ TARGETS = {
         Target("sm_75", 75, 40, 64 * KIB, 1024, 16),
         Target("sm_80", 80, 108, 163 * KIB, 2048, 32),
         Target("sm_86", 86, 84, 99 * KIB, 1536, 16),
+        Target("sm_87", 87, 16, 163 * KIB, 1536, 16),
+        Target("sm_88", 88, 12, 99 * KIB, 1536, 16),
         Target("sm_89", 89, 128, 99 * KIB, 1536, 24),
         Target("sm_90a", 90, 132, 227 * KIB, 2048, 32, max_cluster=16),
         Target("sm_100a", 100, 148, 227 * KIB, 2048, 32, max_cluster=16),
+        Target("sm_103a", 103, 148, 227 * KIB, 2048, 32, max_cluster=16),
+        Target("sm_107a", 107, 148, 227 * KIB, 1024, 16, max_cluster=8),
+        Target("sm_110a", 110, 20, 227 * KIB, 1536, 24, max_cluster=8),
         Target("sm_120", 120, 170, 99 * KIB, 1536, 24, max_cluster=8),
+        Target("sm_121", 121, 48, 99 * KIB, 1536, 24, max_cluster=8),
         _cdna(942, 304, 64 * KIB),
         _cdna(950, 256, 160 * KIB),
     )

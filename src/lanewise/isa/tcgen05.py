@@ -196,11 +196,15 @@ def tcgen05_st(
     unit = 32 * MOVE_SHAPES[shape][0]
     require(bits and bits % unit == 0, f"value must be a vector of a multiple of {unit // 8} bytes; found {value!r}")
     move = _Move("st", shape, bits // unit, unpack, half_split_offset)
-    if half_split_offset is not None:
+    if half_split_offset:  # with 0, the halves of a warp store to the same place, and must hold the same values
         require(half_split_offset >= move.columns, f"the two halves of {move.columns} columns would overlap")
 
     def model(machine: Machine, address: Array, words: Array) -> None:
+        if half_split_offset == 0 and np.diff(words.reshape(-1, 2, BAND * move.registers), axis=1).any():
+            machine.report("race", "the halves of a warp store different values to one place of tensor memory")
         for row, area, rows, places in move.parts(machine, address):
+            if half_split_offset == 0 and rows.start > row:
+                continue
             found = np.empty((len(area.lanes), area.columns >> unpack), np.uint32)
             found[places] = words[rows]
             machine.tensor_memory.write(row, area, found.view(np.uint16) if unpack else found)

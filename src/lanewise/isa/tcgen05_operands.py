@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from lanewise.ir.nodes import Array
+from lanewise.ir.targets import TENSOR_MEMORY
 from lanewise.ir.types import u8, u32, u64
 from lanewise.isa.boxes import RUN
 from lanewise.isa.machine import Machine
 from lanewise.isa.matrices import run_offsets, start_addresses
 from lanewise.isa.record import Access, Register, require
 
-TARGETS = "sm_100a"
+TARGETS = TENSOR_MEMORY
 QUEUE = "tcgen05"  # of the products and copies, which end at a commit
 LANES, COLUMNS, WARP = 128, 512, 32
 BAND = 16  # lanes, of which every instruction takes all or none

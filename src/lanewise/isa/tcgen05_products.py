@@ -208,4 +208,5 @@ def tcgen05_mma(
         operands,
         model=lambda machine, **given: product.model(machine, *given.values()),
         cta_group=group,
+        targets="sm_100a sm_110a" if atype.is_integer else TARGETS,
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.ir.nodes import Array
+from lanewise.ir.targets import TENSOR_MEMORY
 from lanewise.ir.types import i32, u8
 from lanewise.isa import boxes
 from lanewise.isa.boxes import RUN, MapType
@@ -111,7 +112,7 @@ def _load(dst: Any, src: Any, barrier: Any, multicast: Any, is_paired: bool) -> 
     if not is_paired:
         return with_barrier(Form(text, operands, model=model), barrier, multicast)
     require(multicast is None, "cta_group=2 takes no multicast")
-    form = Form(text.replace(" ", ".cta_group::2 ", 1), operands, model=model, targets="sm_100a", cta_group=2)
+    form = Form(text.replace(" ", ".cta_group::2 ", 1), operands, model=model, targets=TENSOR_MEMORY, cta_group=2)
     return with_barrier(form, barrier, None)
 
 

@@ -132,6 +132,11 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
         raise TypeError(f"{name} is being traced by PyTorch, which cannot see a launch; use lw.with_custom_op")
     if torch_internals.is_wrapper(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{name} is a sparse, nested, lazily negated or wrapper tensor; pass a plain dense one")
+    if torch_internals.has_own_meaning(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, whose storage may not be its value; pass a plain tensor, "
+            f"which if the storage is the value is {name}.as_subclass(torch.Tensor)"
+        )
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}, which is neither the host nor an NVIDIA or AMD GPU")
     dtype = _dtype(name, str(tensor.dtype).removeprefix("torch."))

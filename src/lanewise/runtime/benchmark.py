@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lanewise.codegen.nvrtc import UnavailableError
+from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.runtime import driver
 
 ROTATED_BYTES = 400_000_000  # far more than any L2 cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.metadata
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,10 +12,10 @@ from dataclasses import replace
 from typing import Any
 
 from lanewise.codegen import nvrtc
-from lanewise.codegen.nvrtc import UnavailableError
+from lanewise.codegen.nvrtc_library import INSTALL, UnavailableError, driver_major
 from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.targets import TARGETS, Target
-from lanewise.runtime import hip
+from lanewise.runtime import cache, hip
 from lanewise.runtime.devices import Device as Device
 from lanewise.runtime.devices import DriverError as DriverError
 
@@ -28,6 +29,8 @@ def api() -> Any:
         from cuda.bindings import driver
     except ImportError as error:
         raise UnavailableError("running on a GPU needs the cuda-bindings package: pip install cuda-bindings") from error
+    if driver_major() == 12 and not importlib.metadata.version("cuda-bindings").startswith("12."):
+        raise UnavailableError(f"the driver is for CUDA 12, and cuda-bindings for a later one: {INSTALL[12]}")
     try:
         (status,) = driver.cuInit(0)
     except Exception as error:  # its type depends on the version of the bindings
@@ -73,8 +76,7 @@ def require_new_enough() -> None:
     (major, minor), needed = version(), nvrtc.version()[0]
     if major < needed:
         raise UnavailableError(
-            f"the driver is for CUDA {major}.{minor}, but NVRTC needs one for {needed}: update it, or "
-            f"pip install 'cuda-bindings=={major}.*' nvidia-cuda-nvrtc-cu{major}"
+            f"the driver is for CUDA {major}.{minor}, but NVRTC needs one for {needed}; see LANEWISE_CUDA"
         )
 
 
@@ -99,18 +101,33 @@ class CudaDevice(Device):
 
     @functools.cached_property
     def target(self) -> Target:
-        """A chip that our table lacks gets its own code, and the limits of the nearest older one."""
+        """With this card's own limits. A chip that our table lacks gets the kernels of the nearest older one."""
         generation = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         older = [target for target in TARGETS.values() if not target.is_amd and target.generation <= generation]
         if not older:
             raise UnavailableError(f"{self.name} is sm_{generation}; Lanewise needs sm_75 or later")
-        return replace(
+        target = replace(
             older[-1],
             name=older[-1].name if older[-1].generation == generation else f"sm_{generation}",
             generation=generation,
             sm_count=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            threads_per_sm=self._attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+            blocks_per_sm=self._attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
         )
+        return replace(target, max_cluster=self._largest_cluster(target)) if target.max_cluster > 1 else target
+
+    def _largest_cluster(self, target: Target) -> int:
+        """Of blocks that each fill an SM. It is less on a MIG slice, and the driver tells it only of a kernel."""
+        binary, config = cache.build('extern "C" __global__ void probe() {}', target).binary, api().CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = target.max_cluster, 32, target.shared_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        with self.current(), self.beside_captures():
+            probe = self._function_in(binary, "probe")
+            self._allow(probe, "MAX_DYNAMIC_SHARED_SIZE_BYTES", target.shared_bytes)
+            self._allow(probe, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+            most = int(call("cuOccupancyMaxPotentialClusterSize", probe, config))
+        return min(1 << max(most, 1).bit_length() - 1, target.max_cluster)
 
     @functools.cached_property
     def context(self) -> Any:

@@ -20,7 +20,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CodeType
@@ -32,7 +32,7 @@ from lanewise.ir.types import DType
 from lanewise.runtime.arguments import named_parameters
 from lanewise.runtime.arrays import TORCH_TYPES, Array, is_array_type
 from lanewise.runtime.tensor_map import TensorMap
-from lanewise.runtime.torch_internals import interceptors, tensor_guard
+from lanewise.runtime.torch_internals import interceptors, tensor_guard, version_incrementer
 from lanewise.sim.findings import HazardError
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ def _read_argument(name: str, otherwise: str, more: str = "", cases: Sequence[st
 
 
 def kernel_entry_point(function: Any, constants: Collection[str], plans: Plans, first: Plan) -> Plan:
-    """A method of `Launch`. A plan gets the launch, and an address or number for each parameter but the constants."""
+    """A method of `Launch`. A plan gets the launch, each run-time parameter's address or number, and the arguments."""
     names, reading = list(named_parameters(function)), []
     for name in names:
         if name in constants:
@@ -143,7 +143,7 @@ def kernel_entry_point(function: Any, constants: Collection[str], plans: Plans, 
             reading += _read_argument(name, otherwise, cases=is_map)
     reading.append(f"_lw_key = (_lw_launch._key, {listed(f'_lw_key_{name}' for name in names)})")
     passed = [f"_lw_value_{name}" for name in names if name not in constants]
-    return _entry_point(function, "_lw_launch, ", reading, passed, plans, first)
+    return _entry_point(function, "_lw_launch, ", reading, [*passed, *names], plans, first)
 
 
 def operator_entry_point(function: Any, plans: Plans, first: Plan, traced: Plan) -> Plan:
@@ -232,26 +232,39 @@ def unless_intercepted(plan: Plan, autocast: bool = False) -> Plan:
     return define(lines, {**names, "plan": plan, "MISS": MISS})
 
 
-def kernel_shortcut(plan: Plan, launch_key: str, given: Sequence[Any], constants: Sequence[bool]) -> Plan:
+def kernel_plans(
+    plan: Plan, launch_key: str, given: Sequence[Any], constants: Sequence[bool], written: Sequence[int]
+) -> tuple[Plan, Plan]:
+    """For `Plans.add`. Both also tell autograd of the arguments at the places `written`."""
+    tensors = listed(f"a{i}._source" if type(given[i]) is TensorMap else f"a{i}" for i in written)
+    telling = f"increment_version(({tensors})) or " * bool(written)
+    run_time = [i for i, is_constant in enumerate(constants) if not is_constant]
+    names = {"plan": plan, "increment_version": version_incrementer()}
+    values = listed(f"v{i}" for i in run_time)
+    head = f"def keyed(launch, {values}{listed(f'a{i}' for i in range(len(given)))}):"
+    keyed = define([head, f" return {telling}plan(launch, {values})"], names)
     spell = {**dict.fromkeys(TORCH_TYPES, "p{}"), TensorMap: "a{}._source.data_ptr()"}
-    passed = [spell.get(type(x), "a{}").format(i) for i, x in enumerate(given) if not constants[i]]
-    return _shortcut(plan, given, constants, ["launch", *passed], launch_key)
+    passed = listed(spell.get(type(given[i]), "a{}").format(i) for i in run_time)
+    return unless_intercepted(keyed), _shortcut(f"{telling}plan(launch, {passed})", names, given, constants, launch_key)
 
 
 def operator_shortcut(plan: Plan, given: Sequence[Any]) -> Plan:
     addresses = [f"p{i}" if type(x) in TORCH_TYPES else "None" for i, x in enumerate(given)]
     constants = [type(x) not in TORCH_TYPES for x in given]
-    return _shortcut(plan, given, constants, addresses + [f"a{i}" for i in range(len(given))], None)
+    passed = listed([*addresses, *(f"a{i}" for i in range(len(given)))])
+    return _shortcut(f"plan({passed})", {"plan": plan}, given, constants, None)
 
 
-def _shortcut(plan: Plan, given: Sequence[Any], constants: Sequence[bool], passed: list[str], key: str | None) -> Plan:
-    """It makes the same distinctions as the key does."""
+def _shortcut(
+    call: str, used: Mapping[str, Any], given: Sequence[Any], constants: Sequence[bool], key: str | None
+) -> Plan:
+    """`call` is its expression, with the names `used`. It makes the same distinctions as the key does."""
     tensors = [i for i, x in enumerate(given) if type(x) in TORCH_TYPES and not constants[i]]
     maps = [i for i, x in enumerate(given) if type(x) is TensorMap and not constants[i]]
     guard = tensor_guard([given[i] for i in tensors] + [given[i]._source for i in maps])
     if guard is None:
         return _no_shortcut
-    names: dict[str, Any] = {"plan": plan, "guard": guard, "watched": _watched.get, "MISS": MISS, "key": key}
+    names: dict[str, Any] = {**used, "guard": guard, "watched": _watched.get, "MISS": MISS, "key": key}
     names["has_modes"] = interceptors(False)[0]  # the guard notices dispatch modes, but not those of make_fx
     names |= {"key_of": constant_key, "TensorMap": TensorMap} | {f"k{i}": given[i]._key for i in maps}
     tests = [f"type(a{i}) is TensorMap and a{i}._key is k{i}" for i in maps]
@@ -269,6 +282,4 @@ def _shortcut(plan: Plan, given: Sequence[Any], constants: Sequence[bool], passe
             names[f"k{i}"] = constant_key(x) if constants[i] else type(x)
             tests.append(f"key_of(a{i}) == k{i}" if constants[i] else f"type(a{i}) is k{i}")
     parameters = "launch, " * bool(key) + listed(f"a{i}" for i in range(len(given)))
-    return define(
-        [f"def shortcut({parameters}):", f" return plan({listed(passed)}) if {' and '.join(tests)} else MISS"], names
-    )
+    return define([f"def shortcut({parameters}):", f" return ({call}) if {' and '.join(tests)} else MISS"], names)

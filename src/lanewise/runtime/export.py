@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lanewise.codegen import nvrtc
-from lanewise.codegen.nvrtc import UnavailableError
+from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.codegen.signature import symbol
 from lanewise.ir.source import CompileError
 from lanewise.ir.targets import DEFAULT_TARGET, TARGETS, Target, find_target
@@ -72,7 +72,7 @@ def _where_possible(launch: Launch, arguments: Arguments) -> tuple[list[Variant]
     variants, errors = [], {}
     for target in TARGETS.values():
         try:
-            variants += [] if target.is_amd else [_built(launch, arguments, target)]
+            variants += [] if target.is_amd or not nvrtc.supports(target) else [_built(launch, arguments, target)]
         except (CompileError, ValueError) as error:
             errors[target.name] = error
     if not variants:

@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lanewise.codegen.nvrtc import UnavailableError
+from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.targets import CDNA, TARGETS, Target
 from lanewise.runtime.devices import Device, DriverError

@@ -7,6 +7,7 @@ import inspect
 import math
 import numbers
 import operator
+import os
 import struct
 import sys
 import threading
@@ -23,7 +24,7 @@ from lanewise.ir.source import CompileError, Location, hide_library_frames
 from lanewise.ir.targets import DEFAULT_TARGET, Target, find_target
 from lanewise.runtime import driver, overdue, streams
 from lanewise.runtime.arguments import Arguments, classify, declarations
-from lanewise.runtime.arrays import Array, all_plain_torch, common_device
+from lanewise.runtime.arrays import Array, all_plain_torch, common_device, is_torch
 from lanewise.runtime.compiled import Compiled, Variant
 from lanewise.runtime.entry_points import (
     MISS,
@@ -31,9 +32,8 @@ from lanewise.runtime.entry_points import (
     Plans,
     describes_its_arrays,
     kernel_entry_point,
-    kernel_shortcut,
+    kernel_plans,
     remember,
-    unless_intercepted,
 )
 from lanewise.runtime.launcher import launch_attributes, make_plan
 from lanewise.runtime.recording import active_recording
@@ -41,6 +41,7 @@ from lanewise.runtime.simulation import current_run, run_simulated, target_for
 from lanewise.runtime.span_logs import with_log
 from lanewise.runtime.survey import Pending, Survey
 from lanewise.runtime.timeline import VariantWithSpans, active_timer, require_timeable
+from lanewise.runtime.torch_internals import version_incrementer
 
 Shape = SupportsIndex | Sequence[SupportsIndex]  # along x, or along up to three axes
 
@@ -90,7 +91,7 @@ class Launch(Launchable):
         """In threads."""
         self.cluster: tuple[int, int, int] = _dim3("cluster", cluster, 1, (limits.max_cluster,) * 3)
         """In blocks."""
-        self.pdl: bool = pdl
+        self.pdl: bool = pdl and os.environ.get("LANEWISE_PDL") != "0"
         """Whether the kernel may start before the previous one has ended."""
         if math.prod(self.block) > limits.max_threads:
             raise ValueError(f"a block of {math.prod(self.block)} threads is over the limit of {limits.max_threads}")
@@ -102,7 +103,7 @@ class Launch(Launchable):
         self._stream = None if stream is None else streams.handle(stream)
         self._stream_owner = stream
         self._shape = struct.pack("=6I", *self.grid, *self.block)
-        self._key = repr((self.block, self.cluster, pdl, all(self.grid)))  # a string hashes fastest
+        self._key = repr((self.block, self.cluster, self.pdl, all(self.grid)))  # a string hashes fastest
 
     @functools.cached_property
     def _attributes(self) -> bytes:
@@ -161,6 +162,8 @@ class Launch(Launchable):
             recording.replayable &= not simulated and not timer
             for name in variant.written:
                 recording.note_write(arrays[name])
+        if written := tuple(arrays[name]._source for name in variant.written if is_torch(arrays[name]._source)):
+            version_incrementer()(written)
         for name in () if simulated else variant.written:
             arrays[name]._storage.span = None  # the simulator's record of it would be wrong from now on
         gpu = None if device is None else driver.device(device)
@@ -230,7 +233,8 @@ class Launch(Launchable):
             recording.note_launch(self, plan, variant, arguments, kernel._run_time)
         if repeats and describes_its_arrays(key):
             constants = [declared.is_const for declared in kernel._parameters.values()]
-            kernel._plans.add(key, unless_intercepted(plan), kernel_shortcut(plan, self._key, given, constants))
+            written = [i for i, name in enumerate(kernel._parameters) if name in variant.written]
+            kernel._plans.add(key, *kernel_plans(plan, self._key, given, constants, written))
 
 
 # For the rest of the package, which exports, lists and tunes what users launch.

@@ -14,7 +14,7 @@ from typing import Any
 from lanewise.codegen.signature import is_map, symbol
 from lanewise.codegen.waits import bounded_loops
 from lanewise.ir.nodes import Function
-from lanewise.ir.targets import CDNA, Target
+from lanewise.ir.targets import CDNA, TENSOR_MEMORY, Target
 from lanewise.ir.types import i32, i64
 from lanewise.runtime import driver, hip
 from lanewise.runtime.arguments import FORMATS, Arguments
@@ -25,7 +25,7 @@ from lanewise.runtime.map_rules import MAP_BYTES
 from lanewise.runtime.overdue import Reports
 
 _CONFIG = "=24sI4xQ16sQ"  # grid and block, shared bytes, stream, attributes; then the size of the parameters
-_UNTRIED = f"sm_100a {CDNA}"
+_UNTRIED = f"{TENSOR_MEMORY} {CDNA}"
 _warned_of: set[str] = set()
 
 

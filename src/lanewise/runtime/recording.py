@@ -24,7 +24,7 @@ from lanewise.runtime.arguments import Arguments
 from lanewise.runtime.arrays import Array, is_torch
 from lanewise.runtime.compiled import Variant
 from lanewise.runtime.entry_points import MISS, Plan, define, listed
-from lanewise.runtime.torch_internals import allocation
+from lanewise.runtime.torch_internals import allocation, version_incrementer
 
 
 class Recording:
@@ -72,10 +72,8 @@ class Recording:
         self._steps.append(f"a{new} = {allocation(array._source, self._constant)}; p{new} = a{new}.data_ptr()")
 
     def note_write(self, array: Array) -> None:
-        """Tell autograd of a change to the caller's tensor, so that it refuses to use the old values."""
         place = self._place(array)
         if place is not None and place < self._given and is_torch(array._source):
-            sys.modules["torch"].autograd.graph.increment_version(array._source)
             self._written.add(place)
 
     def note_launch(
@@ -121,7 +119,8 @@ class Recording:
         body = [
             *(f"if not ({guard}): return MISS" for guard in guards),
             *self._steps,
-            *(f"{self._constant(torch.autograd.graph.increment_version)}(a{i})" for i in self._written),
+            f"{self._constant(version_incrementer())}(({listed(f'a{i}' for i in self._written)}))"
+            * bool(self._written),
             f"return {returned}",
         ]
         parameters = listed(f"{letter}{i}" for letter in "pa" for i in given)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lanewise.codegen.nvrtc import UnavailableError
+from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.frontend.spans import LOG
 from lanewise.frontend.trace import current, tracing
 from lanewise.ir.nodes import Array as Bytes

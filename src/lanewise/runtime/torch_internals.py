@@ -77,6 +77,19 @@ def is_wrapper(tensor: Any) -> bool:
     return any(test(tensor) for test in tests if test)
 
 
+def has_own_meaning(tensor: Any) -> bool:
+    """Whether a subclass takes over PyTorch's functions, as a lazy causal mask does. Its storage may hold anything."""
+    torch = sys.modules["torch"]
+    takes_over = getattr(type(tensor).__torch_function__, "__func__", None)
+    return takes_over not in (None, torch.Tensor.__torch_function__.__func__)
+
+
+def version_incrementer() -> Callable[[tuple[Any, ...]], None]:
+    """Tells autograd that tensors were written, so that it refuses to use what it saved of them."""
+    found: Callable[[tuple[Any, ...]], None] = _private("_increment_version")
+    return found
+
+
 def may_have_tangents() -> bool:
     return getattr(sys.modules.get("torch.autograd.forward_ad"), "_current_level", 0) >= 0
 

@@ -15,8 +15,6 @@ from lanewise.ir.nodes import Function, Node, Op, Region
 from lanewise.isa.record import BarrierAccess
 from lanewise.sim.checker.columns import Columns
 
-_MEMORY_CALLS = 20  # for one access, with its checks
-
 
 @dataclass(eq=False)
 class Block:
@@ -29,7 +27,6 @@ class Block:
     signals: bool = False  # it starts with an atomic write
     loops: list[Op] = field(default_factory=list)  # that it is in
     tests: dict[Op, Op] = field(default_factory=dict)  # its comparisons of integers that can end a loop, and that loop
-    calls: int = 0  # to NumPy, roughly, that running it takes
 
 
 def _can_wait(op: Op) -> bool:
@@ -107,7 +104,6 @@ class Program:
         made_in = {op: block for block in self.blocks for op in block.ops}
         for pc, block in enumerate(self.blocks):
             block.loops = [loop for loop, end in self._ends.items() if self.targets[loop] <= pc < end]
-            block.calls = 3 + sum(_MEMORY_CALLS if op.kind in ("load", "store", "call") else 1 for op in block.ops)
             if (end := block.end) is None or end.kind == "if":
                 continue
             label = end.attrs.get("label", end)

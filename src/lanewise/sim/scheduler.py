@@ -214,7 +214,6 @@ class Simulation:
         if self._turns and block.signals and not len(lanes := self._turns.admit(pc, lanes)):
             return
         self._machine.active = lanes
-        self._endless.ran(block, len(lanes))
         values = {node: registers.read(node, lanes) for node in block.inputs}
         for op in block.ops:
             self._location = op.location
@@ -227,6 +226,7 @@ class Simulation:
                 del values[node]
         for node in block.outputs:
             registers.write(node, lanes, values[node])
+        self._endless.ran(block)
         self._leave(pc, block.end, lanes, values)
 
     def _leave(self, pc: int, end: Op | None, lanes: Array, values: dict[Node, Array]) -> None:

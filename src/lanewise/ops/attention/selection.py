@@ -66,6 +66,9 @@ def select_keys(mask: Any, order: Any, counts: Any, biases: Any, *, PDL: lw.Cons
     before = [nv.redux_sync(lw.where(lane < lw.warp_idx, found[kind, lane], 0), op="add") for kind in (0, 1)]
     counts[place][:2].store(lw.vector([totals[0], sum(totals)]), mask=lw.block.leader)
 
+    if biases is not None:  # the last tile is read whole
+        for slot in range(sum(totals) + lw.thread_idx.x, row.shape[0], THREADS):
+            biases[(*place, slot)] = -math.inf
     slots = lw.vector([before[0], totals[0] + before[1]])
     for key in own:
         bias, *kinds = classify(key)

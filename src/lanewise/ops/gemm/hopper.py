@@ -78,6 +78,7 @@ def hopper_matmul(
             nv.fence_proxy_async("shared")
             team.sync()
         acc = lw.Accumulator(team, FORM.sums, (64, columns), using=nv.wgmma_mma_async, inputs=(a.dtype, b.dtype))
+        acc.store(0)  # NVRTC 12 serialises wgmma on registers that start undefined
 
         # A tile's result may wait in registers, and leave one piece a step while the next tile is multiplied.
         overlaps, pieces = TILING.overlaps and is_mapped, columns // width

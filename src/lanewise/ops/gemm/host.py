@@ -25,24 +25,26 @@ _FAMILIES = {
 LONGEST = 2**31 - 2**24
 # Modules with a `choose` and a `configure` like those below, by their targets. The rest have the kernels of `plans.py`.
 _OWN_KERNELS: dict[str, Any] = {
-    "sm_100a": blackwell,
+    "sm_100a sm_103a sm_107a sm_110a": blackwell,
     "gfx942 gfx950": cdna,
 }
 
 
-def _own_kernel(target: lw.Target) -> Any:
+def _own_kernel(problem: Problem, target: lw.Target) -> Any:
+    if problem.inputs.is_integer and target.matches("sm_103a sm_107a"):  # whose tcgen05 has no integers
+        return None
     return next((module for targets, module in _OWN_KERNELS.items() if target.matches(targets)), None)
 
 
 def choose(problem: Problem, target: lw.Target) -> Plan:
-    plan: Plan = (_own_kernel(target) or plans).choose(problem, target)
+    plan: Plan = (_own_kernel(problem, target) or plans).choose(problem, target)
     return plan
 
 
 def configure(a: lw.Array, b: lw.Array, c: lw.Array, problem: Problem, plan: Plan) -> tuple[lw.Launch, tuple[Any, ...]]:
     """The launch, and `a`, `b` and `c` as its kernel takes them."""
     target, tiling, clusters = lw.target_of(a), plan.tiling, problem.clusters(plan)
-    if own := _own_kernel(target):
+    if own := _own_kernel(problem, target):
         return cast("tuple[lw.Launch, tuple[Any, ...]]", own.configure(a, b, c, problem, plan))
     if not plans.uses_wgmma(target):
         return ampere_matmul[clusters, 128], (a, b, c)
