@@ -13,7 +13,7 @@ import pytest
 
 import lanewise as lw
 from lanewise.codegen import clang, signature
-from lanewise.runtime.survey import Survey
+from lanewise.runtime.watchers.dry_run import Survey
 
 CDNA = ("gfx942", "gfx950")
 needs_clang = pytest.mark.skipif(importlib.util.find_spec("ziglang") is None, reason="no ziglang")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from lanewise.frontend.entry import TensorType, trace_kernel
-from lanewise.frontend.interpreter import DeviceFunction
+from lanewise.frontend.tracer.entry import TensorType, trace_kernel
+from lanewise.frontend.tracer.interpreter import DeviceFunction
 from lanewise.ir.nodes import Function
 from lanewise.ir.source import Location
 from lanewise.ir.targets import DEFAULT_TARGET

@@ -9,7 +9,8 @@ from unittest import mock
 import numpy as np
 
 import lanewise as lw
-from lanewise.runtime import arrays, operators
+from lanewise.runtime import operators
+from lanewise.runtime.arrays import array
 
 
 @functools.cache
@@ -106,7 +107,7 @@ class Gpu:
         def allocate(shape, dtype, like):
             """A mirror belongs to no library that could make another."""
             is_mirror = isinstance(like._source, _Mirror)
-            return arrays.allocate(shape, dtype, arrays.describe("", torch.empty(0).cuda()) if is_mirror else like)
+            return array.allocate(shape, dtype, array.describe("", torch.empty(0).cuda()) if is_mirror else like)
 
         with mock.patch.object(operators, "allocate", allocate):
             result = function(*map(move, args), **{name: move(value) for name, value in kwargs.items()})

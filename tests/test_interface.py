@@ -22,15 +22,15 @@ HEADING = "# The public interface. `python tests/test_interface.py` rewrites thi
 MODULES = ["lanewise", *(f"lanewise.{name}" for name in ("layout", "ops", "nn", "nv", "amd"))]
 # Users are handed these and use their members, but need not name their classes.
 HANDED_OUT = {
-    "<thread_idx>": "lanewise.frontend.threads.Axes",
-    "<indices>": "lanewise.frontend.indices.Indices",
-    "<TensorMap>": "lanewise.frontend.tensor_map.MappedArray",
-    "<box>": "lanewise.frontend.tensor_map.Box",
-    "<tensor_memory>": "lanewise.tiles.tensor_memory.TensorMemory",
-    "<simulate>": "lanewise.runtime.simulation.Run",
+    "<thread_idx>": "lanewise.frontend.intrinsics.threads.Axes",
+    "<indices>": "lanewise.frontend.intrinsics.indices.Indices",
+    "<TensorMap>": "lanewise.frontend.tensors.tensor_map.MappedArray",
+    "<box>": "lanewise.frontend.tensors.tensor_map.Box",
+    "<tensor_memory>": "lanewise.tiles.tmem.tensor_memory.TensorMemory",
+    "<simulate>": "lanewise.runtime.watchers.simulation.Run",
     "<cost>": "lanewise.sim.costs.Cost",
-    "<span>": "lanewise.runtime.trace_events.Span",
-    "<timeline>": "lanewise.runtime.timeline.Timeline",
+    "<span>": "lanewise.runtime.watchers.trace_events.Span",
+    "<timeline>": "lanewise.runtime.watchers.timeline.Timeline",
 }
 NOT_CALLED = {
     *("Array Compiled DType Exported Finding Group Kernel Launch Tensor Value Vector".split()),

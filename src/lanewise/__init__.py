@@ -1,11 +1,8 @@
 """Lanewise: a Python language for GPU kernels, with a CPU simulator that runs them lane by lane."""
 
 from lanewise.codegen.nvrtc_library import UnavailableError
-from lanewise.frontend.allocation import local, shared
-from lanewise.frontend.annotations import Const
-from lanewise.frontend.asm import asm
-from lanewise.frontend.assumptions import assume
-from lanewise.frontend.functions import (
+from lanewise.frontend.intrinsics.asm import asm
+from lanewise.frontend.intrinsics.functions import (
     atan2,
     cdiv,
     ceil,
@@ -37,12 +34,8 @@ from lanewise.frontend.functions import (
     vector,
     where,
 )
-from lanewise.frontend.indices import indices
-from lanewise.frontend.interpreter import device
-from lanewise.frontend.ranges import unroll
-from lanewise.frontend.spans import span
-from lanewise.frontend.tensor import Tensor
-from lanewise.frontend.threads import (
+from lanewise.frontend.intrinsics.indices import indices
+from lanewise.frontend.intrinsics.threads import (
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -66,7 +59,14 @@ from lanewise.frontend.threads import (
     thread_idx,
     warp_idx,
 )
-from lanewise.frontend.values import Value, Vector
+from lanewise.frontend.scalars.assumptions import assume
+from lanewise.frontend.scalars.values import Value, Vector
+from lanewise.frontend.tensors.allocation import local, shared
+from lanewise.frontend.tensors.tensor import Tensor
+from lanewise.frontend.tracer.annotations import Const
+from lanewise.frontend.tracer.interpreter import device
+from lanewise.frontend.tracer.ranges import unroll
+from lanewise.frontend.tracer.spans import span
 from lanewise.ir.source import CompileError
 from lanewise.ir.targets import Target
 from lanewise.ir.types import (
@@ -92,29 +92,29 @@ from lanewise.ir.types import (
     u64,
 )
 from lanewise.isa.record import Access
-from lanewise.runtime import children as _children
-from lanewise.runtime.arrays import Array
-from lanewise.runtime.autotune import autotune
-from lanewise.runtime.benchmark import benchmark
-from lanewise.runtime.compiled import Compiled, PerformanceWarning
-from lanewise.runtime.driver import DriverError
-from lanewise.runtime.export import Exported, export
+from lanewise.runtime.arrays.array import Array
+from lanewise.runtime.arrays.tensor_map import TensorMap
+from lanewise.runtime.backends.cuda import DriverError
+from lanewise.runtime.compilation.compiled import Compiled, PerformanceWarning
 from lanewise.runtime.kernel import Kernel, Launch, kernel
 from lanewise.runtime.operators import empty, operator, with_custom_op
-from lanewise.runtime.simulation import simulate, target_of
-from lanewise.runtime.tensor_map import TensorMap
-from lanewise.runtime.timeline import timeline
+from lanewise.runtime.tools.autotune import autotune
+from lanewise.runtime.tools.benchmark import benchmark
+from lanewise.runtime.tools.export import Exported, export
+from lanewise.runtime.watchers import children as _children
+from lanewise.runtime.watchers.simulation import simulate, target_of
+from lanewise.runtime.watchers.timeline import timeline
 from lanewise.sim.findings import Finding, HazardError
-from lanewise.tiles.conversion import convert_layout
-from lanewise.tiles.copies import copy
+from lanewise.tiles.copy.copies import copy
 from lanewise.tiles.groups import Group, block, cluster, warp, warps
+from lanewise.tiles.mma.accumulator import Accumulator, mma
 from lanewise.tiles.pipelines import Barrier, Pipeline
 from lanewise.tiles.portable import round_to_bytes, small_to_f32
-from lanewise.tiles.products import Accumulator, mma
 from lanewise.tiles.schedules import raster
 from lanewise.tiles.scratch import Mailbox
-from lanewise.tiles.tensor_memory import tensor_memory
-from lanewise.tiles.tile import Tile, join, reduce
+from lanewise.tiles.tile.conversion import convert_layout
+from lanewise.tiles.tile.core import Tile, join, reduce
+from lanewise.tiles.tmem.tensor_memory import tensor_memory
 
 __version__ = "0.1.0"
 

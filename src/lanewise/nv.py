@@ -1,41 +1,41 @@
 """NVIDIA instructions: the PTX manual's name with `_` for `.`, operands in its order and modifiers as keywords."""
 
 from lanewise.frontend.trace import current as _current
-from lanewise.isa import async_copy as _async_copy
 from lanewise.isa import atomics as _atomics
-from lanewise.isa import barriers as _barriers
-from lanewise.isa import bulk_copy as _bulk_copy
-from lanewise.isa import cluster as _cluster
-from lanewise.isa import dependent_launch as _dependent_launch
 from lanewise.isa import loads as _loads
-from lanewise.isa import matrix_moves as _matrix_moves
-from lanewise.isa import mbarrier as _mbarrier
-from lanewise.isa import mma as _mma
-from lanewise.isa import packed as _packed
 from lanewise.isa import record as _record
-from lanewise.isa import scheduling as _scheduling
-from lanewise.isa import tcgen05 as _tcgen05
-from lanewise.isa import tcgen05_products as _tcgen05_products
-from lanewise.isa import tensor_copy as _tensor_copy
-from lanewise.isa import warp as _warp
-from lanewise.isa import wgmma as _wgmma
-from lanewise.isa.async_copy import *
 from lanewise.isa.atomics import *
-from lanewise.isa.barriers import *
-from lanewise.isa.bulk_copy import *
-from lanewise.isa.cluster import *
-from lanewise.isa.dependent_launch import *
 from lanewise.isa.loads import *
-from lanewise.isa.matrix_moves import *
-from lanewise.isa.mbarrier import *
-from lanewise.isa.mma import *
-from lanewise.isa.packed import *
-from lanewise.isa.scheduling import *
-from lanewise.isa.tcgen05 import *
-from lanewise.isa.tcgen05_products import *
-from lanewise.isa.tensor_copy import *
-from lanewise.isa.warp import *
-from lanewise.isa.wgmma import *
+from lanewise.isa.nvidia import async_copy as _async_copy
+from lanewise.isa.nvidia import barriers as _barriers
+from lanewise.isa.nvidia import bulk_copy as _bulk_copy
+from lanewise.isa.nvidia import cluster as _cluster
+from lanewise.isa.nvidia import dependent_launch as _dependent_launch
+from lanewise.isa.nvidia import matrix_moves as _matrix_moves
+from lanewise.isa.nvidia import mbarrier as _mbarrier
+from lanewise.isa.nvidia import mma as _mma
+from lanewise.isa.nvidia import packed as _packed
+from lanewise.isa.nvidia import scheduling as _scheduling
+from lanewise.isa.nvidia import tcgen05 as _tcgen05
+from lanewise.isa.nvidia import tcgen05_mma as _tcgen05_products
+from lanewise.isa.nvidia import tensor_copy as _tensor_copy
+from lanewise.isa.nvidia import warp as _warp
+from lanewise.isa.nvidia import wgmma as _wgmma
+from lanewise.isa.nvidia.async_copy import *
+from lanewise.isa.nvidia.barriers import *
+from lanewise.isa.nvidia.bulk_copy import *
+from lanewise.isa.nvidia.cluster import *
+from lanewise.isa.nvidia.dependent_launch import *
+from lanewise.isa.nvidia.matrix_moves import *
+from lanewise.isa.nvidia.mbarrier import *
+from lanewise.isa.nvidia.mma import *
+from lanewise.isa.nvidia.packed import *
+from lanewise.isa.nvidia.scheduling import *
+from lanewise.isa.nvidia.tcgen05 import *
+from lanewise.isa.nvidia.tcgen05_mma import *
+from lanewise.isa.nvidia.tensor_copy import *
+from lanewise.isa.nvidia.warp import *
+from lanewise.isa.nvidia.wgmma import *
 
 __all__ = ["setmaxnreg"]
 __all__ += _async_copy.__all__

@@ -14,10 +14,10 @@ from lanewise import ops
 from lanewise.cli import app
 from lanewise.codegen import nvrtc
 from lanewise.ir.targets import TARGETS
-from lanewise.runtime import cache
-from lanewise.runtime.compiled import Variant
-from lanewise.runtime.export import fatbin_library
-from lanewise.runtime.survey import Survey
+from lanewise.runtime.compilation import cache
+from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.tools.export import fatbin_library
+from lanewise.runtime.watchers.dry_run import Survey
 
 SCRIPT = """\
 import numpy as np

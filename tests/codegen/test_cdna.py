@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from cdna import CDNA, OnHost, Simulated, instructions, needs_clang
-from frontend import test_conversions as conversions
-from frontend import test_numbers as numbers
+from frontend.scalars import test_conversions as conversions
+from frontend.scalars import test_numbers as numbers
 from numerics import INTEGERS, TYPES
 
 import lanewise as lw

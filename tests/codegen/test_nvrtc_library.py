@@ -15,7 +15,7 @@ PRELUDE = "import ctypes; from lanewise.codegen import nvrtc, nvrtc_library as f
 EVERY_KERNEL = """
 import warnings
 import lanewise as lw
-from lanewise.runtime.survey import Survey
+from lanewise.runtime.watchers.dry_run import Survey
 from sim.workloads import WORKLOADS, HOPPER, normal
 from lanewise import ops
 

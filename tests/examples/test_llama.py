@@ -56,6 +56,7 @@ def test_generate_under_the_oldest_transformers():
     oldest = Path(sys.prefix, "oldest")  # where `make test` puts it
     check = "import transformers; assert transformers.__version__ == '5.0.0'"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(oldest), os.environ.get("PYTHONPATH", "")])}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the newer hub's plugin is not in the older one
     for command in (["-c", check], ["-m", "pytest", "-q", __file__, "-k", "own_tokens"]):
         done = subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

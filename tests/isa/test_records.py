@@ -11,7 +11,7 @@ from numerics import TARGETS, assert_refused
 import lanewise as lw
 from lanewise import amd, nv
 from lanewise.ir.targets import find_target
-from lanewise.isa import bulk_copy, tcgen05, tensor_copy, wgmma
+from lanewise.isa.nvidia import bulk_copy, tcgen05, tensor_copy, wgmma
 from lanewise.isa.record import Instruction
 
 WORDS = (lw.i32, lw.u32, lw.i64, lw.u64, lw.f32, lw.f64)

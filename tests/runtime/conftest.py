@@ -9,8 +9,9 @@ import pytest
 
 import lanewise as lw
 from lanewise.codegen import nvrtc
-from lanewise.runtime import arrays, driver, streams, tensor_map
-from lanewise.runtime.compiled import Variant
+from lanewise.runtime.arrays import array, streams, tensor_map
+from lanewise.runtime.backends import cuda
+from lanewise.runtime.compilation.compiled import Variant
 
 
 @pytest.fixture
@@ -19,9 +20,9 @@ def fake(monkeypatch):
 
     Kernels and operators remember launches, so a test that uses this must make its own.
     """
-    from runtime.fake_driver import FakeDriver
+    from runtime.backends.fake_driver import FakeDriver
 
-    fake, from_torch, build = FakeDriver(), arrays._from_torch, Variant.build
+    fake, from_torch, build = FakeDriver(), array._from_torch, Variant.build
 
     def build_and_register(variant, warn=True):
         artifact = build(variant, warn)
@@ -29,10 +30,10 @@ def fake(monkeypatch):
         return artifact
 
     monkeypatch.setattr(Variant, "build", build_and_register)
-    monkeypatch.setattr(arrays, "_from_torch", lambda *args: replace(from_torch(*args), device=0))
+    monkeypatch.setattr(array, "_from_torch", lambda *args: replace(from_torch(*args), device=0))
     monkeypatch.setattr(streams, "torch_stream", lambda: lambda device: fake.torch_stream)
-    monkeypatch.setattr(driver, "api", lambda: fake)
-    monkeypatch.setattr(driver, "device", functools.cache(driver.CudaDevice))
+    monkeypatch.setattr(cuda, "api", lambda: fake)
+    monkeypatch.setattr(cuda, "device", functools.cache(cuda.CudaDevice))
     monkeypatch.setattr(tensor_map, "_layouts", {})
     return fake
 
@@ -68,7 +69,9 @@ def builds(monkeypatch, tmp_path):
     sources, build = [], nvrtc.build
 
     def build_and_note(source, target):
-        sources.extend([source] * ("#line" in source))  # not the empty kernel that asks a device for its limits
+        sources.extend(
+            [source] * ("void probe()" not in source)
+        )  # not the empty kernel that asks a device for its limits
         return build(source, target)
 
     monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path / "cache"))

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import lanewise as lw
 from lanewise.runtime import kernel as kernel_module
-from lanewise.runtime import torch_internals
+from lanewise.runtime.arrays import torch_internals
 
 
 @pytest.fixture

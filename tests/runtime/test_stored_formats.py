@@ -11,7 +11,7 @@ import torch
 
 import lanewise as lw
 import lanewise.ops.pytorch
-from lanewise.runtime.export import fatbin_library
+from lanewise.runtime.tools.export import fatbin_library
 
 SAMPLES = Path(__file__).with_name("version_1")
 

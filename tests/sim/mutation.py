@@ -15,8 +15,8 @@ import numpy as np
 import lanewise as lw
 from lanewise.ir.source import Location
 from lanewise.isa.record import BarrierAccess
-from lanewise.runtime import simulation
-from lanewise.sim.checker.grids import Footprint, Neighbours
+from lanewise.runtime.watchers import simulation
+from lanewise.sim.checker.dependent_launch import Footprint, Neighbours
 from lanewise.sim.checker.phases import Phases
 from lanewise.sim.memory import HostArray
 from lanewise.sim.program import Program

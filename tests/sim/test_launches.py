@@ -11,7 +11,7 @@ from machines import findings
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.runtime import progress
+from lanewise.runtime.watchers import progress
 
 
 @lw.kernel

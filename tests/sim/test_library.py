@@ -19,7 +19,7 @@ from sim.workloads import HOPPER, WORKLOADS, normal
 import lanewise as lw
 from lanewise import ops
 from lanewise.ops.decode import plans as decode_plans
-from lanewise.runtime.arrays import describe
+from lanewise.runtime.arrays.array import describe
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 THROTTLE = "weights.py: self.ring.wait()"  # the one wait that is for speed and not for order; the last test holds it

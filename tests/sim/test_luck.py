@@ -12,7 +12,7 @@ from machines import aligned, findings
 import lanewise as lw
 from lanewise import nv
 from lanewise.ir.targets import TARGETS
-from lanewise.runtime import cache
+from lanewise.runtime.compilation import cache
 from lanewise.sim import endless
 
 

@@ -7,22 +7,8 @@ import sys
 import typer
 
 import lanewise as lw
-from lanewise.cli import (
-    bench_attention,
-    bench_conversions,
-    bench_decode,
-    bench_matmul,
-    bench_norm,
-    bench_norm_backward,
-    bench_overheads,
-    cache,
-    check,
-    demo,
-    doctor,
-    export,
-    layout,
-    show,
-)
+from lanewise.bench import attention, conversions, decode, matmul, norm, norm_backward, overheads
+from lanewise.cli import cache, check, demo, doctor, export, layout, show
 
 app = typer.Typer(help=lw.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(check.check)
@@ -34,13 +20,13 @@ app.command()(show.show)
 app.add_typer(cache.app, name="cache")
 
 bench = typer.Typer(help="Check and time Lanewise beside its peers.", no_args_is_help=True)
-bench.command("rms-norm")(bench_norm.rms_norm)
-bench.command("rms-norm-backward")(bench_norm_backward.rms_norm_backward)
-bench.command("rms-norm-linear")(bench_decode.rms_norm_linear)
-bench.command()(bench_matmul.matmul)
-bench.command()(bench_attention.attention)
-bench.command()(bench_conversions.conversions)
-bench.command()(bench_overheads.overheads)
+bench.command("rms-norm")(norm.rms_norm)
+bench.command("rms-norm-backward")(norm_backward.rms_norm_backward)
+bench.command("rms-norm-linear")(decode.rms_norm_linear)
+bench.command()(matmul.matmul)
+bench.command()(attention.attention)
+bench.command()(conversions.conversions)
+bench.command()(overheads.overheads)
 app.add_typer(bench, name="bench")
 
 

@@ -14,17 +14,18 @@ import typer
 
 from lanewise.cli.common import counted, fail, named_target, plain_errors
 from lanewise.cli.scripts import Script, ScriptArguments, run_script
-from lanewise.runtime import cache, choices
-from lanewise.runtime.compiled import Variant
-from lanewise.runtime.simulation import simulate
-from lanewise.runtime.survey import Survey
+from lanewise.runtime.compilation import cache
+from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.tools import tuning_cache
+from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.simulation import simulate
 
 app = typer.Typer(help="Show, clear or fill the disk cache of machine code.")
 _TUNING_FILE = re.compile(r"[0-9a-f]{32}\.v\d+\.json(\..*\.part)?")
 
 
 def _tunings() -> list[Path]:
-    return [path for path in choices.directory().glob("*") if _TUNING_FILE.fullmatch(path.name)]
+    return [path for path in tuning_cache.directory().glob("*") if _TUNING_FILE.fullmatch(path.name)]
 
 
 @app.callback(invoke_without_command=True)
@@ -35,7 +36,7 @@ def show(context: typer.Context) -> None:
             used = f"{sum(size for _, size, _ in entries) / 2**20:,.1f} MiB"
             cap = f"of at most {limit / 2**20:,.1f} MiB" if limit else "with the cache turned off"
             typer.echo(f"{counted(len(entries), 'kernel')} in {cache.directory()}: {used} {cap}")
-            typer.echo(f"{counted(len(_tunings()), 'tuning result')} in {choices.directory()}")
+            typer.echo(f"{counted(len(_tunings()), 'tuning result')} in {tuning_cache.directory()}")
 
 
 @app.command()

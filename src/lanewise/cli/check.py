@@ -15,7 +15,7 @@ from lanewise.cli.common import counted, named_target
 from lanewise.cli.scripts import Script, ScriptArguments, outcomes_of
 from lanewise.ir.source import Location, is_library
 from lanewise.ir.targets import DEFAULT_TARGET
-from lanewise.runtime.simulation import simulate
+from lanewise.runtime.watchers.simulation import simulate
 from lanewise.sim.costs import Cost
 from lanewise.sim.findings import Finding
 from lanewise.sim.scheduler import DEFAULT_MAX_STEPS

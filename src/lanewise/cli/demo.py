@@ -13,13 +13,13 @@ import typer
 import lanewise as lw
 from lanewise import ops
 from lanewise.ops import norm
-from lanewise.runtime import driver
+from lanewise.runtime.backends import cuda
 
 ROWS, COLUMNS, EPS, TOLERANCE = 64, 4096, 1e-6, 1e-3
 
 
 @contextmanager
-def _on_gpu(gpu: driver.Device, array: Any) -> Iterator[Any]:
+def _on_gpu(gpu: cuda.Device, array: Any) -> Iterator[Any]:
     """A copy of a NumPy array on the GPU, which is copied back afterwards. It needs no array library."""
     with gpu.current():
         address = gpu.allocate(array.nbytes)
@@ -39,7 +39,7 @@ def demo() -> None:
     y = np.full_like(x, np.nan)
     typer.echo(f"RMSNorm of {ROWS} × {COLUMNS} f16 numbers")
     try:
-        gpu = driver.device(0)
+        gpu = cuda.device(0)
         target, place = gpu.target, f"on the GPU, {gpu.name}"
     except lw.UnavailableError as error:
         gpu, target, place = None, lw.target_of(x), f"in the simulator, because {error}"

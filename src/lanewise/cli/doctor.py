@@ -15,11 +15,12 @@ import lanewise as lw
 from lanewise.codegen import clang, nvrtc
 from lanewise.codegen.nvrtc_library import library
 from lanewise.ir.targets import CDNA, TARGETS
-from lanewise.runtime import cache, driver, hip
+from lanewise.runtime.backends import cuda, hip
+from lanewise.runtime.compilation import cache
 
 
 def _devices() -> str:
-    found = [driver.cuda_device(index) for index in range(driver.call("cuDeviceGetCount"))]
+    found = [cuda.cuda_device(index) for index in range(cuda.call("cuDeviceGetCount"))]
     return "\n".join(f"{gpu.index}: {gpu.name}, {gpu.target.name}, {gpu.target.sm_count} SMs" for gpu in found)
 
 
@@ -33,9 +34,9 @@ def _hip() -> str:
 
 
 def _driver() -> str:
-    major, minor = driver.version()
+    major, minor = cuda.version()
     if _has_nvrtc():
-        driver.require_new_enough()
+        cuda.require_new_enough()
     return f"for CUDA {major}.{minor}"
 
 

@@ -10,7 +10,7 @@ import typer
 from lanewise.cli.common import fail, named_target, plain_errors
 from lanewise.cli.scripts import Script, ScriptArguments, launches_of, require_current
 from lanewise.ir.targets import DEFAULT_TARGET
-from lanewise.runtime.export import export_classified, fatbin_library, nvidia_targets
+from lanewise.runtime.tools.export import export_classified, fatbin_library, nvidia_targets
 
 
 def export(

@@ -29,7 +29,7 @@ _FAMILIES = {
     "mma": "Warp matrix products",
     "wgmma": "Warpgroup matrix products",
     "tcgen05": "Tensor memory and its products",
-    "tcgen05_products": "Tensor memory and its products",
+    "tcgen05_mma": "Tensor memory and its products",
     "packed": "Packed numbers and three-operand integers",
     "scheduling": "Scheduling",
     "nv": "Scheduling",

@@ -17,11 +17,11 @@ import typer
 
 from lanewise.cli.common import fail
 from lanewise.ir.targets import Target
-from lanewise.runtime.children import everywhere
-from lanewise.runtime.compiled import Variant
+from lanewise.runtime.compilation.compiled import Variant
 from lanewise.runtime.kernel import observing_variants
-from lanewise.runtime.simulation import Outcome, Run, in_every_thread, simulate
-from lanewise.runtime.survey import Pending
+from lanewise.runtime.watchers.children import everywhere
+from lanewise.runtime.watchers.dry_run import Pending
+from lanewise.runtime.watchers.simulation import Outcome, Run, in_every_thread, simulate
 from lanewise.sim.findings import HazardError
 
 Script = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="It runs as the main module.")]

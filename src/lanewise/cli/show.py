@@ -23,10 +23,10 @@ from lanewise.codegen import nvrtc, spelling
 from lanewise.ir import printer
 from lanewise.ir.source import CompileError, Location
 from lanewise.ir.targets import DEFAULT_TARGET, Target
-from lanewise.runtime import cache
-from lanewise.runtime.compiled import Variant
+from lanewise.runtime.compilation import cache
+from lanewise.runtime.compilation.compiled import Variant
 from lanewise.runtime.kernel import variant_of
-from lanewise.runtime.survey import Pending
+from lanewise.runtime.watchers.dry_run import Pending
 
 Line = tuple[Location | None, str]  # of generated code, with the Python line that it came from
 _LABEL = "lanewise_file_"

@@ -2,8 +2,19 @@
 
 from types import SimpleNamespace
 
-from lanewise.frontend.conversions import convert
-from lanewise.frontend.instructions import issue
+from lanewise.frontend.intrinsics.instructions import issue
+from lanewise.frontend.scalars.arithmetic import bitwise, calculate, compare, floored, shift
+from lanewise.frontend.scalars.conversions import convert
+from lanewise.frontend.scalars.maths import power
 from lanewise.ir import dispatch
 
-dispatch.frontend = SimpleNamespace(convert=convert, issue=issue)
+dispatch.frontend = SimpleNamespace(
+    convert=convert,
+    issue=issue,
+    calculate=calculate,
+    floored=floored,
+    power=power,
+    bitwise=bitwise,
+    shift=shift,
+    compare=compare,
+)

@@ -18,9 +18,9 @@ from lanewise.ir.targets import DEFAULT_TARGET
 from lanewise.ir.types import DType, f32, f64
 
 if TYPE_CHECKING:
-    from lanewise.frontend.joins import Jump
-    from lanewise.frontend.loops import Settled
-    from lanewise.frontend.spans import Label, Log
+    from lanewise.frontend.tracer.joins import Jump
+    from lanewise.frontend.tracer.loops import Settled
+    from lanewise.frontend.tracer.spans import Label, Log
 
 _INTERNAL = tuple(PACKAGE + folder for folder in ("frontend", "ir", "isa"))
 

@@ -15,18 +15,21 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any, SupportsIndex, cast, overload
 
-from lanewise.frontend.entry import trace_kernel
-from lanewise.frontend.interpreter import DeviceFunction
-from lanewise.frontend.state import Launchable
 from lanewise.frontend.trace import tracing
+from lanewise.frontend.tracer.entry import trace_kernel
+from lanewise.frontend.tracer.interpreter import DeviceFunction
+from lanewise.frontend.tracer.state import Launchable
 from lanewise.ir.nodes import Dim3, Function
 from lanewise.ir.source import CompileError, Location, hide_library_frames
 from lanewise.ir.targets import DEFAULT_TARGET, Target, find_target
-from lanewise.runtime import driver, overdue, streams
-from lanewise.runtime.arguments import Arguments, classify, declarations
-from lanewise.runtime.arrays import Array, all_plain_torch, common_device, is_torch
-from lanewise.runtime.compiled import Compiled, Variant
-from lanewise.runtime.entry_points import (
+from lanewise.runtime.arrays import streams
+from lanewise.runtime.arrays.array import Array, all_plain_torch, common_device, is_torch
+from lanewise.runtime.arrays.torch_internals import version_incrementer
+from lanewise.runtime.backends import cuda
+from lanewise.runtime.compilation.compiled import Compiled, Variant
+from lanewise.runtime.launch import watchdog
+from lanewise.runtime.launch.arguments import Arguments, classify, declarations
+from lanewise.runtime.launch.entry_points import (
     MISS,
     Plan,
     Plans,
@@ -35,13 +38,12 @@ from lanewise.runtime.entry_points import (
     kernel_plans,
     remember,
 )
-from lanewise.runtime.launcher import launch_attributes, make_plan
-from lanewise.runtime.recording import active_recording
-from lanewise.runtime.simulation import current_run, run_simulated, target_for
-from lanewise.runtime.span_logs import with_log
-from lanewise.runtime.survey import Pending, Survey
-from lanewise.runtime.timeline import VariantWithSpans, active_timer, require_timeable
-from lanewise.runtime.torch_internals import version_incrementer
+from lanewise.runtime.launch.launcher import launch_attributes, make_plan
+from lanewise.runtime.launch.recording import active_recording
+from lanewise.runtime.watchers.dry_run import Pending, Survey
+from lanewise.runtime.watchers.simulation import current_run, run_simulated, target_for
+from lanewise.runtime.watchers.span_logs import with_log
+from lanewise.runtime.watchers.timeline import VariantWithSpans, active_timer, require_timeable
 
 Shape = SupportsIndex | Sequence[SupportsIndex]  # along x, or along up to three axes
 
@@ -166,7 +168,7 @@ class Launch(Launchable):
             version_incrementer()(written)
         for name in () if simulated else variant.written:
             arrays[name]._storage.span = None  # the simulator's record of it would be wrong from now on
-        gpu = None if device is None else driver.device(device)
+        gpu = None if device is None else cuda.device(device)
         with self._in_order(gpu, arrays.values(), simulated) as stream:
             if timer and isinstance(variant, VariantWithSpans):
                 with timer.timing(variant, arguments, self.grid, gpu, stream, simulated) as timed:
@@ -177,7 +179,7 @@ class Launch(Launchable):
                 self._run_and_remember(key, given, variant, arguments, gpu, stream)
 
     @contextmanager
-    def _in_order(self, gpu: driver.Device | None, arrays: Collection[Array], simulated: bool) -> Iterator[int]:
+    def _in_order(self, gpu: cuda.Device | None, arrays: Collection[Array], simulated: bool) -> Iterator[int]:
         """The stream to launch on, which takes its turn with the others that the arrays' libraries are using."""
         if gpu is None:
             yield self._stream or 0
@@ -196,7 +198,7 @@ class Launch(Launchable):
                 gpu.synchronize(stream)
 
     def _run_once(
-        self, variant: Variant, arguments: Arguments, gpu: driver.Device | None, stream: int, simulated: bool
+        self, variant: Variant, arguments: Arguments, gpu: cuda.Device | None, stream: int, simulated: bool
     ) -> None:
         if gpu is None or simulated:
             run_simulated(self, variant, arguments, gpu, stream)
@@ -208,7 +210,7 @@ class Launch(Launchable):
         variant: Variant,
         arguments: Arguments,
         parameters: tuple[str, ...],
-        gpu: driver.Device,
+        gpu: cuda.Device,
         current_stream: Callable[[int], int],
     ) -> Plan:
         variant.build()
@@ -223,7 +225,7 @@ class Launch(Launchable):
         given: tuple[Any, ...],
         variant: Variant,
         arguments: Arguments,
-        gpu: driver.Device,
+        gpu: cuda.Device,
         stream: int,
     ) -> None:
         kernel, repeats = self.kernel, all_plain_torch(arguments.arrays)
@@ -294,7 +296,7 @@ class Kernel(Launchable):
         self._function = function = self._body.function
         functools.update_wrapper(self, function)
         self._limits, self._fuse = (max_registers, min_blocks), fuse
-        self._wait_limit = None if wait_limit is None else overdue.checked_limit("wait_limit", wait_limit)
+        self._wait_limit = None if wait_limit is None else watchdog.checked_limit("wait_limit", wait_limit)
         self._parameters = declarations(function)
         self._signature = inspect.signature(function, follow_wrapped=False)
         self._run_time = tuple(name for name, declared in self._parameters.items() if not declared.is_const)
@@ -354,7 +356,7 @@ class Kernel(Launchable):
         self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float | None
     ) -> Variant:
         if wait_limit is None:
-            wait_limit = overdue.default_limit() if self._wait_limit is None else self._wait_limit
+            wait_limit = watchdog.default_limit() if self._wait_limit is None else self._wait_limit
         key = arguments.key, target, block, cluster, wait_limit
         with self._lock:
             known = self._variants.get(key, [])

@@ -20,16 +20,17 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from lanewise.frontend.guards import guard
-from lanewise.frontend.keys import identities
-from lanewise.frontend.state import is_fixed
-from lanewise.frontend.values import as_dtype
+from lanewise.frontend.scalars.values import as_dtype
+from lanewise.frontend.tracer.guards import guard
+from lanewise.frontend.tracer.keys import identities
+from lanewise.frontend.tracer.state import is_fixed
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
-from lanewise.runtime.arguments import named_parameters
-from lanewise.runtime.arrays import Array, all_plain_torch, allocate, common_device, describe, is_torch
-from lanewise.runtime.compiled import PerformanceWarning
-from lanewise.runtime.entry_points import (
+from lanewise.runtime.arrays.array import Array, all_plain_torch, allocate, common_device, describe, is_torch
+from lanewise.runtime.arrays.torch_internals import has_tangent, may_have_tangents, needs_dispatcher
+from lanewise.runtime.compilation.compiled import PerformanceWarning
+from lanewise.runtime.launch.arguments import named_parameters
+from lanewise.runtime.launch.entry_points import (
     Plan,
     Plans,
     describes_its_arrays,
@@ -38,8 +39,7 @@ from lanewise.runtime.entry_points import (
     unless_intercepted,
     watching,
 )
-from lanewise.runtime.recording import Recording, active_recording, sequence_maker
-from lanewise.runtime.torch_internals import has_tangent, may_have_tangents, needs_dispatcher
+from lanewise.runtime.launch.recording import Recording, active_recording, sequence_maker
 
 P = ParamSpec("P")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
-from lanewise.isa.mbarrier import State
+from lanewise.isa.nvidia.mbarrier import State
 from lanewise.isa.record import BarrierAccess, Register
 from lanewise.sim.checker.core import Checker
 from lanewise.sim.checker.keys import distinct

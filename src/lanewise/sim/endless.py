@@ -18,7 +18,7 @@ from lanewise.sim.program import Block
 
 _SECONDS_PER_STEP = 8 / 250_000  # of `max_steps`
 _FEWEST_SECONDS = 1.0
-_FEWEST_TRIPS = 16  # so that a loop of a few very long trips is left alone
+_FEWEST_TRIPS = 4  # so that a loop of a few very long trips is left alone
 
 
 @dataclass

@@ -20,7 +20,7 @@ from lanewise.ir.source import Location
 from lanewise.sim.attendance import Attendance
 from lanewise.sim.cells import to_bytes
 from lanewise.sim.checker.core import Checker
-from lanewise.sim.checker.grids import Neighbours
+from lanewise.sim.checker.dependent_launch import Neighbours
 from lanewise.sim.costs import Costs, Ledger
 from lanewise.sim.deadlock import Deadlock
 from lanewise.sim.endless import Endless

@@ -13,7 +13,7 @@ import numpy as np
 from lanewise.ir.nodes import Array
 from lanewise.ir.source import Location
 from lanewise.isa.machine import Area
-from lanewise.isa.tcgen05_operands import BAND, COLUMNS, LANES, WARP
+from lanewise.isa.nvidia.tcgen05_operands import BAND, COLUMNS, LANES, WARP
 from lanewise.sim.findings import Finding
 from lanewise.sim.lanes import Lanes
 

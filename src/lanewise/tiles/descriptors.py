@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.frontend.functions import vector
-from lanewise.frontend.tensor import Tensor
-from lanewise.frontend.values import lift
+from lanewise.frontend.intrinsics.functions import vector
+from lanewise.frontend.scalars.values import lift
+from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import u32, u64
-from lanewise.isa.tcgen05_operands import SWIZZLE_CODES, VERSION
+from lanewise.isa.nvidia.tcgen05_operands import SWIZZLE_CODES, VERSION
 
 K_BYTES, _UNIT, _CORE_ROWS = 32, 16, 8
 _MODES = {None: 0, 128: 1, 64: 2, 32: 3}

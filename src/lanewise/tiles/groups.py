@@ -6,21 +6,21 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lanewise.frontend import threads
-from lanewise.frontend.assumptions import assume
-from lanewise.frontend.functions import maximum
-from lanewise.frontend.tensor import Tensor
+from lanewise.frontend.intrinsics import threads
+from lanewise.frontend.intrinsics.functions import maximum
+from lanewise.frontend.scalars.assumptions import assume
+from lanewise.frontend.scalars.values import Fixed, lift, plain
+from lanewise.frontend.tensors.tensor import Tensor
+from lanewise.frontend.tensors.views import Shape, View
 from lanewise.frontend.trace import builder, current, tracing
-from lanewise.frontend.values import Fixed, lift, plain
-from lanewise.frontend.views import Shape, View
 from lanewise.ir.facts import is_power_of_two
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import UNSIGNED, DType
-from lanewise.isa import barriers
+from lanewise.isa.nvidia import barriers
 from lanewise.layout import Layout
 
 if TYPE_CHECKING:
-    from lanewise.tiles.tile import Tile
+    from lanewise.tiles.tile.core import Tile
 
 OPEN_CLUSTER_BARRIER = "a Mailbox has arrived at the cluster's barrier"
 
@@ -173,9 +173,9 @@ class Group(Fixed):
 
         `layout` is a (thread, value) layout or a tile to match. By default adjacent threads read adjacent memory.
         """
-        from lanewise.tiles import tile
+        from lanewise.tiles.tile import core
 
-        return tile.load(self, view, layout, mask, fill)
+        return core.load(self, view, layout, mask, fill)
 
     def full(self, value: Any, dtype: DType, layout: Layout | Tile | Shape) -> Tile:
         """A tile whose elements all equal the calling thread's `value`.
@@ -183,9 +183,9 @@ class Group(Fixed):
         `layout` is a (thread, value) layout, a tile to match, or a shape. A shape gets the layout that `load` gives a
         row-major view of that shape and type.
         """
-        from lanewise.tiles import tile
+        from lanewise.tiles.tile import core
 
-        return tile.full(self, value, dtype, layout)
+        return core.full(self, value, dtype, layout)
 
     def __eq__(self, other: object) -> bool:
         """Equal groups are the same threads to any caller that is in both."""

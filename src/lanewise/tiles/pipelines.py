@@ -5,18 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.frontend import threads
-from lanewise.frontend.allocation import local, shared
-from lanewise.frontend.assumptions import assume
-from lanewise.frontend.functions import where
-from lanewise.frontend.interpreter import device
-from lanewise.frontend.ranges import unroll
-from lanewise.frontend.tensor import Tensor
-from lanewise.frontend.values import Fixed
+from lanewise.frontend.intrinsics import threads
+from lanewise.frontend.intrinsics.functions import where
+from lanewise.frontend.scalars.assumptions import assume
+from lanewise.frontend.scalars.values import Fixed
+from lanewise.frontend.tensors.allocation import local, shared
+from lanewise.frontend.tensors.tensor import Tensor
+from lanewise.frontend.tracer.interpreter import device
+from lanewise.frontend.tracer.ranges import unroll
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import i32, u64
-from lanewise.isa import mbarrier
-from lanewise.isa.cluster import mapa
+from lanewise.isa.nvidia import mbarrier
+from lanewise.isa.nvidia.cluster import mapa
 from lanewise.tiles import groups
 from lanewise.tiles.groups import Group
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.frontend.functions import vector
-from lanewise.frontend.interpreter import device
+from lanewise.frontend.intrinsics.functions import vector
+from lanewise.frontend.scalars.values import elementwise, lift
 from lanewise.frontend.trace import builder, current
-from lanewise.frontend.values import elementwise, lift
+from lanewise.frontend.tracer.interpreter import device
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, f32, i8, i32, u8, u32
-from lanewise.isa.packed import cvt_pack, prmt
+from lanewise.isa.nvidia.packed import cvt_pack, prmt
 from lanewise.isa.record import require_one_of
 
 FORMS = {"native": "sm_86+", "arithmetic": "sm_75 sm_80"}  # and the targets on which each is the faster

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.frontend.functions import maximum, minimum
+from lanewise.frontend.intrinsics.functions import maximum, minimum
 from lanewise.ir.source import CompileError
 
 

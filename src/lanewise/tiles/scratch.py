@@ -6,19 +6,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from lanewise.frontend import threads
-from lanewise.frontend.allocation import shared
-from lanewise.frontend.interpreter import device
-from lanewise.frontend.joins import current_region
-from lanewise.frontend.ranges import unroll
-from lanewise.frontend.tensor import Tensor
+from lanewise.frontend.intrinsics import threads
+from lanewise.frontend.scalars.values import Fixed, known
+from lanewise.frontend.tensors.allocation import shared
+from lanewise.frontend.tensors.tensor import Tensor
+from lanewise.frontend.tensors.views import Shape
 from lanewise.frontend.trace import current
-from lanewise.frontend.values import Fixed, known
-from lanewise.frontend.views import Shape
+from lanewise.frontend.tracer.interpreter import device
+from lanewise.frontend.tracer.joins import current_region
+from lanewise.frontend.tracer.ranges import unroll
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, u8, u64
-from lanewise.isa import barriers, mbarrier
-from lanewise.isa.cluster import mapa, st_async
+from lanewise.isa.nvidia import barriers, mbarrier
+from lanewise.isa.nvidia.cluster import mapa, st_async
 from lanewise.tiles import groups
 from lanewise.tiles.groups import OPEN_CLUSTER_BARRIER, Group
 

@@ -8,20 +8,20 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
+from lanewise.isa.nvidia.tcgen05_operands import QUEUE as TENSOR_QUEUE
 from lanewise.isa.record import BarrierAccess, Form, Register, Sync
-from lanewise.isa.tcgen05_operands import QUEUE as TENSOR_QUEUE
-from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import RAN, REACH, READ, Columns, Queue
-from lanewise.sim.checker.flags import Fences, Flags
-from lanewise.sim.checker.grids import Grids, Neighbours
+from lanewise.sim.checker.dependent_launch import Grids, Neighbours
+from lanewise.sim.checker.epochs import WEAK, Stamps
 from lanewise.sim.checker.lifetime import Lifetime
-from lanewise.sim.checker.meetings import Meeting, meet
 from lanewise.sim.checker.phases import Phases
 from lanewise.sim.checker.races import Races
 from lanewise.sim.checker.registers import Registers
+from lanewise.sim.checker.release_acquire import Fences, Flags
 from lanewise.sim.checker.reports import Reporter
-from lanewise.sim.checker.stamps import WEAK, Stamps
+from lanewise.sim.checker.sync_barriers import Meeting, meet
 from lanewise.sim.checker.tensor_order import TensorOrder
+from lanewise.sim.checker.vector_clocks import Clocks
 from lanewise.sim.findings import Finding
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Memory, Touch

@@ -6,10 +6,10 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.source import Location
-from lanewise.sim.checker.clocks import Clocks
+from lanewise.sim.checker.epochs import Site
 from lanewise.sim.checker.keys import distinct, run_starts
 from lanewise.sim.checker.reports import Reporter, line_of, wait_advice
-from lanewise.sim.checker.stamps import Site
+from lanewise.sim.checker.vector_clocks import Clocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Touch
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from lanewise.ir.nodes import Array, Op
-from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import ACQUIRES, BLOCK, RAN, READ, RELEASES
-from lanewise.sim.checker.flags import Fences, Relay
+from lanewise.sim.checker.epochs import Site
 from lanewise.sim.checker.keys import distinct
+from lanewise.sim.checker.release_acquire import Fences, Relay
 from lanewise.sim.checker.reports import Reporter, line_of
-from lanewise.sim.checker.stamps import Site
+from lanewise.sim.checker.vector_clocks import Clocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Touch
 

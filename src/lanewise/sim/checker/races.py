@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise.ir.nodes import Array
-from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import BLOCK, CLUSTER, GRID
+from lanewise.sim.checker.epochs import WEAK, Site
 from lanewise.sim.checker.keys import distinct, ends, matches, run_starts
 from lanewise.sim.checker.reports import Reporter, line_of
 from lanewise.sim.checker.shadow import WIDEST, Log, Shadow
-from lanewise.sim.checker.stamps import WEAK, Site
+from lanewise.sim.checker.vector_clocks import Clocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Allocation, Touch
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Buffer, Op, static_place
 from lanewise.isa.record import Access
-from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import memory_operands
 from lanewise.sim.checker.reports import Reporter, line_of, wait_advice
+from lanewise.sim.checker.vector_clocks import Clocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Allocation, Memory, Touch
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from lanewise.ir.source import Location
 from lanewise.isa.record import BarrierAccess
-from lanewise.sim.checker.clocks import Clocks
 from lanewise.sim.checker.columns import BLOCK, CLUSTER, space_of
-from lanewise.sim.checker.stamps import WEAK, Site
+from lanewise.sim.checker.epochs import WEAK, Site
+from lanewise.sim.checker.vector_clocks import Clocks
 from lanewise.sim.findings import Finding
 from lanewise.sim.lanes import Lanes
 

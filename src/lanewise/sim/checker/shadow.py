@@ -16,8 +16,8 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.sim.checker.columns import GRID
+from lanewise.sim.checker.epochs import Stamps
 from lanewise.sim.checker.keys import run_starts, spread
-from lanewise.sim.checker.stamps import Stamps
 
 WIDEST = 128  # bytes in a granule
 _PAGE_BITS, _PAGED_FROM = 12, 1 << 26

@@ -20,9 +20,9 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.isa.machine import Area
-from lanewise.isa.tcgen05_operands import BAND, WARP
-from lanewise.sim.checker.clocks import Clocks
+from lanewise.isa.nvidia.tcgen05_operands import BAND, WARP
 from lanewise.sim.checker.reports import Reporter, line_of
+from lanewise.sim.checker.vector_clocks import Clocks
 from lanewise.sim.lanes import Lanes
 
 _NEVER = np.iinfo(np.int32).max

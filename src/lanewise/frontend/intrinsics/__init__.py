@@ -1,0 +1,1 @@
+"""What a kernel calls: maths functions, thread indices, atomics and single instructions."""

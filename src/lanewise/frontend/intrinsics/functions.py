@@ -1,0 +1,187 @@
+"""The maths functions. Each takes Python numbers, scalars and vectors alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from lanewise.frontend.scalars.arithmetic import apply, calculate, in_common_type, select
+from lanewise.frontend.scalars.maths import accurate, approximate
+from lanewise.frontend.scalars.values import (
+    Function,
+    Value,
+    Vector,
+    as_dtype,
+    as_flags,
+    coerce,
+    common_type,
+    elementwise,
+    length_of,
+    lift,
+    wrap,
+)
+from lanewise.frontend.tensors.views import View
+from lanewise.frontend.trace import builder
+from lanewise.ir.source import CompileError
+from lanewise.ir.types import DType, bool_, f32
+
+
+def vector(items: Iterable[Any] | View, dtype: DType | None = None) -> Any:
+    """A per-lane vector of numbers and of the elements of other vectors, or of all of a small tensor's elements."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(items, View):
+        items = [items.load()]
+    parts = [items] if isinstance(items, Vector) else list(items)
+    if not parts:
+        raise CompileError("a vector needs at least one element")
+    parts = [dtype(x) for x in parts] if dtype else parts
+    dtype, origin = common_type(parts)
+    return wrap(builder().concat([coerce(x, dtype, length_of(x)) for x in parts]), origin)
+
+
+@elementwise
+def where(condition: Any, a: Any, b: Any, /) -> Any:
+    """`a` where `condition` holds and `b` elsewhere. Both are evaluated."""
+    condition = as_flags(condition, "the condition")
+    if any(isinstance(x, Value) for x in (condition, a, b)):
+        return select(condition, a, b)
+    return a if condition else b
+
+
+def _extreme(kind: str, choose: Callable[..., Any], a: Any, b: Any) -> Any:
+    if not isinstance(a, Value) and not isinstance(b, Value):
+        return math.nan if a != a or b != b else choose(a, b, key=lambda x: (x, x == 0 and math.copysign(1, x)))
+    if common_type((a, b))[0] is bool_:
+        return a & b if kind == "min" else a | b
+    return calculate(kind, a, b)
+
+
+@elementwise
+def minimum(a: Any, b: Any, /) -> Any:
+    """The smaller one. NaN wins, and -0.0 is less than 0.0."""
+    return _extreme("min", min, a, b)
+
+
+@elementwise
+def maximum(a: Any, b: Any, /) -> Any:
+    """The larger one. NaN wins, and 0.0 is more than -0.0."""
+    return _extreme("max", max, a, b)
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """`a / b` rounded up, for integers with `b > 0`. It works outside kernels too."""
+    return a // b + (a % b != 0)
+
+
+@elementwise
+def fma(a: Any, b: Any, c: Any, /) -> Any:
+    """`a * b + c` with the product not rounded. 16-bit floats round the sum to f32 first."""
+    return calculate("fma", a, b, c, floating=True)
+
+
+@elementwise
+def copysign(x: Any, sign: Any, /) -> Any:
+    """The magnitude of `x` with the sign of `sign`."""
+    return calculate("copysign", x, sign, floating=True)
+
+
+def _classifiable(x: Any) -> Any:
+    """Integers and 8-bit floats as f32, which keeps them finite, infinite or NaN."""
+    return f32(x) if isinstance(x, Value) and (not x.dtype.is_float or x.dtype.bits < 16) else x
+
+
+@elementwise
+def isnan(x: Any, /) -> Any:
+    """Whether `x` is NaN."""
+    x = _classifiable(x)
+    return x != x
+
+
+@elementwise
+def isinf(x: Any, /) -> Any:
+    """Whether `x` is an infinity."""
+    return abs(_classifiable(x)) == math.inf
+
+
+def _to_whole(kind: str, summary: str) -> Callable[[Any], Any]:
+    @elementwise
+    def function(x: Any, /) -> Any:
+        return calculate(kind, x) if lift(x).dtype.is_float else x
+
+    return named(function, kind, f"{summary}, in the type of `x`.")
+
+
+def _count_bits(kind: str, summary: str) -> Callable[[Any], Any]:
+    @elementwise
+    def function(x: Any, /) -> Any:
+        if not lift(x).dtype.is_integer:
+            raise CompileError(f"lw.{kind} needs an integer; found {x!r}")
+        return calculate(kind, x)
+
+    return named(function, kind, summary)
+
+
+def named(function: Function, name: str, doc: str) -> Function:
+    """Give a function that a factory made its public name and docstring."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+def _evaluate(name: str, fast: Callable[..., Any] | None, *arguments: Any) -> Any:
+    def compute(*xs: Value) -> Any:
+        if fast and xs[0].dtype is f32:
+            return fast(*xs)
+        return apply(name, *xs) if name in ("sqrt", "div") else accurate(name, *xs)
+
+    return in_common_type(compute, *arguments, floating=True)
+
+
+def _with_fast_form(name: str, summary: str, form: Callable[[Any], Any] | None = None) -> Callable[..., Any]:
+    @elementwise
+    def function(x: Any, /, *, fast: bool = False) -> Any:
+        return _evaluate(name, (form or (lambda x: approximate(name, x))) if fast else None, x)
+
+    return named(function, name, f"{summary}. `fast=True` uses the special-function unit, except on f64.")
+
+
+def _accurate_only(name: str, summary: str) -> Callable[[Any], Any]:
+    @elementwise
+    def function(x: Any, /) -> Any:
+        return _evaluate(name, None, x)
+
+    return named(function, name, f"{summary}.")
+
+
+@elementwise
+def divide(a: Any, b: Any, /, *, fast: bool = False) -> Any:
+    """`a / b`. `fast=True` multiplies by an approximate reciprocal, except on f64."""
+    return _evaluate("div", (lambda a, b: a * approximate("reciprocal", b)) if fast else None, a, b)
+
+
+@elementwise
+def atan2(y: Any, x: Any, /) -> Any:
+    """The angle of the point (x, y), in radians."""
+    return _evaluate("atan2", None, y, x)
+
+
+floor = _to_whole("floor", "The largest whole number not above `x`")
+ceil = _to_whole("ceil", "The smallest whole number not below `x`")
+trunc = _to_whole("trunc", "`x` without its fraction")
+rint = _to_whole("rint", "The nearest whole number, or of two the even one")
+popcount = _count_bits("popcount", "The number of set bits.")
+clz = _count_bits("clz", "The number of zero bits above the highest set one.")
+sqrt = _with_fast_form("sqrt", "The square root")
+rsqrt = _with_fast_form("rsqrt", "One over the square root")
+exp = _with_fast_form("exp", "e to the power `x`", lambda x: approximate("exp2", x * math.log2(math.e)))
+exp2 = _with_fast_form("exp2", "2 to the power `x`")
+log = _with_fast_form("log", "The natural logarithm", lambda x: approximate("log2", x) * math.log(2))
+log2 = _with_fast_form("log2", "The logarithm to base 2")
+sin = _with_fast_form("sin", "The sine of `x` radians")
+cos = _with_fast_form("cos", "The cosine of `x` radians")
+tanh = _with_fast_form("tanh", "The hyperbolic tangent")
+tan = _accurate_only("tan", "The tangent of `x` radians")
+expm1 = _accurate_only("expm1", "`exp(x) - 1`, accurate near 0")
+log1p = _accurate_only("log1p", "`log(1 + x)`, accurate near 0")
+erf = _accurate_only("erf", "The error function")

@@ -1,0 +1,1 @@
+"""Run-time numbers and vectors: their types, arithmetic, conversions and text."""

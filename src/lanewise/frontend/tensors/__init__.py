@@ -1,0 +1,1 @@
+"""Views of memory, and the loads and stores that go through them."""

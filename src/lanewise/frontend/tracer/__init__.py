@@ -1,0 +1,1 @@
+"""The interpreter that traces a function's statements, and watches the Python objects that it reads."""

@@ -1,0 +1,1 @@
+"""NVIDIA's instruction records, a file for each family."""

@@ -1,0 +1,286 @@
+"""One description for every kind of array: NumPy, PyTorch, JAX, the CUDA array interface and DLPack."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from lanewise.ir.nodes import Array as Bytes
+from lanewise.ir.types import BY_HOST_NAME, DType
+from lanewise.runtime.arrays import dlpack, torch_internals
+from lanewise.runtime.backends import cuda, hip
+
+# The exact types whose launches are remembered; filled in once the caller has imported PyTorch.
+TORCH_TYPES: set[type] = set()
+
+
+@dataclass(eq=False)
+class Storage:
+    """What a description and its views share."""
+
+    span: tuple[int, int] | None = None  # of an array from `lw.empty`, as long as only simulated launches have had it
+    written: Bytes | None = None  # the simulator's record of those bytes, from its first launch on
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """An array as an `@lw.operator` sees it: its layout, and none of its elements. Kernels take it for the array.
+
+    Operators receive these, and `lw.empty` makes them. The constructor is not for users.
+    """
+
+    _source: Any = field(repr=False)  # the caller's object
+    address: int
+    """Of the first element. A replayed call may have another, with the same remainder modulo 16."""
+    dtype: DType
+    """The type of its elements."""
+    shape: tuple[int, ...]
+    """Its extent along each axis."""
+    strides: tuple[int, ...]
+    """In elements. They may be zero or negative."""
+    device: int | None
+    """The index of its GPU, or None on the host."""
+    writable: bool = True
+    """Whether a kernel may write to it."""
+    _stream: int | None = field(default=None, repr=False)  # on which its library is using it, unless that is PyTorch
+    _capsule: Any = field(default=None, repr=False)  # keeps a DLPack export alive
+    _storage: Storage = field(default_factory=Storage, repr=False)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def _span(self) -> tuple[int, int]:
+        """The address of its lowest byte, and the one past its highest."""
+        if not self.size:
+            return self.address, self.address
+        reaches = [(n - 1) * stride * self.dtype.itemsize for n, stride in zip(self.shape, self.strides, strict=True)]
+        below, above = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return self.address + below, self.address + above + self.dtype.itemsize
+
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Array:
+        """Another view from the same first element, which must stay between this one's lowest and highest bytes."""
+        view = replace(self, shape=tuple(map(operator.index, shape)), strides=tuple(map(operator.index, strides)))
+        if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0:
+            raise ValueError(f"shape {view.shape} needs extents of 0 or more and a stride each; found {view.strides}")
+        if view._span[0] < self._span[0] or view._span[1] > self._span[1]:
+            raise ValueError(f"shape {view.shape} with strides {view.strides} reaches outside the array")
+        return view
+
+    def overlaps(self, other: Array) -> bool:
+        """Whether the two share a byte. Where that is too hard to decide, they count as sharing one."""
+        if self.device != other.device or max(self._span[0], other._span[0]) >= min(self._span[1], other._span[1]):
+            return False
+        try:
+            return bool(np.shares_memory(self._outline(), other._outline(), max_work=100_000))  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _outline(self) -> Any:
+        """A NumPy array with our addresses. It must never be read."""
+        size = self.dtype.itemsize
+        interface = {"shape": self.shape, "strides": tuple(s * size for s in self.strides), "typestr": f"|V{size}"}
+        return np.asarray(
+            SimpleNamespace(__array_interface__={**interface, "data": (self.address, True), "version": 3})
+        )
+
+    def overlaps_itself(self) -> bool:
+        """Whether two indices may name one element, as in a broadcast view."""
+        reach = 0
+        for stride, n in sorted((abs(stride), n) for stride, n in zip(self.strides, self.shape, strict=True) if n > 1):
+            if stride <= reach and self.size:
+                return True
+            reach += (n - 1) * stride
+        return False
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _dtype(name: str, found: str) -> DType:
+    if found not in BY_HOST_NAME:
+        raise TypeError(f"{name} has type {found}, which is not one of {', '.join(BY_HOST_NAME)}")
+    return BY_HOST_NAME[found]
+
+
+def _from_bytes(name: str, source: Any, kind: np.dtype[Any], address: int, shape: Any, strides: Any) -> Array:
+    dtype = _dtype(name, kind.name if kind.isnative else f"byte-swapped {kind.name}")
+    if strides is not None and any(s % dtype.itemsize for s, n in zip(strides, shape, strict=True) if n > 1):
+        raise ValueError(f"{name} has strides of {tuple(strides)} bytes, which are not whole {dtype} elements; copy it")
+    steps = row_major(shape) if strides is None else tuple(s // dtype.itemsize for s in strides)
+    return Array(source, address, dtype, tuple(shape), steps, None)
+
+
+def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
+    TORCH_TYPES.update((torch.Tensor, torch.nn.Parameter))
+    if torch_internals.is_traced():  # the trace would hold the allocations and none of the launches
+        raise TypeError(f"{name} is being traced by PyTorch, which cannot see a launch; use lw.with_custom_op")
+    if torch_internals.is_wrapper(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        raise TypeError(f"{name} is a sparse, nested, lazily negated or wrapper tensor; pass a plain dense one")
+    if torch_internals.has_own_meaning(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, whose storage may not be its value; pass a plain tensor, "
+            f"which if the storage is the value is {name}.as_subclass(torch.Tensor)"
+        )
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on {tensor.device}, which is neither the host nor an NVIDIA or AMD GPU")
+    dtype = _dtype(name, str(tensor.dtype).removeprefix("torch."))
+    device = tensor.device.index if tensor.is_cuda else None
+    array = Array(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device)
+    end = tensor.storage_offset() * dtype.itemsize + array._span[1] - array.address
+    if array.size and (not array.address or end > tensor.untyped_storage().nbytes()):
+        raise ValueError(f"{name} has no memory for its elements; its storage may have been freed, as FSDP does")
+    return array
+
+
+def _require_cuda(name: str) -> None:
+    """The index of another library's GPU would be taken for one of AMD's."""
+    if hip.in_use():
+        raise TypeError(f"{name} is another library's GPU array; with a ROCm build of PyTorch, pass a PyTorch tensor")
+
+
+def _from_cuda_interface(name: str, source: Any, interface: dict[str, Any]) -> Array:
+    _require_cuda(name)
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} is a masked array")
+    own = getattr(source, "dtype", None)  # the interface cannot spell bfloat16 or fp8
+    kind, (address, read_only) = own if isinstance(own, np.dtype) else np.dtype(interface["typestr"]), interface["data"]
+    array = _from_bytes(name, source, kind, address, interface["shape"], interface.get("strides"))
+    if hasattr(source, "__dlpack_device__"):
+        device = source.__dlpack_device__()[1]
+    else:
+        device = cuda.device_of(address) if address else 0
+    return replace(array, device=device, writable=not read_only, _stream=interface.get("stream"))
+
+
+def _from_dlpack(name: str, source: Any) -> Array:
+    if (kind := source.__dlpack_device__()[0]) in dlpack.CUDA_DEVICES:
+        _require_cuda(name)
+    elif kind not in dlpack.HOST_DEVICES:
+        raise ValueError(f"{name} is on a device that is neither the host nor an NVIDIA GPU")
+    found, writable, capsule = dlpack.export(name, source)
+    shape = tuple(found.shape[: found.ndim]) if found.ndim else ()
+    strides = tuple(found.strides[: found.ndim]) if found.strides else row_major(shape)
+    address, dtype = found.data + found.byte_offset, _dtype(name, found.type_name)
+    array = Array(source, address, dtype, shape, strides, None, writable, _capsule=capsule)
+    on_gpu = found.device_type in dlpack.CUDA_DEVICES
+    return replace(array, device=found.device_id, _stream=dlpack.LEGACY_STREAM) if on_gpu else array
+
+
+def _from_jax(name: str, source: Any, jax: Any) -> Array:
+    if isinstance(source, jax.core.Tracer):
+        raise TypeError(f"{name} is being traced by JAX; call Lanewise outside jax.jit, jax.grad and jax.vmap")
+    if len(source.devices()) > 1:
+        raise ValueError(f"{name} is sharded over {len(source.devices())} devices; pass one of its shards")
+    return replace(_from_dlpack(name, source.block_until_ready()), writable=False)
+
+
+def is_jax(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def _is_cupy(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _cuda_interface(source: Any) -> Any:
+    """CuPy reports the stream of the current device, which need not be the array's."""
+    with source.device if _is_cupy(source) else nullcontext():
+        return getattr(source, "__cuda_array_interface__", None)
+
+
+def is_torch(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def all_plain_torch(arrays: Mapping[str, Array]) -> bool:
+    return all(type(array._source) in TORCH_TYPES for array in arrays.values())
+
+
+def is_array_type(kind: type) -> bool:
+    exports = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+    return kind is Array or (exports and not issubclass(kind, np.generic))
+
+
+def describe(name: str, source: Any) -> Array | None:
+    """None if `source` is no array."""
+    if isinstance(source, Array):
+        return source
+    if isinstance(source, np.generic | type):
+        return None
+    if is_torch(source):
+        array = _from_torch(name, source, sys.modules["torch"])
+    elif isinstance(source, np.ndarray):
+        if isinstance(source, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise TypeError(f"{name} is a masked array; pass its .filled() or .data")
+        array = _from_bytes(name, source, source.dtype, source.ctypes.data, source.shape, source.strides)
+        array = array if source.flags.writeable else replace(array, writable=False)
+    elif is_jax(source):
+        array = _from_jax(name, source, sys.modules["jax"])
+    elif interface := _cuda_interface(source):
+        array = _from_cuda_interface(name, source, interface)
+    elif hasattr(source, "__dlpack__"):
+        array = _from_dlpack(name, source)
+    else:
+        return None
+    if array.address % array.dtype.itemsize and array.size:
+        raise ValueError(
+            f"{name} starts at an address that is not a multiple of its {array.dtype.itemsize}-byte elements; copy it"
+        )
+    return array
+
+
+def _place(array: Array) -> str:
+    return "the host" if array.device is None else f"GPU {array.device}"
+
+
+def common_device(arrays: Mapping[str, Array]) -> int | None:
+    if not arrays:
+        return None
+    (first_name, first), *rest = arrays.items()
+    for name, array in rest:
+        if array.device != first.device:
+            places = f"{first_name} is on {_place(first)} but {name} is on {_place(array)}"
+            raise ValueError(f"{places}; move them to one place")
+    return first.device
+
+
+def allocate(shape: tuple[int, ...], dtype: DType, like: Array) -> Array:
+    """A new row-major array of the same library and device as `like`."""
+    if dtype not in BY_HOST_NAME.values():
+        raise TypeError(f"dtype must be a type that arrays can have, such as lw.f32; found {dtype!r}")
+    source = like._source
+    if is_torch(source):
+        torch = sys.modules["torch"]
+        new = torch.empty(shape, dtype=getattr(torch, dtype.numpy.name), device=source.device)
+    elif isinstance(source, np.ndarray):
+        new = np.empty(shape, dtype.numpy)
+    elif _is_cupy(source):
+        with source.device:
+            new = sys.modules["cupy"].empty(shape, dtype.numpy)
+    elif is_jax(source):
+        new = sys.modules["jax"].numpy.zeros(shape, dtype.numpy, device=next(iter(source.devices())))
+    else:
+        raise TypeError(f"cannot make a new {type(source).__name__}; pass the result's array as out=")
+    array = describe("the new array", new)
+    assert array is not None
+    if array.dtype is not dtype:
+        raise TypeError(f"JAX makes {dtype} arrays only with jax_enable_x64")
+    array._storage.span = array._span
+    return replace(array, writable=True)  # nobody has seen it yet, even if it is JAX's

@@ -1,0 +1,111 @@
+"""A tensor map in the driver's terms: the rules of `cuTensorMapEncodeTiled`, which need no driver, and the call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lanewise.ir.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
+from lanewise.runtime.backends import cuda
+
+MAP_BYTES, _MAP_ALIGN = 128, 128
+MOST_BOX_BYTES = 228 * 1024  # the shared memory of an SM
+MOST_EXTENT = 2**31  # as the manual has it in CUDA 13.5. Earlier drivers take twice that, which no coordinate reaches.
+SWIZZLES, INTERLEAVES, L2_PROMOTIONS = (None, 32, 64, 128), (None, 16, 32), (None, 64, 128, 256)
+_TYPE_CODES = {u32: 2, i32: 3, u64: 4, i64: 5, f16: 6, f32: 7, f64: 8, bf16: 9}  # the others move as u8 or u16
+_SINCE_VERSION = 12000
+_INT, _POINTER = ctypes.c_uint32, ctypes.c_void_p
+ENCODE = ctypes.CFUNCTYPE(_INT, _POINTER, _INT, _INT, *[_POINTER] * 5, *[_INT] * 4)
+
+
+class Fields(NamedTuple):
+    """All but the address. Axes are in the array's order. With interleave, the last one counts slices."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of every axis but the last
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    swizzle: int | None
+    interleave: int | None
+    l2_promotion: int | None
+    nan_fill: bool
+
+    @property
+    def align(self) -> int:
+        """Of the address and the strides."""
+        return 32 if self.interleave == 32 else 16
+
+    @property
+    def type_code(self) -> int:
+        return _TYPE_CODES.get(self.dtype, self.dtype.itemsize - 1)
+
+    @property
+    def modes(self) -> tuple[int, int, int, int]:
+        """The call's last four arguments. Each setting's number is its place among the options."""
+        interleave, swizzle = INTERLEAVES.index(self.interleave), SWIZZLES.index(self.swizzle)
+        return interleave, swizzle, L2_PROMOTIONS.index(self.l2_promotion), int(self.nan_fill)
+
+    def problems(self, address: int) -> Iterator[str]:
+        """Why the driver would refuse it. Take only the first: the later rules assume the earlier ones."""
+        rank = len(self.shape)
+        if not 1 <= rank <= 5:
+            yield f"the array's rank must be from 1 to 5; found {rank}"
+        if self.interleave and rank < 3:
+            yield f"interleave needs a rank of at least 3; found {rank}"
+        if self.nan_fill and self.dtype not in (f16, bf16, f32, f64):
+            yield f'fill="nan" needs f16, bf16, f32 or f64; found {self.dtype}'
+        for name, highest in (("shape", 2**32), ("box", 256), ("element_strides", 8)):
+            for axis, n in enumerate(getattr(self, name)):
+                if not 1 <= n <= highest:
+                    unit = " slices" * bool(self.interleave and axis == rank - 1)
+                    yield f"{name}[{axis}] must be from 1 to {highest}{unit}; found {n}"
+        for axis, stride in enumerate(self.strides):
+            if stride % self.align or not 0 <= stride < 2**40:
+                yield f"strides[{axis}] must be a multiple of {self.align} bytes, from 0 to below 2^40; found {stride}"
+        if address % self.align:
+            yield f"the array's address must be a multiple of {self.align} bytes; found {address:#x}"
+        yield from self._box_problems()
+
+    def _box_problems(self) -> Iterator[str]:
+        inner, row = f"box[{len(self.box) - 1}]", self.box[-1] * self.dtype.itemsize
+        if row % 16 and self.interleave:
+            yield f"{inner} must be a multiple of {16 // self.dtype.itemsize} slices; found {self.box[-1]}"
+        if row % 16:
+            yield f"{inner} must span a multiple of 16 bytes; found {self.box[-1]} elements, which are {row} bytes"
+        if not self.interleave and row > (self.swizzle or row):
+            yield f"{inner} must span at most the swizzle's {self.swizzle} bytes; found {row}"
+        counts = (n // step for n, step in zip(self.box, self.element_strides, strict=True))  # as the driver rounds
+        nbytes = math.prod(counts) * self.dtype.itemsize
+        if nbytes > MOST_BOX_BYTES:
+            yield f"box must fit in {MOST_BOX_BYTES} bytes of shared memory; found {nbytes}"
+
+    def encode(self, address: int, device: cuda.Device) -> bytes:
+        """Ask the driver, whatever our own rules say."""
+        rank, room = len(self.shape), ctypes.create_string_buffer(MAP_BYTES + _MAP_ALIGN)
+        encoded = -(-ctypes.addressof(room) // _MAP_ALIGN) * _MAP_ALIGN
+        with device.current():
+            status = _driver_function(cuda.api())(
+                encoded,
+                self.type_code,
+                rank,
+                address,
+                (ctypes.c_uint64 * rank)(*self.shape[::-1]),
+                (ctypes.c_uint64 * rank)(*self.strides[::-1]),
+                (ctypes.c_uint32 * rank)(*self.box[::-1]),
+                (ctypes.c_uint32 * rank)(*self.element_strides[::-1]),
+                *self.modes,
+            )
+        cuda.check(cuda.api().CUresult(status), "cuTensorMapEncodeTiled")
+        return ctypes.string_at(encoded, MAP_BYTES)
+
+
+@functools.cache
+def _driver_function(api: Any) -> Any:
+    """The bindings' own wrapper does not align the map as the driver demands."""
+    status, address, _ = api.cuGetProcAddress(b"cuTensorMapEncodeTiled", _SINCE_VERSION, 0)
+    cuda.check(status, "finding cuTensorMapEncodeTiled")
+    return ENCODE(int(address))

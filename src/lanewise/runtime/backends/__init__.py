@@ -1,0 +1,1 @@
+"""The GPUs, through CUDA's driver or HIP."""

@@ -1,0 +1,1 @@
+"""Machine code for a traced kernel, and its cache on disk."""

@@ -1,0 +1,114 @@
+"""One specialisation of a kernel: its IR, and everything that is made from that on demand."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+
+from lanewise.codegen import cpp, nvrtc
+from lanewise.codegen.blame import blame
+from lanewise.codegen.waits import bounded_loops
+from lanewise.ir import passes, printer
+from lanewise.ir.nodes import Function
+from lanewise.ir.source import Location
+from lanewise.ir.targets import Target
+from lanewise.runtime.compilation import cache
+from lanewise.sim.program import Program
+
+
+class PerformanceWarning(UserWarning):
+    """A kernel compiled, but to code that is likely to be slow."""
+
+
+class Variant:
+    """A traced kernel. `still_valid` tells whether all that it read from Python is as it was."""
+
+    def __init__(self, function: Function, still_valid: Callable[[], bool]) -> None:
+        self.function = function
+        self.still_valid = still_valid
+        self.written = {node.name for node in passes.written_parameters(function)}
+        self._artifact: nvrtc.Artifact | None = None
+        self._has_warned = bool(bounded_loops(function))  # their traps may cost spills, which are not the author's
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return Program(self.function)
+
+    @functools.cached_property
+    def source(self) -> str:
+        return cpp.generate(self.function)
+
+    def build(self, warn: bool = True) -> nvrtc.Artifact:
+        """Warnings are given once, to the first caller who wants them."""
+        with self._lock:
+            if (artifact := self._artifact) is None:
+                try:
+                    self._artifact = artifact = cache.build(self.source, self.function.target)
+                except nvrtc.Refusal as refusal:
+                    raise blame(self.function) or refusal from None
+            if warn and not self._has_warned:
+                if artifact.spill_bytes:
+                    self._warn(
+                        f"spills {artifact.spill_bytes} bytes of registers to memory, at {artifact.registers} a thread"
+                    )
+                if reason := artifact.why_wgmma_is_serialised:
+                    self._warn_of_serialised_wgmma(reason)
+                self._has_warned = True
+            return artifact
+
+    def _warn_of_serialised_wgmma(self, reason: str) -> None:
+        problem = f"has its wgmma instructions serialised by the assembler ({reason})"
+        call = next((op for op in self.function.body.walk() if op.kind in ("assert", "print")), None)
+        if call is None or "call" not in reason:
+            return self._warn(problem)
+        fix = "remove it" if call.kind == "print" else "use lw.assume, or for .tile(shape), write .tile(shape, 0)"
+        self._warn(problem, call.location.user, f"; the {call.kind} of this line is such a call: {fix}")
+
+    def _warn(self, problem: str, location: Location | None = None, advice: str = "") -> None:
+        function = self.function
+        message = f"{function.name} {problem} on {function.target.name}{advice}"
+        warnings.warn_explicit(message, PerformanceWarning, *(location or function.location)[:2])
+
+
+class Compiled:
+    """A kernel built for one target, at each stage on its way to machine code.
+
+    `Launch.compile` makes it; the constructor is not for users. Its texts are for reading, and change between releases.
+    """
+
+    def __init__(self, variant: Variant) -> None:
+        artifact = variant.build()
+        self._function, self._log = variant.function, artifact.log
+        self.target: Target = variant.function.target
+        """The chip that it is for."""
+        self.source: str = variant.source
+        """The generated C++."""
+        self.ptx: str = artifact.ptx
+        """Empty for AMD's chips."""
+        self.binary: bytes = artifact.binary
+        """The cubin, or AMD's code object."""
+        self.registers: int = artifact.registers
+        """That one thread uses."""
+        self.spill_bytes: int = artifact.spill_bytes
+        """Of one thread's registers, that the assembler stores to memory."""
+        self.local_bytes: int = artifact.stack_bytes
+        """Of one thread's stack, which holds its spills and the `lw.local` arrays that are not in registers."""
+        self.shared_bytes: int = variant.function.bytes_in("shared")
+        """That one block uses."""
+
+    @property
+    def ir(self) -> str:
+        """The IR as text."""
+        return printer.show(self._function)
+
+    @functools.cached_property
+    def assembly(self) -> str:
+        """The machine code as text. For NVIDIA's chips that needs nvdisasm."""
+        return self._log if self.target.is_amd else nvrtc.disassemble(self.binary)
+
+    def __repr__(self) -> str:
+        uses = f"{self.registers} registers, {self.shared_bytes} shared bytes"
+        return f"<{self._function.name} for {self.target.name}: {uses}>"

@@ -1,0 +1,1 @@
+"""Autotuning, timing and export, which are built on launches."""

@@ -1,0 +1,1 @@
+"""What takes launches over or looks on: the simulator, dry runs and timelines."""

@@ -1,0 +1,39 @@
+"""Finds out what a piece of host code would launch, without launching it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lanewise.runtime.arrays.array import Array
+from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.launch.arguments import Arguments
+from lanewise.runtime.launch.entry_points import watching
+from lanewise.runtime.launch.recording import Recording, active_recording
+
+
+class Pending(NamedTuple):
+    launch: Any
+    variant: Variant
+    arguments: Arguments
+
+
+class Survey(Recording):
+    """Runs `work`, whose launches are checked and traced, and then only listed."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        super().__init__(())
+        self.launches: list[Pending] = []
+        self._made: set[object] = set()
+        with watching(active_recording, self):
+            work()
+
+    def note_allocation(self, array: Array) -> None:
+        self._made.add(array._storage)
+
+    @property
+    def overwritten(self) -> list[Array]:
+        """The views that the launches write, of arrays that were there before."""
+        arrays = [pending.arguments.arrays[name] for pending in self.launches for name in pending.variant.written]
+        views = {(x.address, x.dtype, x.shape, x.strides): x for x in arrays if x._storage not in self._made and x.size}
+        return list(views.values())

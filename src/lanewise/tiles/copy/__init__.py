@@ -1,0 +1,1 @@
+"""`lw.copy`, by threads, `cp.async` or TMA."""

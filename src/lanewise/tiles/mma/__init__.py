@@ -1,0 +1,1 @@
+"""`lw.Accumulator` and `lw.mma`, with a backend for each MMA instruction."""

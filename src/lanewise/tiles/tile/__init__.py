@@ -1,0 +1,1 @@
+"""Tiles: their loads and stores, reductions, reshapes and layout conversions."""
