@@ -12,7 +12,9 @@ import numpy as np
 import lanewise as lw
 from lanewise import nv
 
-ROWS, KEYS = 64, 64  # a block's queries, and the keys of one step
+# A block's queries, and the keys of one step.
+ROWS = 64
+KEYS = 64
 
 
 @lw.kernel
@@ -26,7 +28,8 @@ def attend(q, k, v, out, scale, WIDTH: lw.Const, CAUSAL: lw.Const):
     )
     queries = lw.block.load(q[head].tile((ROWS, WIDTH), (m, 0)), scores.a_layout(WIDTH))
     keys = min(k.shape[1], (m + 1) * ROWS) if CAUSAL else k.shape[1]
-    row_max, row_sum = -math.inf, 0.0
+    row_max = -math.inf
+    row_sum = 0.0
     sums.store(0)
     for n in range(lw.cdiv(keys, KEYS)):
         lw.block.sync()  # the last step has finished with the stages
@@ -35,11 +38,14 @@ def attend(q, k, v, out, scale, WIDTH: lw.Const, CAUSAL: lw.Const):
         lw.block.sync()
         lw.mma(scores, queries, k_stage.T, accumulate=False)
         logits = scores.load() * scale
-        query, key = m * ROWS + logits.coords(0), n * KEYS + logits.coords(1)
+        query = m * ROWS + logits.coords(0)
+        key = n * KEYS + logits.coords(1)
         logits = lw.where((key < keys) & (key <= query) if CAUSAL else key < keys, logits, -math.inf)
         new_max = lw.maximum(row_max, logits.max(1, keepdims=True))
-        weights, decay = lw.exp(logits - new_max, fast=True), lw.exp(row_max - new_max, fast=True)
-        row_max, row_sum = new_max, row_sum * decay + weights.sum(1, keepdims=True)
+        weights = lw.exp(logits - new_max, fast=True)
+        decay = lw.exp(row_max - new_max, fast=True)
+        row_max = new_max
+        row_sum = row_sum * decay + weights.sum(1, keepdims=True)
         sums.store(sums.load() * decay)
         lw.mma(sums, q.dtype(weights), v_stage)
     (sums.load() / row_sum).store(out[head].tile((ROWS, WIDTH), (m, 0)))

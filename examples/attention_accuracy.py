@@ -41,8 +41,10 @@ def load(name):
 @torch.no_grad()
 def measure(name):
     model, inputs = load(name)
-    model, inputs = model.float().to(DEVICE), {key: x.to(DEVICE) for key, x in inputs.items()}
-    errors, is_causal = [], "labels" in inputs
+    model = model.float().to(DEVICE)
+    inputs = {key: x.to(DEVICE) for key, x in inputs.items()}
+    errors = []
+    is_causal = "labels" in inputs
 
     def run(attention):
         def layer(module, q, k, v, mask, scaling=None, **_):
@@ -62,7 +64,8 @@ def measure(name):
         errors.append(error(int8(*qkv, **options), exact(*(x.bfloat16() for x in qkv), **options)))
         return exact(*qkv, **options)
 
-    before, after = run(compared), run(int8)
+    before = run(compared)
+    after = run(int8)
     print(f"{name}: median error {statistics.median(errors):.4f}, worst {max(errors):.4f}, of {len(errors)} layers")
     print("  by layer:", *(f"{x:.4f}" for x in errors))
     if is_causal:

@@ -40,7 +40,8 @@ class FusedLayer(llama.LlamaDecoderLayer):
 
     def stacked(self, name, *linears):
         """One weight for several projections. Their own become views of it, so it takes no more memory."""
-        whole, weights = vars(self).get(name), [linear.weight for linear in linears]
+        whole = vars(self).get(name)
+        weights = [linear.weight for linear in linears]
         sizes = [len(weight) for weight in weights]
         if whole is None or [x.data_ptr() for x in whole.split(sizes)] != [x.data_ptr() for x in weights]:
             vars(self)[name] = whole = torch.cat([weight.detach() for weight in weights])
@@ -58,7 +59,9 @@ class FusedLayer(llama.LlamaDecoderLayer):
         return self.fused(hidden_states, cache, **kwargs)
 
     def fused(self, hidden_states, cache, attention_mask=None, position_embeddings=None, **kwargs):
-        attention, norm, rows = self.self_attn, self.input_layernorm, hidden_states.shape[:-1]
+        attention = self.self_attn
+        norm = self.input_layernorm
+        rows = hidden_states.shape[:-1]
         qkv = self.stacked("qkv", attention.q_proj, attention.k_proj, attention.v_proj)
         heads = project(hidden_states, norm.weight, qkv, norm.variance_epsilon)
         q, k, v = heads.view(*rows, -1, attention.head_dim).transpose(1, 2).split(self.head_counts, dim=1)
@@ -69,7 +72,8 @@ class FusedLayer(llama.LlamaDecoderLayer):
         mixed, _ = attend(attention, q, k, v, attention_mask, scaling=attention.scaling, **kwargs)
         x = project(mixed.reshape(*rows, -1), None, attention.o_proj.weight, residual=hidden_states)
 
-        norm, gate_up = self.post_attention_layernorm, self.stacked("gate_up", self.mlp.gate_proj, self.mlp.up_proj)
+        norm = self.post_attention_layernorm
+        gate_up = self.stacked("gate_up", self.mlp.gate_proj, self.mlp.up_proj)
         gated = project(x, norm.weight, gate_up, norm.variance_epsilon, activation="swiglu")
         return project(gated, None, self.mlp.down_proj.weight, residual=x)
 
@@ -128,8 +132,10 @@ def compare_layer(model, tokens, index):
 @torch.no_grad()
 def decode(model, tokens, prompt, graphed):
     """The logits after each of `tokens` past the `prompt` first, fed one at a time; and how many a second."""
-    length, device = tokens.shape[1], tokens.device
-    cache, places = StaticCache(model.config, max_cache_len=length), torch.arange(length, device=device)
+    length = tokens.shape[1]
+    device = tokens.device
+    cache = StaticCache(model.config, max_cache_len=length)
+    places = torch.arange(length, device=device)
 
     def forward(positions):
         mask = (places <= positions[:, None])[None, None]

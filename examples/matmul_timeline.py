@@ -31,7 +31,9 @@ def operands():
 
 def summarise(timeline):
     """A share is of the warps' time from their first span to their last. None of the product's spans nest."""
-    warps, durations, totals = defaultdict(list), defaultdict(lambda: defaultdict(list)), Counter()
+    warps = defaultdict(list)
+    durations = defaultdict(lambda: defaultdict(list))
+    totals = Counter()
     for span in timeline.spans:
         warps[span.block, span.warp].append(span)
     for spans in warps.values():

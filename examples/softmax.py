@@ -14,7 +14,8 @@ LONGEST_ROW = 32768
 
 @lw.kernel
 def forward(x, y, WIDTH: lw.Const):
-    row, scratch = lw.block.index, lw.shared(lw.f32, lw.warp.count)
+    row = lw.block.index
+    scratch = lw.shared(lw.f32, lw.warp.count)
     scores = lw.f32(lw.block.load(x[row].tile(WIDTH), fill=-math.inf))
     weights = lw.exp(scores - scores.max(scratch=scratch))
     (weights / weights.sum(scratch=scratch)).store(y[row])
@@ -22,7 +23,8 @@ def forward(x, y, WIDTH: lw.Const):
 
 @lw.kernel
 def backward(y, dy, dx, WIDTH: lw.Const):
-    row, scratch = lw.block.index, lw.shared(lw.f32, lw.warp.count)
+    row = lw.block.index
+    scratch = lw.shared(lw.f32, lw.warp.count)
     weights = lw.f32(lw.block.load(y[row].tile(WIDTH)))
     gradient = lw.f32(lw.block.load(dy[row].tile(WIDTH), weights))
     (weights * (gradient - (weights * gradient).sum(scratch=scratch))).store(dx[row])
@@ -76,7 +78,8 @@ def softmax(x):
 
 if __name__ == "__main__":
     x, dy = torch.randn(2, 4, 5, 1000, device="cuda" if torch.cuda.is_available() else "cpu")
-    ours, theirs = softmax(x.requires_grad_()), torch.softmax(x, -1)
+    ours = softmax(x.requires_grad_())
+    theirs = torch.softmax(x, -1)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(torch.autograd.grad(ours, x, dy), torch.autograd.grad(theirs, x, dy))
     print(f"the softmax and its gradient agree with PyTorch's on {x.device}")

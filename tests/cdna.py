@@ -13,7 +13,7 @@ import pytest
 
 import lanewise as lw
 from lanewise.codegen import clang, signature
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 
 CDNA = ("gfx942", "gfx950")
 needs_clang = pytest.mark.skipif(importlib.util.find_spec("ziglang") is None, reason="no ziglang")
@@ -37,7 +37,7 @@ class Simulated:
     def call(self, function, *args, **kwargs):
         with lw.simulate(self.target, races=True, seed=1):
             self.built += [
-                lw.Compiled(pending.variant) for pending in Survey(lambda: function(*args, **kwargs)).launches
+                lw.Compiled(pending.specialization) for pending in DryRun(lambda: function(*args, **kwargs)).launches
             ]
             assert [built.local_bytes for built in self.built] == [0] * len(self.built)
             return function(*args, **kwargs)
@@ -77,9 +77,9 @@ class OnHost:
 
     def run(self, launch, *args):
         with lw.simulate("gfx942"):
-            (pending,) = Survey(lambda: launch(*args)).launches
-        function, arguments = pending.variant.function, pending.arguments
-        source = re.sub(r'__attribute__\(\(global.*|asm\("" : "\+v"\(x\)\);', "", pending.variant.source)
+            (pending,) = DryRun(lambda: launch(*args)).launches
+        function, arguments = pending.specialization.function, pending.arguments
+        source = re.sub(r'__attribute__\(\(global.*|asm\("" : "\+v"\(x\)\);', "", pending.specialization.source)
         values = [*arguments.values.values(), *arguments.sizes]
         call = f"{signature.symbol(function)}({', '.join(f'p[{i}]' for i in range(len(values)))})"
         with tempfile.TemporaryDirectory() as folder:

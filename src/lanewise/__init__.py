@@ -60,7 +60,7 @@ from lanewise.frontend.intrinsics.threads import (
     warp_idx,
 )
 from lanewise.frontend.scalars.assumptions import assume
-from lanewise.frontend.scalars.values import Value, Vector
+from lanewise.frontend.scalars.values import Scalar, Value, Vector
 from lanewise.frontend.tensors.allocation import local, shared
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.tracer.annotations import Const
@@ -137,6 +137,7 @@ __all__ = [
     "Mailbox",
     "PerformanceWarning",
     "Pipeline",
+    "Scalar",
     "Target",
     "Tensor",
     "TensorMap",

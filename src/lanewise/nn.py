@@ -22,8 +22,10 @@ class RMSNorm(torch.nn.RMSNorm):  # type: ignore[misc]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Normalise `x` over its last axes, which must be `normalized_shape`."""
-        shape, weight = self.normalized_shape, self.weight
-        eps, count = _DEFAULT_EPS if self.eps is None else self.eps, len(shape)
+        shape = self.normalized_shape
+        weight = self.weight
+        eps = _DEFAULT_EPS if self.eps is None else self.eps
+        count = len(shape)
         if not count or x.shape[-count:] != shape:
             raise ValueError(f"x must end with the shape {shape}; found {tuple(x.shape)}")
         if _WIDENED and x.dtype.itemsize == 2:

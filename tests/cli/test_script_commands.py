@@ -15,9 +15,9 @@ from lanewise.cli import app
 from lanewise.codegen import nvrtc
 from lanewise.ir.targets import TARGETS
 from lanewise.runtime.compilation import cache
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.tools.export import fatbin_library
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 
 SCRIPT = """\
 import numpy as np
@@ -156,8 +156,8 @@ def test_a_warm_cache_needs_no_compiler_and_clearing_spares_what_is_not_a_kernel
     assert "sm_86 with 82 SMs: 2 kernels" in output
     monkeypatch.setattr(nvrtc, "build", None)
     with lw.simulate(replace(TARGETS["sm_86"], sm_count=82)):
-        (pending,) = Survey(lambda: ops.rms_norm(np.empty((1 << 16, 256), np.float16))).launches
-    assert Variant(pending.variant.function, bool).build().binary  # as a new process would make it
+        (pending,) = DryRun(lambda: ops.rms_norm(np.empty((1 << 16, 256), np.float16))).launches
+    assert Specialization(pending.specialization.function, bool).build().binary  # as a new process would make it
 
     (folder / "tuning").mkdir()
     tuned, *others = folder / "tuning" / f"{'0' * 32}.v1.json", folder / "tuning" / "notes.json", folder / "notes"

@@ -15,7 +15,7 @@ PRELUDE = "import ctypes; from lanewise.codegen import nvrtc, nvrtc_library as f
 EVERY_KERNEL = """
 import warnings
 import lanewise as lw
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 from sim.workloads import WORKLOADS, HOPPER, normal
 from lanewise import ops
 
@@ -24,8 +24,8 @@ calls = [workload[:2] for workload in WORKLOADS.values() if not workload[0].is_a
 calls += [("sm_90a", lambda m=m: ops.matmul(normal(m, 512), normal(4096, 512).T)) for m in (16, 512, 1024, 4096)]
 for target, call in calls:
     with lw.simulate(target):
-        for pending in Survey(call).launches:
-            pending.variant.build()
+        for pending in DryRun(call).launches:
+            pending.specialization.build()
 print(nvrtc.version())
 """
 

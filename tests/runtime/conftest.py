@@ -11,7 +11,7 @@ import lanewise as lw
 from lanewise.codegen import nvrtc
 from lanewise.runtime.arrays import array, streams, tensor_map
 from lanewise.runtime.backends import cuda
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 
 
 @pytest.fixture
@@ -22,14 +22,14 @@ def fake(monkeypatch):
     """
     from runtime.backends.fake_driver import FakeDriver
 
-    fake, from_torch, build = FakeDriver(), array._from_torch, Variant.build
+    fake, from_torch, build = FakeDriver(), array._from_torch, Specialization.build
 
-    def build_and_register(variant, warn=True):
-        artifact = build(variant, warn)
-        fake.variants[artifact.binary] = variant
+    def build_and_register(specialization, warn=True):
+        artifact = build(specialization, warn)
+        fake.specializations[artifact.binary] = specialization
         return artifact
 
-    monkeypatch.setattr(Variant, "build", build_and_register)
+    monkeypatch.setattr(Specialization, "build", build_and_register)
     monkeypatch.setattr(array, "_from_torch", lambda *args: replace(from_torch(*args), device=0))
     monkeypatch.setattr(streams, "torch_stream", lambda: lambda device: fake.torch_stream)
     monkeypatch.setattr(cuda, "api", lambda: fake)

@@ -123,11 +123,13 @@ def recorded(target, call, constant=()):
     """The launches that a call makes. A dependent one follows a kernel that wrote all but its `constant` arguments."""
     launches, earlier, run, simulated = [], [], Simulation.run, simulation.run_simulated
 
-    def launch(launch, variant, arguments, gpu, stream):
+    def launch(launch, specialization, arguments, gpu, stream):
         spans = [array._span for name, array in arguments.arrays.items() if launch.pdl and name not in constant]
-        earlier[:] = [Footprint(*span, True, "another", variant.function.location, lambda: True) for span in spans]
+        earlier[:] = [
+            Footprint(*span, True, "another", specialization.function.location, lambda: True) for span in spans
+        ]
         settings._history.overlapping[stream] = earlier
-        simulated(launch, variant, arguments, gpu, stream)
+        simulated(launch, specialization, arguments, gpu, stream)
 
     def record(self, arguments, progress):
         launches.append(Launch(self._function, self._lanes.grid, _copied(arguments), list(earlier)))

@@ -1,4 +1,4 @@
-"""Grids, settings, progress and the memory that a simulation takes."""
+"""DependentLaunch, settings, progress and the memory that a simulation takes."""
 
 import math
 import pickle

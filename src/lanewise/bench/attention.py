@@ -54,7 +54,8 @@ STANDARD_CASES = (
 TOLERANCE = 0.02
 _PEERS = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
 _ROUND_OPERATIONS = 6e13  # so that a round lasts long enough for the power limit to act
-_CHECKED_HEADS, _CHECKED_ROWS = 4, 512
+_CHECKED_HEADS = 4
+_CHECKED_ROWS = 512
 
 
 def _peer(torch: Any, backend: str, causal: bool, *inputs: Any) -> Any:
@@ -65,7 +66,8 @@ def _peer(torch: Any, backend: str, causal: bool, *inputs: Any) -> Any:
 def contenders_for(torch: Any, case: Case, inputs: tuple[Any, ...]) -> dict[str, Callable[..., Any]]:
     """Ours, and the peers that can run this case here."""
     quantise = functools.partial(ops.prequantize_int8_attention, is_causal=case.causal)
-    quantised, everything = quantise(*inputs), torch.ones(case.keys, dtype=torch.bool, device="cuda")
+    quantised = quantise(*inputs)
+    everything = torch.ones(case.keys, dtype=torch.bool, device="cuda")
     found: dict[str, Callable[..., Any]] = {
         "lanewise": functools.partial(ops.int8_attention, is_causal=case.causal),
         "lanewise, prequantised": lambda *_: ops.int8_attention_from_prequantized(quantised),
@@ -116,7 +118,8 @@ def inputs_for(torch: Any, case: Case) -> tuple[Any, ...]:
 
 def _measure(torch: Any, case: Case, rounds: int) -> list[dict[str, Any]]:
     inputs = inputs_for(torch, case)
-    contenders, error_of = contenders_for(torch, case, inputs), error_meter(torch, case, inputs)
+    contenders = contenders_for(torch, case, inputs)
+    error_of = error_meter(torch, case, inputs)
     errors = {name: error_of(function(*inputs)) for name, function in contenders.items()}
     for name, error in errors.items():
         if name.startswith("lanewise"):
@@ -161,7 +164,8 @@ def attention(
     if any((heads, queries, keys, head_size, causal, key_mask, mma_sync)):
         queries = queries or Case().queries
         cases = [Case(heads or 32, queries, keys or queries, head_size or 128, causal, key_mask, mma_sync)]
-    torch, results = harness.torch_on_gpu(), []
+    torch = harness.torch_on_gpu()
+    results = []
     if not (target := lw.target_of(torch.empty(1, device="cuda"))).matches("sm_80+"):
         raise lw.UnavailableError(f"INT8 attention needs sm_80 or later; this GPU is {target.name}")
     for case in cases:

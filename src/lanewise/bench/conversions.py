@@ -15,14 +15,17 @@ from lanewise.tiles.portable import FORMS
 
 CONVERSIONS = ("small_to_f32", "round_to_bytes")
 VALUES = 32  # that each thread converts in a trip
-_THREADS, _TRIPS, _RUNS = 1024, 2000, 5
+_THREADS = 1024
+_TRIPS = 2000
+_RUNS = 5
 
 
 @lw.kernel
 def convert(results: Any, cycles: Any, trips: int, factor: float, *, NAME: lw.Const, FORM: lw.Const) -> None:
     """Each conversion comes with one product, as in real use. `factor` is 1, but no compiler can know that."""
     whole = lw.vector(lw.i32(lw.lane_idx + i) for i in lw.unroll(VALUES))
-    numbers, total = lw.f32(whole), lw.u32(0)
+    numbers = lw.f32(whole)
+    total = lw.u32(0)
     lw.block.sync()
     start = nv.clock64()
     for _ in range(trips):
@@ -40,7 +43,8 @@ def convert(results: Any, cycles: Any, trips: int, factor: float, *, NAME: lw.Co
 def _measure(torch: Any, name: str) -> list[dict[str, Any]]:
     """One block fills each SM's issue slots, and counts that SM's own cycles."""
     target = lw.target_of(torch.empty(1, device="cuda"))
-    rows, found = [], []
+    rows = []
+    found = []
     for form, targets in FORMS.items():
         results = torch.empty(target.sm_count, _THREADS, dtype=torch.int32, device="cuda")
         cycles = torch.empty(_RUNS, target.sm_count, dtype=torch.int64, device="cuda")

@@ -17,8 +17,11 @@ from lanewise import nv, ops
 from lanewise.bench import harness
 
 STANDARD_SHAPES = ((2560, 2560), (6144, 4096), (12800, 2560), (28672, 4096), (128256, 4096))
-LAYERS, HIDDEN, MLP = 32, 2560, 6400
-EPS, TOLERANCE = 1e-6, 8e-3
+LAYERS = 32
+HIDDEN = 2560
+MLP = 6400
+EPS = 1e-6
+TOLERANCE = 8e-3
 OURS = {
     "lanewise": functools.partial(ops.rms_norm_linear, eps=EPS),
     "lanewise, constant": functools.partial(ops.rms_norm_linear, eps=EPS, constant_weights=True),
@@ -84,7 +87,9 @@ def _compare(
 
 
 def _projection(torch: Any, m: int, n: int, k: int, compiles: bool) -> list[dict[str, Any]]:
-    shapes, nbytes, reader = ((m, k), (k,), (n, k)), 2 * n * k, _reader(torch)
+    shapes = ((m, k), (k,), (n, k))
+    nbytes = 2 * n * k
+    reader = _reader(torch)
     inputs = [[_normal(torch, *shape) for shape in shapes] for _ in range(harness.sets_for(nbytes))]
     contenders = {**OURS, "eager PyTorch": _in_pytorch} | ({"torch.compile": compiled_peer(torch)} if compiles else {})
     exact = _in_pytorch(*(x.double() for x in inputs[0]))
@@ -96,8 +101,10 @@ def _projection(torch: Any, m: int, n: int, k: int, compiles: bool) -> list[dict
 def _layers(torch: Any, m: int) -> list[dict[str, Any]]:
     """A transformer's projections, each fed by the one before. The queries stand in for the attention's output."""
     shapes = (3 * HIDDEN, HIDDEN), (HIDDEN, HIDDEN), (2 * MLP, HIDDEN), (HIDDEN, MLP)
-    sizes, reader = [n * k for n, k in shapes], _reader(torch)
-    pool, gammas = _normal(torch, LAYERS, sum(sizes), std=0.01), _normal(torch, LAYERS, 2, HIDDEN)
+    sizes = [n * k for n, k in shapes]
+    reader = _reader(torch)
+    pool = _normal(torch, LAYERS, sum(sizes), std=0.01)
+    gammas = _normal(torch, LAYERS, 2, HIDDEN)
 
     def run(project: Any, x: Any) -> Any:
         for weights, (first, second) in zip(pool, gammas, strict=True):
@@ -111,7 +118,8 @@ def _layers(torch: Any, m: int) -> list[dict[str, Any]]:
 
     x = _normal(torch, m, HIDDEN)
     contenders = {name: functools.partial(run, each) for name, each in {**OURS, "eager PyTorch": _in_pytorch}.items()}
-    exact, tolerance = run(in_float64, x.double()), TOLERANCE * LAYERS**0.5
+    exact = run(in_float64, x.double())
+    tolerance = TOLERANCE * LAYERS**0.5
     return _compare(
         f"{LAYERS} layers", contenders, lambda how, _: reader(pool, *how), [[x]], exact, pool.nbytes, tolerance
     )
@@ -137,7 +145,8 @@ def rms_norm_linear(
     as_json: harness.AsJson = False,
 ) -> None:
     """Check the fused projection in bf16 against float64, then time it beside PyTorch and a read of its weights."""
-    torch, compiles = harness.torch_on_gpu(), not no_compile and bool(importlib.util.find_spec("triton"))
+    torch = harness.torch_on_gpu()
+    compiles = not no_compile and bool(importlib.util.find_spec("triton"))
     shapes = [(n or 4096, k or 4096)] if n or k else STANDARD_SHAPES
     try:
         results = [row for shape in shapes for row in _projection(torch, m, *shape, compiles)]

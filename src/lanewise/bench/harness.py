@@ -17,7 +17,8 @@ from lanewise.runtime.tools.benchmark import interleaved
 from lanewise.runtime.tools.benchmark import sets_for as sets_for
 from lanewise.runtime.tools.benchmark import torch_on_gpu as torch_on_gpu
 
-FORMAT, FORMAT_VERSION = "lanewise-bench", 1
+FORMAT = "lanewise-bench"
+FORMAT_VERSION = 1
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 

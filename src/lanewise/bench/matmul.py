@@ -29,7 +29,9 @@ STANDARD_SHAPES = (
 # These test the rule that picks a tiling, so they are kept out of the measurements that it is fitted to.
 HELD_OUT_SHAPES = ((3072, 3072, 3072), (8192, 2560, 6400), (704, 9728, 3584), (16, 12288, 4096), (6000, 1000, 2000))
 _TYPES = {"f16": ("float16", 1e-3), "bf16": ("bfloat16", 4e-3), "e4m3": ("float8_e4m3fn", 4e-3)}  # and tolerances
-_ROUND_FLOPS, _MOST_ITERATIONS = 3e13, 20  # a round lasts some 40 ms, so that all contenders see much the same heat
+# A round lasts some 40 ms, so that all contenders see much the same heat.
+_ROUND_FLOPS = 3e13
+_MOST_ITERATIONS = 20
 
 
 class Type(str, Enum):
@@ -62,7 +64,8 @@ def _contenders(torch: Any, case: Case) -> dict[str, Callable[..., Any]]:
 
 
 def _measure(torch: Any, case: Case) -> list[dict[str, Any]]:
-    (m, n, k), (name, tolerance) = case[:3], _TYPES[case.dtype]
+    m, n, k = case[:3]
+    name, tolerance = _TYPES[case.dtype]
 
     def normal(*shape: int) -> Any:
         return torch.randn(shape, device="cuda").to(getattr(torch, name))
@@ -74,7 +77,8 @@ def _measure(torch: Any, case: Case) -> list[dict[str, Any]]:
     scale = exact.norm().clamp_min(1e-300)
     errors = {name: ((function(*inputs) - exact).norm() / scale).item() for name, function in contenders.items()}
     harness.require_accurate(f"{m} × {n} × {k}", errors["lanewise"], tolerance)
-    flops, sets = 2 * m * n * k, harness.sets_for(sum(x.nbytes for x in inputs))
+    flops = 2 * m * n * k
+    sets = harness.sets_for(sum(x.nbytes for x in inputs))
     iterations = min(math.ceil(_ROUND_FLOPS / (flops * sets)), _MOST_ITERATIONS)
     times = lw.benchmark(contenders, *inputs, warmup=lw.cdiv(iterations, 4), iterations=iterations, rounds=10)
     peer = min(time for name, time in times.items() if name != "lanewise")

@@ -55,7 +55,8 @@ def _contenders(torch: Any, n: int, eps: float) -> dict[str, Callable[..., Any]]
 
 def _worst_error(y: Any, x: Any, weight: Any, eps: float) -> float:
     """The largest relative error of any row, against float64. NaN counts as infinite."""
-    rows, worst = max(_CHECKED_AT_ONCE // x.shape[1], 1), 0.0
+    rows = max(_CHECKED_AT_ONCE // x.shape[1], 1)
+    worst = 0.0
     for found, given in zip(y.split(rows), x.split(rows), strict=True):
         exact = given.double()
         exact = (
@@ -67,7 +68,8 @@ def _worst_error(y: Any, x: Any, weight: Any, eps: float) -> float:
 
 
 def _measure(torch: Any, m: int, n: int, settings: dict[str, Any]) -> list[dict[str, Any]]:
-    dtype, eps = getattr(torch, _TYPES[settings["dtype"]][0]), settings["eps"]
+    dtype = getattr(torch, _TYPES[settings["dtype"]][0])
+    eps = settings["eps"]
     nbytes = 2 * m * n * dtype.itemsize
     weight = torch.randn(n, dtype=dtype, device="cuda") if settings["weight"] else None
     inputs = [(torch.randn(m, n, dtype=dtype, device="cuda"), weight) for _ in range(harness.sets_for(nbytes))]

@@ -12,7 +12,8 @@ from lanewise.bench import harness
 from lanewise.bench.norm import bandwidth_table
 
 STANDARD_SHAPES = ((32768, 4096), (8192, 8192), (2048, 32768))
-EPS, TOLERANCE = 1e-6, 4e-3
+EPS = 1e-6
+TOLERANCE = 4e-3
 
 
 def _measure(torch: Any, m: int, n: int) -> list[dict[str, Any]]:
@@ -23,7 +24,8 @@ def _measure(torch: Any, m: int, n: int) -> list[dict[str, Any]]:
         x = normal(m, n)
         return normal(m, n), x, (x.float().square().mean(1, keepdim=True) + EPS).rsqrt()
 
-    nbytes, weight = 6 * m * n, normal(n)
+    nbytes = 6 * m * n
+    weight = normal(n)
     inputs = [new_inputs() for _ in range(harness.sets_for(nbytes))]
     contenders: dict[str, Any] = {"lanewise": lambda grad, x, _: ops.rms_norm_backward(grad, x, weight, EPS)}
     if theirs := getattr(torch.ops.aten, "_fused_rms_norm_backward", None):  # what autograd calls for F.rms_norm
@@ -50,7 +52,8 @@ def rms_norm_backward(
     as_json: harness.AsJson = False,
 ) -> None:
     """Check RMSNorm's gradients in bf16 against float64, then time them beside PyTorch's and an addition."""
-    torch, shapes = harness.torch_on_gpu(), [(m or 8192, n or 4096)] if m or n else STANDARD_SHAPES
+    torch = harness.torch_on_gpu()
+    shapes = [(m or 8192, n or 4096)] if m or n else STANDARD_SHAPES
     try:
         results = [row for shape in shapes for row in _measure(torch, *shape)]
     except torch.OutOfMemoryError:

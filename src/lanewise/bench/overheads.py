@@ -23,7 +23,9 @@ from lanewise.bench import harness
 from lanewise.ops import norm
 from lanewise.ops.gemm import hopper
 
-ROWS, COLUMNS, EPS = 64, 4096, 1e-6
+ROWS = 64
+COLUMNS = 4096
+EPS = 1e-6
 Row = dict[str, Any]
 Contenders = dict[str, Callable[[], Any]]
 
@@ -91,7 +93,7 @@ def _on_gpu(torch: Any, peers: Any) -> Iterator[Row]:
         a, b = (torch.randn(COLUMNS, COLUMNS, dtype=torch.bfloat16, device="cuda") for _ in range(2))
 
         def our_product() -> Any:
-            hopper.hopper_matmul._variants.clear()
+            hopper.hopper_matmul._specializations.clear()
             return lw.operator(ops.matmul.__wrapped__)(a, b.T)  # type: ignore[attr-defined]
 
         builds = {
@@ -146,7 +148,8 @@ def _simulated() -> list[Row]:
 
 
 def _growth() -> Iterator[Row]:
-    random, weight = np.random.default_rng(0), np.ones(COLUMNS, np.float16)
+    random = np.random.default_rng(0)
+    weight = np.ones(COLUMNS, np.float16)
     large, small = (random.standard_normal((rows, COLUMNS)).astype(np.float16) for rows in (10 * ROWS, ROWS))
     runs: Contenders = {
         "lanewise": lambda: ops.rms_norm(large, weight),
@@ -164,7 +167,8 @@ def _growth() -> Iterator[Row]:
 
 def overheads(as_json: harness.AsJson = False) -> None:
     """Time launching, compiling and simulating beside Triton and PyTorch. The simulator's rows need no GPU."""
-    results, device = [], None
+    results = []
+    device = None
     if missing := [name for name in ("torch", "triton") if not importlib.util.find_spec(name)]:
         typer.echo(f"The peers are left out: pip install {' '.join(missing)}", err=True)
     else:

@@ -15,9 +15,9 @@ import typer
 from lanewise.cli.common import counted, fail, named_target, plain_errors
 from lanewise.cli.scripts import Script, ScriptArguments, run_script
 from lanewise.runtime.compilation import cache
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.tools import tuning_cache
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 from lanewise.runtime.watchers.simulation import simulate
 
 app = typer.Typer(help="Show, clear or fill the disk cache of machine code.")
@@ -32,7 +32,8 @@ def _tunings() -> list[Path]:
 def show(context: typer.Context) -> None:
     if context.invoked_subcommand is None:
         with plain_errors():
-            entries, limit = cache.entries(), cache.limit()
+            entries = cache.entries()
+            limit = cache.limit()
             used = f"{sum(size for _, size, _ in entries) / 2**20:,.1f} MiB"
             cap = f"of at most {limit / 2**20:,.1f} MiB" if limit else "with the cache turned off"
             typer.echo(f"{counted(len(entries), 'kernel')} in {cache.directory()}: {used} {cap}")
@@ -45,17 +46,18 @@ def clear(
 ) -> None:
     """Remove the compiled kernels. Files that Lanewise did not write are left."""
     with plain_errors():
-        kernels, tunings = [Path(path) for *_, path in cache.entries()], _tunings()
+        kernels = [Path(path) for *_, path in cache.entries()]
+        tunings = _tunings()
         for path in kernels + tunings * tuning:
             path.unlink(missing_ok=True)
     verb = "and" if tuning else "and kept"
     typer.echo(f"Removed {counted(len(kernels), 'kernel')} {verb} {counted(len(tunings), 'tuning result')}.")
 
 
-def _stored(variant: Variant) -> bytes:
-    """A variant that was built before the cache was cleared would not write itself again."""
-    variant.build()
-    return cache.build(variant.source, variant.function.target).binary
+def _stored(specialization: Specialization) -> bytes:
+    """A specialization that was built before the cache was cleared would not write itself again."""
+    specialization.build()
+    return cache.build(specialization.source, specialization.function.target).binary
 
 
 def _require_kept(binaries: Iterable[bytes]) -> None:
@@ -89,14 +91,15 @@ def warm(
             fail("the cache is turned off, since LANEWISE_CACHE_BYTES is 0")
         for chip in chips:
             with simulate(chip):
-                launches = Survey(functools.partial(run_script, script, arguments)).launches
+                launches = DryRun(functools.partial(run_script, script, arguments)).launches
             if not launches:
                 fail(f"{script} launched no kernel")
-            pool, variants = ThreadPoolExecutor(), {pending.variant.source: pending.variant for pending in launches}
+            pool = ThreadPoolExecutor()
+            specializations = {pending.specialization.source: pending.specialization for pending in launches}
             try:
-                binaries += pool.map(_stored, variants.values())
+                binaries += pool.map(_stored, specializations.values())
             finally:
                 pool.shutdown(cancel_futures=True)
-            typer.echo(f"{chip.name} with {chip.sm_count} SMs: {counted(len(variants), 'kernel')}")
+            typer.echo(f"{chip.name} with {chip.sm_count} SMs: {counted(len(specializations), 'kernel')}")
         _require_kept(binaries)
     typer.echo(f"They are in {cache.directory()}")

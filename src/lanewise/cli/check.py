@@ -21,7 +21,9 @@ from lanewise.sim.findings import Finding
 from lanewise.sim.scheduler import DEFAULT_MAX_STEPS
 
 FORMAT_VERSION = 1
-CLEAN, FINDINGS, INCOMPLETE = 0, 1, 2
+CLEAN = 0
+FINDINGS = 1
+INCOMPLETE = 2
 _MOST_COSTS = 10  # lines of each kind in the text
 _COSTS = {
     "shared": "Bank conflicts in shared memory",
@@ -111,7 +113,8 @@ def check(
 
     The exit status is 1 with findings, and otherwise 2 if the script failed or launched nothing.
     """
-    chip, tally = named_target(target), _Tally()
+    chip = named_target(target)
+    tally = _Tally()
     with ExitStack() as stack:
         run = stack.enter_context(simulate(chip, strict=False, seed=seed, max_steps=max_steps, costs=costs))
         stack.enter_context(redirect_stdout(sys.stderr if as_json else sys.stdout))

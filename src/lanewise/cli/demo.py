@@ -15,7 +15,10 @@ from lanewise import ops
 from lanewise.ops import norm
 from lanewise.runtime.backends import cuda
 
-ROWS, COLUMNS, EPS, TOLERANCE = 64, 4096, 1e-6, 1e-3
+ROWS = 64
+COLUMNS = 4096
+EPS = 1e-6
+TOLERANCE = 1e-3
 
 
 @contextmanager
@@ -40,9 +43,12 @@ def demo() -> None:
     typer.echo(f"RMSNorm of {ROWS} × {COLUMNS} f16 numbers")
     try:
         gpu = cuda.device(0)
-        target, place = gpu.target, f"on the GPU, {gpu.name}"
+        target = gpu.target
+        place = f"on the GPU, {gpu.name}"
     except lw.UnavailableError as error:
-        gpu, target, place = None, lw.target_of(x), f"in the simulator, because {error}"
+        gpu = None
+        target = lw.target_of(x)
+        place = f"in the simulator, because {error}"
 
     try:
         launch, settings = norm.configure((ROWS, COLUMNS), lw.f16, target)
@@ -50,7 +56,8 @@ def demo() -> None:
         typer.echo(f"compiled  for {target.name}: {built.registers} registers, {built.spill_bytes} bytes spilled")
     except lw.UnavailableError as error:
         typer.echo(f"compiled  nothing: {error}")
-        gpu, place = None, "in the simulator"
+        gpu = None
+        place = "in the simulator"
 
     with ExitStack() as stack:
         arrays = [stack.enter_context(_on_gpu(gpu, array)) if gpu else array for array in (x, weight, y)]

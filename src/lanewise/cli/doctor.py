@@ -69,7 +69,8 @@ def _package(name: str) -> str:
 def _cache() -> str:
     if not cache.limit():
         return "off, since LANEWISE_CACHE_BYTES is 0"
-    folder, entries = cache.directory().absolute(), cache.entries()
+    folder = cache.directory().absolute()
+    entries = cache.entries()
     if (
         not os.access(nearest := next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK)
         or not nearest.is_dir()

@@ -29,14 +29,14 @@ def export(
         targets = nvidia_targets(chips) if chips else None
         fatbin_library()  # before the script takes its time
         first, *others = launches = launches_of(script, arguments, chips[0] if chips else DEFAULT_TARGET, kernel)
-        if len(names := dict.fromkeys(pending.variant.function.name for pending in launches)) > 1:
+        if len(names := dict.fromkeys(pending.specialization.function.name for pending in launches)) > 1:
             fail(f"{script} launches {', '.join(names)}; choose one with --kernel")
         if others:
             fail(f"{script} launches {len(launches)} specialisations of {', '.join(names)}; export each with lw.export")
-        require_current(first.variant)
+        require_current(first.specialization)
         done = export_classified(first.launch, first.arguments, to, name, targets)
     for chip, reason in done.skipped.items():
         typer.echo(f"Left out {chip}: {reason}")
-    typer.echo(f"Exported {first.variant.function.name} for {', '.join(done.targets)}:")
+    typer.echo(f"Exported {first.specialization.function.name} for {', '.join(done.targets)}:")
     for path in (done.header, done.fatbin, done.source, done.manifest):
         typer.echo(f"  {path}")

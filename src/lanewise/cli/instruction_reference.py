@@ -84,7 +84,8 @@ def page(vendor: ModuleType = nv) -> str:
         module = record.__module__.rpartition(".")[2]
         families[_FAMILIES.get(module, module)].append(record)
 
-    index, sections = ["| Family | Instructions |", "| --- | --- |"], []
+    index = ["| Family | Instructions |", "| --- | --- |"]
+    sections = []
     for title, records in families.items():
         if records:
             links = ", ".join(f"[`{record.__name__}`](#{record.__name__})" for record in records)

@@ -16,7 +16,8 @@ from lanewise.layout.svg import to_svg
 
 
 def _print(drawing: Picture, console: Console) -> None:
-    margin, width = len(str(len(drawing.cells) - 1)) + 1, drawing.characters + 1
+    margin = len(str(len(drawing.cells) - 1)) + 1
+    width = drawing.characters + 1
     drawing = drawing.cropped(len(drawing.cells), max((console.width - margin) // width, 1))
     headings = "".join(f"{column:>{width}}" for column in range(len(drawing.cells[0])))
     lines = [Text(drawing.title, "bold"), Text(" " * margin + headings, "dim")]

@@ -17,8 +17,8 @@ import typer
 
 from lanewise.cli.common import fail
 from lanewise.ir.targets import Target
-from lanewise.runtime.compilation.compiled import Variant
-from lanewise.runtime.kernel import observing_variants
+from lanewise.runtime.compilation.compiled import Specialization
+from lanewise.runtime.kernel import observing_specializations
 from lanewise.runtime.watchers.children import everywhere
 from lanewise.runtime.watchers.dry_run import Pending
 from lanewise.runtime.watchers.simulation import Outcome, Run, in_every_thread, simulate
@@ -32,7 +32,10 @@ ScriptArguments = Annotated[list[str] | None, typer.Argument(help="For the scrip
 def _as_main(script: Path, arguments: list[str]) -> Iterator[list[str]]:
     """What `python script` would set up and wait for. The list gets the failures of its threads and processes."""
     failures: list[str] = []
-    earlier, hook, start, children = threading.enumerate(), threading.excepthook, BaseProcess.start, []
+    earlier = threading.enumerate()
+    hook = threading.excepthook
+    start = BaseProcess.start
+    children = []
 
     def note_failure(failure: threading.ExceptHookArgs) -> None:
         if failure.exc_type is not SystemExit:
@@ -102,20 +105,20 @@ def run_script(script: Path, arguments: list[str] | None, run: Run | None = None
 def launches_of(script: Path, arguments: list[str] | None, target: Target, kernel: str | None) -> list[Pending]:
     """Each specialisation that the script launches or compiles, once.
 
-    A `Survey` would not do: its launches compute nothing, and a script may well test its results.
+    A `DryRun` would not do: its launches compute nothing, and a script may well test its results.
     """
-    found: dict[tuple[Variant, bool], Pending] = {}
+    found: dict[tuple[Specialization, bool], Pending] = {}
 
     def note(pending: Pending) -> None:
-        found.setdefault((pending.variant, pending.launch.pdl), pending)
+        found.setdefault((pending.specialization, pending.launch.pdl), pending)
 
-    with observing_variants(note), simulate(target, strict=False, races=False) as run:
+    with observing_specializations(note), simulate(target, strict=False, races=False) as run:
         run_script(script, arguments, run)
     if not found:
         fail(f"{script} launched no kernel")
-    chosen = [pending for pending in found.values() if kernel in (None, pending.variant.function.name)]
+    chosen = [pending for pending in found.values() if kernel in (None, pending.specialization.function.name)]
     if not chosen:
-        names = dict.fromkeys(pending.variant.function.name for pending in found.values())
+        names = dict.fromkeys(pending.specialization.function.name for pending in found.values())
         fail(f"{script} launched no kernel named {kernel}; it launched {', '.join(names)}")
     return list({_identity(pending): pending for pending in chosen}.values())
 
@@ -123,12 +126,14 @@ def launches_of(script: Path, arguments: list[str] | None, target: Target, kerne
 def _identity(pending: Pending) -> object:
     """All that selects the code, but the target."""
     launch = pending.launch
-    if not pending.variant.still_valid():
-        return pending.variant
+    if not pending.specialization.still_valid():
+        return pending.specialization
     return launch.kernel, launch.block, launch.cluster, launch.pdl, pending.arguments.key
 
 
-def require_current(variant: Variant) -> None:
+def require_current(specialization: Specialization) -> None:
     """Or else a new trace would not be of the kernel that was launched."""
-    if not variant.still_valid():
-        fail(f"a global that {variant.function.name} reads changed after its launch; make it an lw.Const argument")
+    if not specialization.still_valid():
+        fail(
+            f"a global that {specialization.function.name} reads changed after its launch; make it an lw.Const argument"
+        )

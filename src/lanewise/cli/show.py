@@ -24,8 +24,8 @@ from lanewise.ir import printer
 from lanewise.ir.source import CompileError, Location
 from lanewise.ir.targets import DEFAULT_TARGET, Target
 from lanewise.runtime.compilation import cache
-from lanewise.runtime.compilation.compiled import Variant
-from lanewise.runtime.kernel import variant_of
+from lanewise.runtime.compilation.compiled import Specialization
+from lanewise.runtime.kernel import specialization_of
 from lanewise.runtime.watchers.dry_run import Pending
 
 Line = tuple[Location | None, str]  # of generated code, with the Python line that it came from
@@ -45,10 +45,12 @@ class Stage(str, enum.Enum):
 
 
 class _Code:
-    """A variant at one stage."""
+    """A specialization at one stage."""
 
-    def __init__(self, variant: Variant, stage: Stage) -> None:
-        self.variant, self.function, self.stage = variant, variant.function, stage
+    def __init__(self, specialization: Specialization, stage: Stage) -> None:
+        self.specialization = specialization
+        self.function = specialization.function
+        self.stage = stage
         if stage is Stage.PTX and self.function.target.is_amd:
             raise ValueError(f"{self.function.target.name} has no PTX; use --as machine")
         places = {Location(*op.location.user[:2]) for op in self.function.body.walk()}
@@ -59,7 +61,8 @@ class _Code:
 
     def _ir(self) -> Iterator[Line]:
         head, *lines = printer.show(self.function).rstrip("\n").split("\n")
-        places, place = (op.location.user for op in self.function.body.walk()), None
+        places = (op.location.user for op in self.function.body.walk())
+        place = None
         yield None, head
         for text in lines:
             if text.strip() != "else":
@@ -68,8 +71,9 @@ class _Code:
             yield place, text
 
     def _cpp(self) -> Iterator[Line]:
-        files, place = {spelling.path(file): file for file in self.files}, None
-        for text in self.variant.source.splitlines():
+        files = {spelling.path(file): file for file in self.files}
+        place = None
+        for text in self.specialization.source.splitlines():
             if found := re.fullmatch(r"#line (\d+)(?: (.*))?", text):
                 place = Location(files[found[2]] if found[2] or not place else place.file, int(found[1]))
             else:
@@ -77,13 +81,16 @@ class _Code:
 
     def _labelled(self) -> nvrtc.Artifact:
         """The same code with numbers for its files, since each tool has its own way to spell an unusual path."""
-        self.variant.build(warn=False)  # whose errors name the instruction at fault
+        self.specialization.build(warn=False)  # whose errors name the instruction at fault
         labels = {spelling.path(file): f'"{_LABEL}{i}"' for i, file in enumerate(self.files)}
-        source = re.sub(r"(?m)^(#line \d+ )(.*)$", lambda found: found[1] + labels[found[2]], self.variant.source)
+        source = re.sub(
+            r"(?m)^(#line \d+ )(.*)$", lambda found: found[1] + labels[found[2]], self.specialization.source
+        )
         return cache.build(source, self.function.target)
 
     def _ptx(self) -> Iterator[Line]:
-        ptx, place = self._labelled().ptx, None
+        ptx = self._labelled().ptx
+        place = None
         files = {n: self.files[int(i)] for n, i in re.findall(rf'\.file\s+(\d+) ".*{_LABEL}(\d+)"', ptx)}
         for text in re.split(r"(?m)^\s*\.(?:file|section)\s", ptx[ptx.index(".visible .entry") :])[0].splitlines():
             if re.match(r"\s*\.loc\s", text):
@@ -94,7 +101,7 @@ class _Code:
 
     def _machine(self) -> Iterator[Line]:
         if self.function.target.is_amd:  # its assembly has no line table
-            code = self.variant.build(warn=False).log.partition("s_endpgm\n\t.section")
+            code = self.specialization.build(warn=False).log.partition("s_endpgm\n\t.section")
             kept = re.findall(r"(?m)^(?:\t[a-z].*|\.LBB\w+:)", code[0] + code[1])
             yield from ((None, text.expandtabs(2)) for text in kept)
             return
@@ -118,17 +125,17 @@ class _Code:
         function = self.function
         figures = [f"{function.threads} threads", f"{function.bytes_in('shared'):,} shared bytes"]
         if self.has_instructions:
-            built = self.variant.build(warn=False)
+            built = self.specialization.build(warn=False)
             figures += [f"{built.registers} registers", f"{built.spill_bytes:,} bytes spilled"]
             figures.append(f"{sum(1 for _ in self.opcodes()):,} instructions")
         return f"{function.name} for {function.target.name}: {', '.join(figures)}"
 
 
-def _variant_for(pending: Pending, target: Target) -> Variant:
-    if pending.variant.function.target == target:
-        return pending.variant
-    require_current(pending.variant)
-    return variant_of(pending.launch, pending.arguments, target)
+def _variant_for(pending: Pending, target: Target) -> Specialization:
+    if pending.specialization.function.target == target:
+        return pending.specialization
+    require_current(pending.specialization)
+    return specialization_of(pending.launch, pending.arguments, target)
 
 
 def _disassembled(binary: bytes) -> str:
@@ -193,7 +200,8 @@ def show(
     summary: Annotated[bool, typer.Option("--summary", help="Show only the figures and the histogram.")] = False,
 ) -> None:
     """Show the IR, C++, PTX or machine code of a script's kernels, beside their Python. No GPU is needed."""
-    chip, other = named_target(target), None if against is None else named_target(against, "--against")
+    chip = named_target(target)
+    other = None if against is None else named_target(against, "--against")
     with plain_errors():
         for pending in launches_of(script, arguments, chip, kernel):
             codes = [_Code(_variant_for(pending, chip), stage)]

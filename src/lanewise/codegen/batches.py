@@ -34,7 +34,8 @@ def _only_prepares(op: Op) -> bool:
 
 def _batch(ops: Sequence[Op], start: int) -> int:
     """Where the batch that starts at a fence ends."""
-    end, types = start + 1, dict[Buffer, DType]()
+    end = start + 1
+    types = dict[Buffer, DType]()
     for i in range(start + 1, len(ops)):
         op = ops[i]
         if _only_prepares(op):

@@ -13,7 +13,8 @@ def blame(function: Function) -> CompileError | None:
     """Bisect over the instructions, leaving out the text of the later ones. None if no instruction is at fault."""
     calls = [op for op in function.body.walk() if op.kind == "call" and not op.attrs["form"].is_cpp]
     texts = [op.attrs["form"].text_for(function.target) for op in calls]
-    distinct, reasons = list(dict.fromkeys(texts)), {}
+    distinct = list(dict.fromkeys(texts))
+    reasons = {}
 
     build, manual = (clang.build, "AMD's") if function.target.is_amd else (nvrtc.build, "the PTX")
 

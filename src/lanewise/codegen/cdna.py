@@ -45,7 +45,9 @@ SPECIAL = {
 }
 _NARROW = {f16: "_Float16", bf16: "__bf16"}
 _TO_WHOLE = {"rn": "rint", "rz": "trunc", "rm": "floor", "rp": "ceil"}
-_SIMDS, _REGISTERS_PER_SIMD, _MOST_WAVES = 4, 512, 8
+_SIMDS = 4
+_REGISTERS_PER_SIMD = 512
+_MOST_WAVES = 8
 
 
 def _attributes(function: Function) -> str:
@@ -77,7 +79,8 @@ def asserting(op: Op, kernel: str, spell: Callable[[Node], str]) -> str:
 
 def assembly(op: Op, template: str, spell: Callable[[Node], str], names: Sequence[str]) -> str:
     """The statement of an `lw.asm`, which sets the variables `names`. A vector is one run of adjacent registers."""
-    form, nodes = op.attrs["form"], [*op.results, *op.operands]
+    form = op.attrs["form"]
+    nodes = [*op.results, *op.operands]
     if any(node.dtype is bool_ or node.dtype.name == "local" for node in nodes):
         raise CompileError("on an AMD GPU, lw.asm takes no bool_ and no lw.local tensor", "pass values", op.location)
 
@@ -114,7 +117,8 @@ class CdnaExpressions(Expressions):
         return f"((u32){self._narrowed(dtype, low)} | (u32){self._narrowed(dtype, high)} << 16)"
 
     def _cast(self, x: str, node: Node, dtype: DType, mode: str) -> str:
-        source, plain = node.dtype, f"({spelling.scalar_type(dtype)}){x}"
+        source = node.dtype
+        plain = f"({spelling.scalar_type(dtype)}){x}"
         if e2m1 in (source, dtype) or not (source.is_float or dtype.is_float):
             return plain
         if source in _NARROW:
@@ -135,9 +139,11 @@ class CdnaExpressions(Expressions):
 
     def _directed(self, source: DType, dtype: DType, mode: str) -> str:
         """Round to nearest, and step to the next float where that went the wrong way."""
-        back, is_past = f"({source})y", "false"
+        back = f"({source})y"
+        is_past = "false"
         if source.is_integer:
-            back, is_past = f"{self._saturating(dtype, source)}(y)", f"y >= ({dtype}){float(source.highest + 1)!r}"
+            back = f"{self._saturating(dtype, source)}(y)"
+            is_past = f"y >= ({dtype}){float(source.highest + 1)!r}"
         lower = {"rm": "above", "rz": "above && x > 0"}.get(mode, "false")
         higher = {"rp": "below", "rz": "below && x < 0"}.get(mode, "false")
         code = "i32" if dtype is f32 else "i64"

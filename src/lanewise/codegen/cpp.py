@@ -28,7 +28,8 @@ class _Writer:
     """Walks the IR once. An operation of kind `k` is written by the method `write_k`."""
 
     def __init__(self, function: Function, without: Collection[Op]) -> None:
-        self.function, self.without = function, without
+        self.function = function
+        self.without = without
         self.needed = passes.needed_on_device(function)
         self.uses = Counter(node for op in function.body.walk() if op in self.needed for node in op.operands)
         self.dialect = dialect_of(function.target)
@@ -45,7 +46,8 @@ class _Writer:
         self.file = ""
 
     def source(self) -> str:
-        function, parameters = self.function, []
+        function = self.function
+        parameters = []
         for node in function.parameters:
             declaration, self.texts[node] = signature.parameter(node, self.fresh(node.name))
             parameters.append(declaration)
@@ -136,7 +138,8 @@ class _Writer:
                 getattr(self, "elementwise" if is_elementwise else f"write_{op.kind}")(op, *rest)
 
     def elementwise(self, op: Op) -> None:
-        result, source = op.results[0], op.operands[0]
+        result = op.results[0]
+        source = op.operands[0]
 
         def compute(index: int | str) -> str:
             return self.expressions.elementwise(op, *(self.element(node, index) for node in op.operands))
@@ -185,7 +188,8 @@ class _Writer:
     @functools.cached_property
     def warp_index(self) -> str:
         """Around wgmma and tcgen05, and on AMD, it is marked as uniform, so what follows stays in such registers."""
-        (x, y, z), name = self.function.block, self.fresh("warp")
+        x, y, z = self.function.block
+        name = self.fresh("warp")
         across, down, deep = (self.dialect.special[f"thread.{axis}"] for axis in "xyz")
         rank = f"({across} + {x} * ({down} + {y} * {deep}))" if y * z > 1 else across
         index = f"{rank} / {self.function.target.warp_size}"
@@ -202,7 +206,8 @@ class _Writer:
             self.texts[op.results[0]] = f"(char*){self.array(buffer)}"
 
     def write_offset(self, op: Op) -> None:
-        (pointer, count), scale = op.operands, op.attrs["scale"]
+        pointer, count = op.operands
+        scale = op.attrs["scale"]
         kind = "i64" if pointer.dtype.name == "local" else scalar_type(pointer.dtype)
         factor = "" if scale == 1 else f" * ({kind}){scale}"
         self.define(op, f"({self.whole(pointer)} + ({kind}){self.whole(count)}{factor})")
@@ -218,8 +223,11 @@ class _Writer:
         return self.whole(node) if type_of(node) == words else self.expressions.bits(words, self.whole(node))
 
     def write_load(self, op: Op) -> None:
-        (pointer, *masking), result = op.operands, op.results[0]
-        kind, name, address = type_of(result), self.name(result), self.whole(pointer)
+        pointer, *masking = op.operands
+        result = op.results[0]
+        kind = type_of(result)
+        name = self.name(result)
+        address = self.whole(pointer)
         guard = f"if ({self.whole(masking[0])}) " if masking else ""
         if memory.is_direct(pointer, result):
             fill = f" = {self.whole(masking[1])}; {guard}{name}" if masking else ""
@@ -240,7 +248,8 @@ class _Writer:
 
     def write_store(self, op: Op) -> None:
         pointer, value, *mask = op.operands
-        guard, address = f"if ({self.whole(mask[0])}) " if mask else "", self.whole(pointer)
+        guard = f"if ({self.whole(mask[0])}) " if mask else ""
+        address = self.whole(pointer)
         if memory.is_direct(pointer, value):
             self.say(op, f"{guard}{memory.direct(self.dialect, pointer, address, value)} = {self.whole(value)};")
         else:
@@ -253,12 +262,14 @@ class _Writer:
 
         def operand(name: str, node: Node) -> inline_ptx.Operand:
             if node.dtype.name == "local":
-                held, changes = registers_of(form.operands[name], node), form.accesses[name].kind != "read"
+                held = registers_of(form.operands[name], node)
+                changes = form.accesses[name].kind != "read"
                 return inline_ptx.Operand(name, node, self.registers(held), held.dtype, changes)
             indices: Sequence[int | str] = ["i"] if repeats else range(max(node.length, 1))
             return inline_ptx.Operand(name, node, [self.element(node, i) for i in indices])
 
-        results, operands = list(map(operand, form.results, op.results)), list(map(operand, form.operands, op.operands))
+        results = list(map(operand, form.results, op.results))
+        operands = list(map(operand, form.operands, op.operands))
         text = "" if op in self.without else form.text_for(self.function.target)
         return inline_ptx.Call(form, text, results, operands)
 
@@ -270,14 +281,16 @@ class _Writer:
                 self.say(op, inline_ptx.pinning(self.registers(held), held.dtype))
 
     def write_call(self, op: Op, *rest: Op) -> None:
-        form, batch = op.attrs["form"], (op, *rest)
+        form = op.attrs["form"]
+        batch = (op, *rest)
         repeats = op.results[0].length if form.elementwise else 0
         if form.is_cpp:
             self._call_cpp(op, form.text_for(self.function.target), repeats)
             return
         declared = "".join(f"{'u32' if n.dtype is bool_ else type_of(n)} {self.name(n)}; " for n in op.results)
         if not self.dialect.has_ptx:
-            template, names = "" if op in self.without else form.text, [self.name(node) for node in op.results]
+            template = "" if op in self.without else form.text
+            names = [self.name(node) for node in op.results]
             self.say(op, declared + cdna.assembly(op, template, self.whole, names))
             return
         statement = inline_ptx.statement([self._instruction(call, repeats) for call in batch])

@@ -53,7 +53,9 @@ class Expressions:
         return f"{self.helper('bits', 'To', 'From x', body, 'template <class To, class From> ')}<{to}>({expression})"
 
     def elementwise(self, op: Op, *x: str) -> str:
-        kind, source, dtype = op.kind, op.operands[0], op.results[0].dtype
+        kind = op.kind
+        source = op.operands[0]
+        dtype = op.results[0].dtype
         if kind == "cast":
             return self._cast(x[0], source, dtype, _MODES[op.attrs["round"]])
         if kind == "select":
@@ -82,9 +84,12 @@ class Expressions:
 
     def _integer(self, op: Op, dtype: DType, a: str, b: str = "") -> str:
         """Whatever may wrap is computed in an unsigned type that C++ does not promote to int."""
-        kind, unsigned = op.kind, f"u{max(dtype.bits, 32)}"
-        left, right = op.operands[0].facts, op.operands[-1].facts
-        own_bits, long = f"(u{dtype.bits}){a}", "ll" if dtype.bits == 64 else ""
+        kind = op.kind
+        unsigned = f"u{max(dtype.bits, 32)}"
+        left = op.operands[0].facts
+        right = op.operands[-1].facts
+        own_bits = f"(u{dtype.bits}){a}"
+        long = "ll" if dtype.bits == 64 else ""
         match kind:
             case "min" | "max":
                 result = f"{kind}({a}, {b})"
@@ -131,7 +136,8 @@ class Expressions:
         return f"((u32){single}({low}) | (u32){single}({high}) << 16)"
 
     def _cast(self, x: str, node: Node, dtype: DType, mode: str) -> str:
-        source, plain = node.dtype, f"({scalar_type(dtype)}){x}"
+        source = node.dtype
+        plain = f"({scalar_type(dtype)}){x}"
         if e2m1 in (source, dtype):
             return plain
         if source is bf16:

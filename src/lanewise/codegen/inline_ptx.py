@@ -70,9 +70,12 @@ def statement(calls: Sequence[Call]) -> str:
 
 def _instruction(call: Call, slot: Callable[[Operand, str], str]) -> str:
     """A vector becomes a list in braces. No constraint names a predicate, so a bool_ crosses over as a u32."""
-    slots, before, after = {}, "", ""
+    slots = {}
+    before = ""
+    after = ""
     for operand in (*call.results, *call.operands):
-        name, node = operand.name, operand.node
+        name = operand.name
+        node = operand.node
         if node.constant is not None and node.type == u32.name:
             slots[name] = str(node.known)
             continue

@@ -31,7 +31,8 @@ def _pieces(pointer: Node, value: Node, align: int) -> Iterator[tuple[int, int]]
     """The offset and width of each access."""
     # Local arrays are registers: words are as wide as they need, and let the compiler keep them there.
     widest = 4 if pointer.dtype.name == "local" else 16
-    offset, width = 0, min(max(align, value.dtype.itemsize), widest)
+    offset = 0
+    width = min(max(align, value.dtype.itemsize), widest)
     while offset < value.nbytes:
         while offset + width > value.nbytes:
             width //= 2
@@ -42,8 +43,10 @@ def _pieces(pointer: Node, value: Node, align: int) -> Iterator[tuple[int, int]]
 def _instruction(verb: str, space: str, pointer: str, offset: int, width: int, words: list[str]) -> str:
     """An access as PTX. C++ has no pointer into another block's shared memory, and may split a wide store."""
     shape = f"v{len(words)}.b32" if width > 4 else f"u{8 * width}"
-    name, base = f"{verb}.{PTX_SPACES[space]}.{shape}", f'"{"l" if space == "global" else "r"}"({pointer})'
-    address, slots = f"[%{len(words)} + {offset}]", "{" + ", ".join(f"%{i}" for i in range(len(words))) + "}"
+    name = f"{verb}.{PTX_SPACES[space]}.{shape}"
+    base = f'"{"l" if space == "global" else "r"}"({pointer})'
+    address = f"[%{len(words)} + {offset}]"
+    slots = "{" + ", ".join(f"%{i}" for i in range(len(words))) + "}"
     registers = ", ".join(f'"{"=" * (verb == "ld")}r"({word})' for word in words)
     if verb == "ld":
         return f'asm volatile("{name} {slots}, {address};" : {registers} : {base} : "memory");'
@@ -56,9 +59,11 @@ def _words(name: str, offset: int, width: int) -> list[str]:
 
 def load(dialect: Dialect, pointer: Node, text: str, value: Node, align: int, into: str) -> str:
     """Statements that fill the `Vec` of words named `into`."""
-    space, statements = pointer.dtype.name, []
+    space = pointer.dtype.name
+    statements = []
     for offset, width in _pieces(pointer, value, align):
-        words, kind = _words(into, offset, width), _PIECES[width]
+        words = _words(into, offset, width)
+        kind = _PIECES[width]
         parts = [f"t.{field}" for field in "xyzw"[: len(words)]] if width > 4 else ["t"]
         if space == "cluster":
             fetch = f"{kind if width > 4 else 'u32'} t; {_instruction('ld', space, text, offset, width, parts)}"
@@ -74,9 +79,11 @@ def load(dialect: Dialect, pointer: Node, text: str, value: Node, align: int, in
 
 def store(dialect: Dialect, pointer: Node, text: str, value: Node, align: int, source: str) -> str:
     """Statements that write the `Vec` of words named `source`."""
-    space, statements = pointer.dtype.name, []
+    space = pointer.dtype.name
+    statements = []
     for offset, width in _pieces(pointer, value, align):
-        words, kind = _words(source, offset, width), _PIECES[width]
+        words = _words(source, offset, width)
+        kind = _PIECES[width]
         if width < 4:
             words = [f"{words[0]} >> {offset % 4 * 8}"]
         if space == "cluster" or (width > 4 and dialect.has_ptx):

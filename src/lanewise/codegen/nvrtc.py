@@ -65,7 +65,8 @@ def options(target: Target) -> list[str]:
 def build(source: str, target: Target) -> Artifact:
     if not supports(target):
         raise UnavailableError("NVRTC {}.{} does not know {}; install a newer one".format(*version(), target.name))
-    api, program = library().api, ctypes.c_void_p()
+    api = library().api
+    program = ctypes.c_void_p()
     api.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
 
     def fetch(what: str) -> bytes:
@@ -87,7 +88,8 @@ def build(source: str, target: Target) -> Artifact:
 
 def supports(target: Target) -> bool:
     """Whether this version knows the chip."""
-    api, count = library().api, ctypes.c_int()
+    api = library().api
+    count = ctypes.c_int()
     api.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     api.nvrtcGetSupportedArchs(generations := (ctypes.c_int * count.value)())
     return target.generation in generations

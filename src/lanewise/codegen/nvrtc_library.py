@@ -59,7 +59,9 @@ def _paths(major: int) -> Iterator[str]:
 
 
 def _open(path: str) -> Library:
-    api, major, minor = ctypes.CDLL(path), ctypes.c_int(), ctypes.c_int()
+    api = ctypes.CDLL(path)
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
     api.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     if _IS_WINDOWS:  # where it would not look beside itself for these
         for builtins in Path(path).parent.glob("nvrtc-builtins64_*.dll"):
@@ -80,7 +82,8 @@ def _majors() -> list[int]:
 
 @functools.cache
 def library() -> Library:
-    majors, too_old = _majors(), ""
+    majors = _majors()
+    too_old = ""
     for path in (path for major in majors for path in _paths(major)):
         with contextlib.suppress(OSError):
             if (found := _open(path)).version >= OLDEST:

@@ -27,7 +27,8 @@ class Registers(NamedTuple):
 
 
 def registers_of(operand: Memory, pointer: Node) -> Registers:
-    (buffer, offset), dtype = static_place(pointer), operand.value.dtype
+    buffer, offset = static_place(pointer)
+    dtype = operand.value.dtype
     assert buffer is not None and offset is not None
     dtype = dtype if dtype.bits >= 32 else u32
     if dtype.bits == buffer.dtype.bits and buffer.dtype.is_integer:

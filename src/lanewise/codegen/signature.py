@@ -8,7 +8,8 @@ from lanewise.codegen import spelling
 from lanewise.ir.nodes import Function, Node
 from lanewise.ir.types import POINTERS
 
-_REGISTERS_PER_SM, _REGISTER_GRANULE = 65536, 8
+_REGISTERS_PER_SM = 65536
+_REGISTER_GRANULE = 8
 _TENSOR_MAP = "struct __align__(64) TensorMap { u64 opaque[16]; };"
 
 

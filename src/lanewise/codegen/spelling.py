@@ -69,7 +69,8 @@ def widened(expression: str, dtype: DType) -> str:
 
 
 def from_elements(node: Node, elements: Sequence[str]) -> str:
-    n, bits = per_word(node.dtype), node.dtype.bits
+    n = per_word(node.dtype)
+    bits = node.dtype.bits
     if n > 1:
         shifted = [f"{widened(x, node.dtype)} << {i % n * bits}" for i, x in enumerate(elements)]
         elements = [" | ".join(shifted[i : i + n]) for i in range(0, len(shifted), n)]

@@ -26,7 +26,8 @@ def printing(op: Op, values: list[Node], spell: Callable[[Node], str]) -> str:
 
 
 def asserting(op: Op, kernel: str, spell: Callable[[Node], str]) -> str:
-    (condition, *values), place = op.operands, op.location.user
+    condition, *values = op.operands
+    place = op.location.user
     message = "".join(text + "?" * bool(conversion) for text, conversion in op.attrs["pieces"])
     where = f"{spelling.string(place.file)}, {place.line}, {spelling.string(kernel)}"
     details = f'{printing(op, values, spell)} printf("\\n"); ' if values else ""

@@ -85,7 +85,8 @@ class Trace:
 
     @contextmanager
     def activate(self) -> Iterator[None]:
-        outer, _active.trace = _active.trace, self
+        outer = _active.trace
+        _active.trace = self
         try:
             yield
         finally:

@@ -146,10 +146,12 @@ def _to_integer(x: Array, dtype: DType) -> Any:
 def _directed(x: Array, nearest: Array, source: DType, mode: str) -> Any:
     """Step `nearest` to its neighbour where it lies on the wrong side of `x`."""
     if source.is_float:
-        above, below = nearest > x, nearest < x
+        above = nearest > x
+        below = nearest < x
     else:
         back = _to_integer(nearest, source)
-        above, below = (back > x) | (nearest >= float(source.highest + 1)), back < x
+        above = (back > x) | (nearest >= float(source.highest + 1))
+        below = back < x
     lower = above & (mode == "down" or (mode == "zero" and x > 0))
     higher = below & (mode == "up" or (mode == "zero" and x < 0))
     neighbour = np.nextafter(nearest, np.where(lower, -np.inf, np.inf).astype(nearest.dtype))

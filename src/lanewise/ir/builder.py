@@ -71,7 +71,8 @@ class Builder:
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:
         saved = self.region, self._open
-        self.region, self._open = region, set(region.enclosing())
+        self.region = region
+        self._open = set(region.enclosing())
         try:
             yield
         finally:
@@ -81,7 +82,9 @@ class Builder:
     def before(self, exit: Op) -> Iterator[None]:
         """Build just ahead of an exit, in a region that is otherwise finished."""
         saved = self._reusable, self._refinements
-        self._reusable, self._refinements = {}, {}  # they may have been built later than this place
+        # They may have been built later than this place.
+        self._reusable = {}
+        self._refinements = {}
         exit.region.ops.pop()
         with self.inside(exit.region):
             yield
@@ -194,13 +197,15 @@ class Builder:
 
     def _simplify(self, kind: str, a: Node, b: Node) -> Node | None:
         """A cheaper equal of an operation on integers, if there is one."""
-        dtype, c = a.dtype, b.known
+        dtype = a.dtype
+        c = b.known
 
         def number(n: int, dtype: DType = dtype) -> Node:
             return filled(n, dtype, a.length)
 
         if kind == "sub":
-            (x, i), (y, j) = split_constant(a), split_constant(b)
+            x, i = split_constant(a)
+            y, j = split_constant(b)
             if x is y and dtype.holds(i - j):
                 return number(i - j)
             if c is not None and dtype.holds(-c):
@@ -228,7 +233,8 @@ class Builder:
 
     def wrapping_product(self, a: Node, b: Node) -> Node:
         """A signed product whose overflow is no finding."""
-        a, b = self.refined(a), self.refined(b)
+        a = self.refined(a)
+        b = self.refined(b)
         if a.known in (0, 1):
             return self.apply("mul", a, b)
         known = facts.wrapped(facts.derive("mul", (a, b), a.dtype), a.dtype)
@@ -267,7 +273,8 @@ class Builder:
         """Join scalars and vectors into a vector."""
         if len(parts) == 1 and parts[0].length:
             return parts[0]
-        dtype, arrays = parts[0].dtype, [n.constant.reshape(1, -1) for n in parts if n.constant is not None]
+        dtype = parts[0].dtype
+        arrays = [n.constant.reshape(1, -1) for n in parts if n.constant is not None]
         if len(arrays) == len(parts):
             return _from_array(np.concatenate(arrays, axis=1), dtype)
         length = sum(max(n.length, 1) for n in parts)
@@ -305,10 +312,13 @@ class Builder:
         """`pointer` plus `count * scale` bytes. Constants are added last, where they fit into an instruction."""
         moving, fixed = (None, count) if isinstance(count, int) else split_constant(self.refined(count))
         if isinstance(count, Node) and moving is not None and (count.dtype.kind == "uint" or count.dtype.bits < 32):
-            moving, fixed = self.refined(count), 0  # it may be meant to wrap
+            # It may be meant to wrap.
+            moving = self.refined(count)
+            fixed = 0
         fixed *= scale
         if (op := pointer.made_by("offset")) and op.operands[1].known is not None:
-            pointer, fixed = op.operands[0], fixed + op.operands[1].known
+            pointer = op.operands[0]
+            fixed = fixed + op.operands[1].known
         for node, step in ((moving, scale), (constant(i64.wrap(fixed), i64) if fixed else None, 1)):
             if node is not None and step:
                 align = min(pointer.facts.align, node.facts.align * facts.alignment(step))

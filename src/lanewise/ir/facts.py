@@ -56,7 +56,8 @@ def _quotient(a: Facts, b: Facts) -> Facts:
 
 
 def _power_of_two(count: Facts, bits: int) -> Facts:
-    lo, hi = 1 << min(count.lo, bits), 1 << min(count.hi, bits)
+    lo = 1 << min(count.lo, bits)
+    hi = 1 << min(count.hi, bits)
     return Facts(lo, hi, lo)
 
 
@@ -65,13 +66,15 @@ def _comparison(kind: str, a: Facts, b: Facts) -> Facts:
         return Facts(int(a.hi < b.lo), int(a.lo < b.hi))
     if kind == "le":
         return Facts(int(a.hi <= b.lo), int(a.lo <= b.hi))
-    always, sometimes = a.lo == a.hi == b.lo == b.hi, a.lo <= b.hi and b.lo <= a.hi
+    always = a.lo == a.hi == b.lo == b.hi
+    sometimes = a.lo <= b.hi and b.lo <= a.hi
     return Facts(int(always), int(sometimes)) if kind == "eq" else Facts(int(not sometimes), int(not always))
 
 
 def _bitwise(kind: str, a: Facts, b: Facts, anything: Facts) -> Facts:
     if kind == "and":
-        align, limits = max(a.align, b.align), [x.hi for x in (a, b) if x.lo >= 0]
+        align = max(a.align, b.align)
+        limits = [x.hi for x in (a, b) if x.lo >= 0]
         return Facts(0, min(limits) // align * align, align) if limits else anything._replace(align=align)
     align = min(a.align, b.align)
     if a.lo < 0 or b.lo < 0:
@@ -85,7 +88,8 @@ def derive(kind: str, operands: Sequence[Node], dtype: DType) -> Facts:
     anything = Facts(dtype.lowest, dtype.highest)
     if operands[-1].dtype.is_float or dtype.is_float:
         return anything
-    a, b = operands[0].facts, operands[-1].facts
+    a = operands[0].facts
+    b = operands[-1].facts
     align = min(a.align, b.align)
     match kind:
         case "add":

@@ -105,7 +105,8 @@ class Op:
         return self.regions[-1]
 
     def add_result(self, node: Node) -> Node:
-        node.op, node.region = self, self.regions[0] if self.kind == "loop" else self.region
+        node.op = self
+        node.region = self.regions[0] if self.kind == "loop" else self.region
         self.results.append(node)
         return node
 

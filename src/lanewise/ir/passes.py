@@ -24,7 +24,9 @@ def _sources(function: Function) -> dict[Node, list[Node]]:
 
 def written_parameters(function: Function) -> set[Node]:
     """The pointer parameters that some path stores through."""
-    sources, pending, reached = _sources(function), [], set()
+    sources = _sources(function)
+    pending = []
+    reached = set()
     for op in function.body.walk():
         if op.kind == "store":
             pending.append(op.operands[0])
@@ -94,7 +96,8 @@ def drop_dead_code(function: Function) -> None:
 
 def _is_mask(start: Node, users: dict[Node, list[Op]]) -> bool:
     """Whether nothing that is made from an integer depends on more than its own bits, as a wider copy of it would."""
-    pending, reached = [start], {start}
+    pending = [start]
+    reached = {start}
     while pending:
         node = pending.pop()
         for op in users[node]:
@@ -142,7 +145,9 @@ def _split_products(function: Function) -> None:
             continue
         for take in takes:
             factors = [_ahead_of(take, "take", x, 0, take.attrs) for x in product.operands]
-            take.kind, take.operands, take.attrs = "mul", factors, product.attrs
+            take.kind = "mul"
+            take.operands = factors
+            take.attrs = product.attrs
 
 
 def _ahead_of(place: Op, kind: str, operand: Node, length: int, attrs: dict[str, object]) -> Node:
@@ -165,10 +170,12 @@ def fuse_multiply_adds(function: Function) -> None:
             continue
         for side in (0, 1):
             if (product := op.operands[side].made_by("mul")) and uses[op.operands[side]] == 1:
-                (a, b), c = product.operands, op.operands[1 - side]
+                a, b = product.operands
+                c = op.operands[1 - side]
                 if op.kind == "sub":
                     a, c = (negated(a, op), c) if side else (a, negated(c, op))
-                op.kind, op.operands = "fma", [a, b, c]
+                op.kind = "fma"
+                op.operands = [a, b, c]
                 break
 
 
@@ -176,7 +183,8 @@ def place_buffers(function: Function) -> None:
     """Give each buffer its offset, the most aligned first so that little is lost to padding."""
     ops = [op for op in function.body.walk() if op.kind == "allocate"]
     function.buffers = [op.attrs["buffer"] for op in ops]
-    target, ends = function.target, {"shared": 0, "local": 0}
+    target = function.target
+    ends = {"shared": 0, "local": 0}
     for buffer in sorted(function.buffers, key=lambda buffer: -buffer.align):
         buffer.offset = -(-ends[buffer.space] // buffer.align) * buffer.align
         ends[buffer.space] = buffer.offset + buffer.nbytes

@@ -20,7 +20,8 @@ def is_library(file: str) -> bool:
 
 def hide_library_frames(error: BaseException) -> None:
     """Leave only the callers' frames in a traceback, as ours would tell nothing. Follow it with a bare `raise`."""
-    entries, entry = [], error.__traceback__
+    entries = []
+    entry = error.__traceback__
     while entry:
         if not entry.tb_frame.f_code.co_filename.startswith((PACKAGE, GENERATED)):
             entries.append(entry)

@@ -31,7 +31,8 @@ class DType:
         self.is_float = kind == "float"
         if kind == "float":
             limits = ml_dtypes.finfo(numpy)  # type: ignore[no-untyped-call]
-            self.lowest, self.highest = int(float(limits.min)), int(float(limits.max))
+            self.lowest = int(float(limits.min))
+            self.highest = int(float(limits.max))
         else:
             self.lowest = -(1 << bits - 1) if kind == "int" else 0
             self.highest = 1 if kind == "bool" else self.lowest + (1 << bits) - 1

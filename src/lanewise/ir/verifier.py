@@ -18,9 +18,11 @@ def _types(nodes: list[Node]) -> list[str]:
 
 
 def _is_well_typed(op: Op) -> bool:
-    operands, kind = op.operands, op.kind
+    operands = op.operands
+    kind = op.kind
     if kind in arithmetic.OPERATIONS:
-        first, result = operands[1 if kind == "select" else 0].dtype, op.results[0]
+        first = operands[1 if kind == "select" else 0].dtype
+        result = op.results[0]
         wanted = {"select": [bool_, first, first], "shl": [first, u32], "shr": [first, u32]}
         return (
             [node.dtype for node in operands] == wanted.get(kind, [first] * len(operands))
@@ -63,7 +65,8 @@ def verify(function: Function) -> None:
 
     def visit(region: Region, given: list[Node | Op]) -> bool:
         """Check a region, and say whether control can run off its end."""
-        reachable, own = True, list(given)
+        reachable = True
+        own = list(given)
         visible.update(given)
         for op in region.ops:
             _require(reachable, op, "it is never reached")

@@ -74,7 +74,8 @@ def atom(cell: Any, value: Any, *, op: str, compare: Any = None, order: str = "r
     require((compare is not None) == (op == "cas"), 'compare= goes with op="cas"')
     space_of("cell", cell, PTX_SPACES)
     require(isinstance(cell.size, int) and cell.size == 1, f"cell must be one element; found {cell!r}", "write t.at(i)")
-    dtype, combine = cell.dtype, _combine(op, cell)
+    dtype = cell.dtype
+    combine = _combine(op, cell)
     memory, qualifiers, _ = run_operand("cell", cell, "atomic", order, scope)
     operands: dict[str, Register | Memory] = {"cell": memory, "value": Register(value, dtype)}
     if op == "cas":
@@ -99,7 +100,9 @@ def red(cell: Any, value: Any, *, op: str, order: str = "relaxed", scope: str = 
     require_one_of("op", op, REDUCTIONS)
     require_one_of("order", order, ("relaxed", "release"))
     memory, qualifiers, length = run_operand("cell", cell, "atomic", order, scope)
-    dtype, combine, words = cell.dtype, _combine(op, cell), memory.access.nbytes // 4
+    dtype = cell.dtype
+    combine = _combine(op, cell)
+    words = memory.access.nbytes // 4
     name = update_name(op, dtype)
     if length:
         require(dtype in (f16, bf16, f32), f"only f16, bf16 and f32 are updated several at once; found {cell!r}")

@@ -84,7 +84,8 @@ def inside(kind: MapType, tensor_map: Cells, start: Array) -> Iterator[tuple[Arr
 
     `start` is each lane's first element, shaped [lanes, axes]. Only the array's last axis can cut a run short.
     """
-    (extents, strides), steps = tensor_map.geometry, _runs(kind)[0]
+    extents, strides = tensor_map.geometry
+    steps = _runs(kind)[0]
     index = start[:, :, None] + steps
     offsets = (index * strides[:, :, None]).sum(axis=1)
     if start.min() >= 0 and (start + kind.box <= extents).all():

@@ -44,7 +44,8 @@ def run_operand(name: str, tensor: Any, kind: Any, order: str, scope: str) -> tu
     """Adjacent elements: the operand, its qualifiers, and the length of the vector that holds them, or 0 for one."""
     space = space_of(name, tensor, PTX_SPACES)
     require_one_of("scope", scope, SCOPES)
-    size, fix = tensor.size, "write t.at(i), or slice it as in t[i:i + 4]"
+    size = tensor.size
+    fix = "write t.at(i), or slice it as in t[i:i + 4]"
     require(isinstance(size, int), f"{name} must have a size that is known while compiling; found {tensor!r}", fix)
     require(tensor.shape[-1:] in ((), (size,)), f"{name} must be one run of elements; found {tensor!r}", fix)
     nbytes = size * tensor.dtype.itemsize
@@ -60,7 +61,9 @@ def _transfer(
 ) -> tuple[Memory, str, int, str]:
     """What `ld` and `st` share: the operand, the text, the length of the value, and the targets."""
     strong = "acquire" if verb == "ld" else "release"
-    nc, cache, l2 = hints.get("nc", False), hints["cache"], (hints["cache_hint"], hints.get("prefetch"))
+    nc = hints.get("nc", False)
+    cache = hints["cache"]
+    l2 = (hints["cache_hint"], hints.get("prefetch"))
     require_one_of("order", order, (None, "weak", "relaxed", strong))
     require_one_of("nc", nc, (False, True))
     require_one_of("cache", cache, (None, *caches, *_PRIORITIES, "no_allocate"))
@@ -72,7 +75,8 @@ def _transfer(
     memory = replace(memory, access=replace(memory.access, coherent=not nc))
     require(tensor.space == "global" or not any(hints.values()), f"caches serve only global memory; found {tensor!r}")
 
-    operator, priority = f".{cache}" * (cache in caches), f".L1::{cache}" * (cache not in (None, *caches))
+    operator = f".{cache}" * (cache in caches)
+    priority = f".L1::{cache}" * (cache not in (None, *caches))
     unit, count = in_registers(tensor.dtype, length)
     rest = f".v{count}" * (count > 1) + f".b{unit.bits} " + ("$value, [$src]" if verb == "ld" else "[$dst], $value")
     text = with_l2_hints(f"{verb}.{qualifiers}{operator}{'.nc' * nc}{priority}", rest, *l2)

@@ -13,12 +13,15 @@ from lanewise.isa.record import Access, Form, Instruction, Memory, P, Register, 
 
 def aligned_operand(name: str, tensor: Any, access: Access) -> Memory:
     """Refuses an address that is a proven multiple of the alignment plus a constant that is not."""
-    pointer, constant = getattr(tensor, "_start", None) if hasattr(tensor, "space") else None, 0
+    pointer = getattr(tensor, "_start", None) if hasattr(tensor, "space") else None
+    constant = 0
     while pointer is not None and pointer.facts.align < access.align:
         op = pointer.made_by("offset") or pointer.made_by("bound")
         if op is None:
             return Memory(tensor, access)
-        pointer, count, scale = op.operands[0], op.operands[1], op.attrs.get("scale", 0)
+        pointer = op.operands[0]
+        count = op.operands[1]
+        scale = op.attrs.get("scale", 0)
         if count.known is None and count.facts.align * alignment(scale) < access.align:
             return Memory(tensor, access)
         constant += (count.known or 0) * scale

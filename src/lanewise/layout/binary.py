@@ -36,7 +36,8 @@ class Span:
         choice = 0
         while log2(vector) in self.rows:
             row, made_by = self.rows[log2(vector)]
-            vector, choice = vector ^ row, choice ^ made_by
+            vector = vector ^ row
+            choice = choice ^ made_by
         return vector, choice
 
     def solve(self, vector: int) -> int | None:

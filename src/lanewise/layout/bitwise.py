@@ -23,7 +23,8 @@ LINEAR_FIX = "to mix with Xor strides or bases, use static powers of two for ext
 
 
 def leaf_bases(leaf: Leaf, kind: Kind) -> list[Basis]:
-    extent, parts = leaf[0], kind.split(leaf[1])
+    extent = leaf[0]
+    parts = kind.split(leaf[1])
     if not is_power_of_two(extent) or not is_static(*parts):
         raise LayoutError(f"the leaf {Layout(*leaf)} is not a whole number of static bits", LINEAR_FIX)
     return [tuple(bit * part for part in parts) for bit in set_bits(extent - 1)]

@@ -97,7 +97,8 @@ def compose(a: Layout, tiler: Tiler) -> Layout:
     if isinstance(tiler, tuple):
         return by_mode(compose, a, tiler)
     b = simplest(as_layout(tiler))
-    outer, inner = kind_of(a), kind_of(b)
+    outer = kind_of(a)
+    inner = kind_of(b)
     if inner.axes not in (None, a.rank):
         raise LayoutError(
             f"{b} gives {inner.axes} coordinates, but {a} has {a.rank} modes", "group the modes with concat"
@@ -147,7 +148,8 @@ def _cut(extent: Number, parts: tuple[Number, ...], radices: list[list[Number]])
                 f"take at most {run} of them or a static multiple of {run}, or give a tuple, to work mode by mode",
             )
         yield run, parts
-        extent, parts = extent // run, tuple(multiply(run, part) for part in parts)
+        extent = extent // run
+        parts = tuple(multiply(run, part) for part in parts)
     yield extent, parts
 
 
@@ -167,7 +169,8 @@ def _check_no_carry(pieces: list[Leaf], radices: list[list[Number]]) -> None:
 
 def _compose_bits(a: Layout, b: Layout, radices: list[list[Number]]) -> Layout:
     """`a` need be XOR-linear only on the bits that `b` can set."""
-    outer, inner = kind_of(a), kind_of(b)
+    outer = kind_of(a)
+    inner = kind_of(b)
 
     def image(basis: Basis) -> Basis:
         return outer.split(a(inner.result(basis)))

@@ -181,7 +181,8 @@ def from_leaves(leaves: Iterable[Leaf]) -> Layout:
 def replace_leaves(layout: Layout, replacements: Iterable[Sequence[Leaf]]) -> Layout:
     """The same nest with one or more leaves in the place of each."""
     pieces = [leaves[0] if len(leaves) == 1 else tuple(zip(*leaves, strict=True)) for leaves in replacements]
-    shapes, strides = (shape for shape, _ in pieces), (stride for _, stride in pieces)
+    shapes = (shape for shape, _ in pieces)
+    strides = (stride for _, stride in pieces)
     return Layout(_map(lambda _: next(shapes), layout.shape), _map(lambda _: next(strides), layout.shape))
 
 
@@ -215,7 +216,8 @@ def _digits(index: Number, leaves: list[Leaf]) -> Iterator[tuple[Number, Number,
     passed: list[Number] = []
     for position, (extent, stride) in enumerate(() if same(index, 0) else leaves, 1):
         if not is_zero(stride):
-            index, passed = index // product(passed) if passed else index, []
+            index = index // product(passed) if passed else index
+            passed = []
             yield (index, None, stride) if position == len(leaves) else (index % extent, extent, stride)
         passed.append(extent)
 

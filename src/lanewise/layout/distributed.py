@@ -88,7 +88,8 @@ def blocked(shape: Shape, threads: int, vector: int = 1, order: Sequence[int] | 
     """
     shape = counts_of("shape", shape)
     order = order_of(order, len(shape))
-    (threads,), (vector,) = counts_of("threads", threads, 1, MOST_THREADS), counts_of("vector", vector, 1)
+    (threads,) = counts_of("threads", threads, 1, MOST_THREADS)
+    (vector,) = counts_of("vector", vector, 1)
     dealer = Dealer(shape)
     if not shape:
         return dealer.layout([(threads, 0)], [])
@@ -128,7 +129,8 @@ def blocked_by_warp(
 ) -> Layout:
     """Gluon's `BlockedLayout`: for each axis, the values of a thread, the lanes of a warp and the warps."""
     shape = counts_of("shape", shape)
-    order, dealer = order_of(order, len(shape)), Dealer(shape)
+    order = order_of(order, len(shape))
+    dealer = Dealer(shape)
     run, within, across = (
         dealer.share(counts_of(name, counts, len(shape), MOST_THREADS), order)
         for name, counts in (("values", values), ("lanes", lanes), ("warps", warps))
@@ -140,13 +142,12 @@ def blocked_by_warp(
 def sliced(layout: Layout, axis: int) -> Layout:
     """The layout left by reducing over `axis`. Threads that differed only along it hold copies; values merge."""
     threads, values = thread_value_modes(layout)
-    kind, axis = kind_of(layout), plain(axis)
+    kind = kind_of(layout)
+    axis = plain(axis)
     if not is_static(axis) or not -kind.width <= axis < kind.width:
         raise LayoutError(f"there is no axis {show(axis)}", f"the layout has {kind.width}")
-    kept, result = (
-        [other for other in range(kind.width) if other != axis % kind.width],
-        kind._replace(axes=kind.width - 1),
-    )
+    kept = [other for other in range(kind.width) if other != axis % kind.width]
+    result = kind._replace(axes=kind.width - 1)
 
     def project(mode: Layout) -> list[Leaf]:
         return [(extent, result.stride([kind.split(step)[other] for other in kept])) for extent, step in mode.leaves]

@@ -49,7 +49,8 @@ def bases(layout: Layout | Swizzled, *, lanes: int = 32, warps: int | None = Non
         _require_dense(layout)
         widths = [len(bases_of(mode)) for mode in layout.modes]
         return {"offset": [_coordinates(index, widths) for (index,) in bases_of(left_inverse(layout))]}
-    lanes, warps = plain(lanes), plain(warps)
+    lanes = plain(lanes)
+    warps = plain(warps)
     if not is_power_of_two(lanes) or not (warps is None or is_power_of_two(warps)):
         raise LayoutError("lanes and warps are counted in bits", "give powers of two")
     vectors = [list(basis) for basis in bases_of(layout)]

@@ -105,7 +105,8 @@ def complement(layout: Layout, size: Any = None) -> Layout:
 
 
 def _gaps(runs: list[_Run], size: Number) -> list[Leaf]:
-    gaps, filled = [], 1
+    gaps = []
+    filled = 1
     for step, extent, _ in _in_order(runs):
         if step % filled:
             raise LayoutError(

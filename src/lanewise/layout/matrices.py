@@ -41,7 +41,8 @@ class _Operand:
         return leaves
 
     def finish(self, threads: list[Leaf], values: list[Leaf]) -> Layout:
-        shape, unit = self.dealer.shape, tuple(self.dealer.covered)
+        shape = self.dealer.shape
+        unit = tuple(self.dealer.covered)
         if any(extent % size for extent, size in zip(shape, unit, strict=True)):
             raise LayoutError(
                 f"the warps' instructions cover {show(unit)} at a time, which does not divide {show(shape)}",
@@ -129,7 +130,8 @@ def shared_layout(shape: Shape, bits: int, swizzle: int = 128, order: Sequence[i
     """
     shape = counts_of("shape", shape)
     order = order_of(order, len(shape))
-    bits, swizzle = _one_of("bits", bits, (4, 8, 16, 32, 64)), _one_of("swizzle", swizzle, (32, 64, 128))
+    bits = _one_of("bits", bits, (4, 8, 16, 32, 64))
+    swizzle = _one_of("swizzle", swizzle, (32, 64, 128))
     width = swizzle * 8 // bits
     if not shape or shape[order[0]] % width:
         raise LayoutError(

@@ -18,7 +18,9 @@ from lanewise.layout.errors import LayoutError
 from lanewise.layout.strides import Step, Stride, Xor
 from lanewise.layout.swizzles import Swizzle, Swizzled
 
-LONGEST_TEXT, DEEPEST_NEST, MOST_DIGITS = 2000, 32, 30
+LONGEST_TEXT = 2000
+DEEPEST_NEST = 32
+MOST_DIGITS = 30
 _FIX = "write a layout as in (4,(2,3)):(2,(1,8)), (4,8):([0,1],[1,0]), (4,4):(^5,^1) or Sw<3,3,3> o (8,64):(64,1)"
 _INTEGER = re.compile(r"_?-?[0-9]+")
 _TOKEN = re.compile(rf"{_INTEGER.pattern}|Swizzle|Sw|\S")

@@ -17,9 +17,11 @@ from lanewise.layout.scalars import is_static, show
 from lanewise.layout.strides import is_zero, numbers_of
 from lanewise.layout.swizzles import Swizzled
 
-MOST_ROWS, MOST_COLUMNS = 64, 64
+MOST_ROWS = 64
+MOST_COLUMNS = 64
 MOST_POINTS = 1 << 15  # of a thread-value layout, all of which must be visited to find who holds an element
-BANKS, BANK_BITS = 32, 32
+BANKS = 32
+BANK_BITS = 32
 
 
 class Cell(NamedTuple):
@@ -39,7 +41,8 @@ class Picture:
 
     @property
     def notes(self) -> list[str]:
-        rows, columns = len(self.cells), len(self.cells[0])
+        rows = len(self.cells)
+        columns = len(self.cells[0])
         cropping = f"The first {rows} × {columns} of {self.shape[0]} × {self.shape[1]}."
         return [self.legend] if (rows, columns) == self.shape else [self.legend, cropping]
 
@@ -85,7 +88,8 @@ def _table(layout: Layout | Swizzled, inner: Layout, bits: int | None) -> Pictur
         cells = [[Cell((str(x),), _bank_colour(x * bits // BANK_BITS % BANKS)) for x in row] for row in results]
     else:
         legend = "Offsets, darker as they rise."
-        low, high = min(map(min, results)), max(map(max, results))
+        low = min(map(min, results))
+        high = max(map(max, results))
         cells = [
             [Cell((str(x),), _colour(0.58, 0.96 - 0.3 * ((x - low) / max(high - low, 1)))) for x in row]
             for row in results
@@ -100,7 +104,8 @@ def _holders(layout: Layout) -> Picture:
     if any(x < 0 for _, stride in layout.leaves for x in numbers_of(stride)):
         raise LayoutError(f"{layout} gives negative coordinates", "use strides of 0 or more")
     shape = (1, 1, *extents)[-2], (1, 1, *extents)[-1]
-    rows, columns = min(shape[0], MOST_ROWS), min(shape[1], MOST_COLUMNS)
+    rows = min(shape[0], MOST_ROWS)
+    columns = min(shape[1], MOST_COLUMNS)
     window = (rows, columns)[2 - len(extents) :]
     threads, values = (_within(mode, window, kind_of(layout).xor) for mode in layout.modes)
     if threads[0].size * values[0].size > MOST_POINTS:
@@ -121,7 +126,9 @@ def _holders(layout: Layout) -> Picture:
 
 def _within(mode: Layout, window: tuple[int, ...], xor: bool) -> tuple[Layout, Layout]:
     """The part of a mode that can land in the window, without copies, and the index of each of its points."""
-    leaves, indices, weight = [], [], 1
+    leaves = []
+    indices = []
+    weight = 1
     for extent, stride in mode.leaves:
         if not is_zero(stride):
             limits = [-(-size // step) for size, step in zip(window, numbers_of(stride), strict=True) if step]

@@ -19,7 +19,8 @@ def recast(layout: AnyLayout, old_bits: int, new_bits: int) -> AnyLayout:
     """The leaf of stride 1 grows or shrinks, and the other strides follow. Coordinates change along the last axis."""
     old_bits, new_bits = counts_of("the widths", (old_bits, new_bits), 2)
     common = math.gcd(old_bits, new_bits)
-    split, join = old_bits // common, new_bits // common
+    split = old_bits // common
+    join = new_bits // common
     inner = layout.layout if isinstance(layout, Swizzled) else require_layout(layout)
     if (isinstance(layout, Swizzled) or kind_of(inner).xor) and not is_power_of_two(split * join):
         raise LayoutError("bits of an offset cannot be scaled by that ratio", "change the width by a power of two")
@@ -62,7 +63,8 @@ def _find(layout: Layout, step: int) -> int:
 def _split(layout: Layout, factor: int) -> Layout:
     if factor == 1:
         return layout
-    kind, unit = kind_of(layout), _find(layout, 1)
+    kind = kind_of(layout)
+    unit = _find(layout, 1)
     leaves = []
     for position, (extent, stride) in enumerate(layout.leaves):
         *others, last = kind.split(stride)
@@ -81,7 +83,8 @@ def _join(layout: Layout, factor: int) -> Layout:
     filled = 1
     while filled < factor:
         position = _find(layout, filled)
-        extent, needed = layout.leaves[position][0], factor // filled
+        extent = layout.leaves[position][0]
+        needed = factor // filled
         taken = extent if is_static(extent) and extent > 1 and needed % extent == 0 else needed
         inside[position] = _exact(extent, taken, "extent")
         filled *= taken

@@ -44,7 +44,9 @@ class Step:
             return NotImplemented
         return Step(tuple(multiply(factor, part) for part in self.parts))
 
-    __radd__, __rxor__, __rmul__ = __add__, __xor__, __mul__
+    __radd__ = __add__
+    __rxor__ = __xor__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Step:
         return self * -1

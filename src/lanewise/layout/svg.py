@@ -11,13 +11,21 @@ from lanewise.layout.pictures import Picture, picture
 from lanewise.layout.swizzles import Swizzled
 
 FONTS = "Menlo, Consolas, 'DejaVu Sans Mono', monospace"
-FONT_SIZE, CHARACTER, LINE, PADDING, MARGIN = 11, 7, 13, 8, 12  # in pixels
-INK, FAINT = "#1a1a1a", "#666666"
+# In pixels.
+FONT_SIZE = 11
+CHARACTER = 7
+LINE = 13
+PADDING = 8
+MARGIN = 12
+INK = "#1a1a1a"
+FAINT = "#666666"
 
 
 def to_svg(drawing: Picture) -> str:
-    rows, columns = len(drawing.cells), len(drawing.cells[0])
-    width, height = CHARACTER * max(drawing.characters, 2) + PADDING, LINE * len(drawing.cells[0][0].lines) + PADDING
+    rows = len(drawing.cells)
+    columns = len(drawing.cells[0])
+    width = CHARACTER * max(drawing.characters, 2) + PADDING
+    height = LINE * len(drawing.cells[0][0].lines) + PADDING
     left = MARGIN + CHARACTER * len(str(rows - 1)) + PADDING
     room = max((left + columns * width - MARGIN) // CHARACTER, 64)
     title = textwrap.wrap(drawing.title, room)
@@ -33,7 +41,8 @@ def to_svg(drawing: Picture) -> str:
     parts.append('</g><g text-anchor="middle">')
     for i, row in enumerate(drawing.cells):
         for j, cell in enumerate(row):
-            x, y = left + j * width, top + i * height
+            x = left + j * width
+            y = top + i * height
             box = f'<rect x="{x}" y="{y}" width="{width - 1}" height="{height - 1}" fill="{cell.colour or "#f2f2f2"}"/>'
             lines = (_text(x + width // 2, y + PADDING // 2 + LINE * k, line) for k, line in enumerate(cell.lines))
             parts.append(box + "".join(lines))

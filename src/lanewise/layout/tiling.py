@@ -47,7 +47,8 @@ def _tile_starts(layout: Layout, tile: Layout) -> Layout:
 def _repeat(block: Layout, tiler: Tiler) -> Layout:
     if isinstance(tiler, tuple):
         return by_mode(_repeat, require_layout(block), tiler)
-    block, pattern = require_layout(block), as_layout(tiler)
+    block = require_layout(block)
+    pattern = as_layout(tiler)
     if kind_of(pattern).xor and not kind_of(block).xor:
         block = as_xor(block)
         if kind_of(simplest(block)).xor:  # it would leave other places free than it did with ordinary strides

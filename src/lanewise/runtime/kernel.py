@@ -26,28 +26,28 @@ from lanewise.runtime.arrays import streams
 from lanewise.runtime.arrays.array import Array, all_plain_torch, common_device, is_torch
 from lanewise.runtime.arrays.torch_internals import version_incrementer
 from lanewise.runtime.backends import cuda
-from lanewise.runtime.compilation.compiled import Compiled, Variant
+from lanewise.runtime.compilation.compiled import Compiled, Specialization
 from lanewise.runtime.launch import watchdog
 from lanewise.runtime.launch.arguments import Arguments, classify, declarations
 from lanewise.runtime.launch.entry_points import (
     MISS,
-    Plan,
-    Plans,
+    Launcher,
+    Launchers,
     describes_its_arrays,
     kernel_entry_point,
-    kernel_plans,
+    kernel_launchers,
     remember,
 )
-from lanewise.runtime.launch.launcher import launch_attributes, make_plan
+from lanewise.runtime.launch.launcher import launch_attributes, make_launcher
 from lanewise.runtime.launch.recording import active_recording
-from lanewise.runtime.watchers.dry_run import Pending, Survey
+from lanewise.runtime.watchers.dry_run import DryRun, Pending
 from lanewise.runtime.watchers.simulation import current_run, run_simulated, target_for
 from lanewise.runtime.watchers.span_logs import with_log
-from lanewise.runtime.watchers.timeline import VariantWithSpans, active_timer, require_timeable
+from lanewise.runtime.watchers.timeline import SpecializationWithSpans, active_timer, require_timeable
 
 Shape = SupportsIndex | Sequence[SupportsIndex]  # along x, or along up to three axes
 
-_KEPT_PER_KEY = 4  # variants that differ only in what their guards watch
+_KEPT_PER_KEY = 4  # specializations that differ only in what their guards watch
 _observers: list[Callable[[Pending], None]] = []
 
 
@@ -123,23 +123,23 @@ class Launch(Launchable):
         arguments = arguments_of(self, args, kwargs)
         chosen = find_target(target) if target else target_for(common_device(arguments.arrays))
         try:
-            variant = self._select(arguments, chosen)
-            if isinstance(variant, VariantWithSpans) and (timer := active_timer.get()):
-                require_timeable(variant.function)
-                variant = variant_of(self, with_log(arguments, timer.shape), chosen)
-            return Compiled(variant)
+            specialization = self._select(arguments, chosen)
+            if isinstance(specialization, SpecializationWithSpans) and (timer := active_timer.get()):
+                require_timeable(specialization.function)
+                specialization = specialization_of(self, with_log(arguments, timer.shape), chosen)
+            return Compiled(specialization)
         except CompileError as error:
             hide_library_frames(error)
             raise
 
-    def _select(self, arguments: Arguments, target: Target) -> Variant:
-        variant = variant_of(self, arguments, target)
+    def _select(self, arguments: Arguments, target: Target) -> Specialization:
+        specialization = specialization_of(self, arguments, target)
         for observer in _observers:
-            observer(Pending(self, variant, arguments))
-        return variant
+            observer(Pending(self, specialization, arguments))
+        return specialization
 
     def _first_call(self, key: Hashable, given: tuple[Any, ...]) -> None:
-        """Any call that no plan repeats."""
+        """Any call that no launcher repeats."""
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             torch.compiler.disable(self._first_call)(key, given)  # or it would trace its way through our compiler
             return
@@ -147,36 +147,40 @@ class Launch(Launchable):
         if tracing():
             raise CompileError(f"a kernel cannot launch {kernel.__name__}", "make it a @lw.device helper and call it")
         arguments = classify(kernel._parameters, given)
-        device, arrays = common_device(arguments.arrays), arguments.arrays
-        variant = self._select(arguments, target_for(device))
-        for name in variant.written:
+        device = common_device(arguments.arrays)
+        arrays = arguments.arrays
+        specialization = self._select(arguments, target_for(device))
+        for name in specialization.written:
             if not arrays[name].writable:
                 raise ValueError(f"{kernel.__name__} writes to {name}, which is read-only")
             if name in arguments.maps:
                 arguments.maps[name].require_storable(kernel.__name__, name)
         if not all(self.grid):
             return
-        if isinstance(recording := active_recording.get(), Survey):
-            recording.launches.append(Pending(self, variant, arguments))
+        if isinstance(recording := active_recording.get(), DryRun):
+            recording.launches.append(Pending(self, specialization, arguments))
             return
-        simulated, timer = device is None or current_run() is not None, active_timer.get()
+        simulated = device is None or current_run() is not None
+        timer = active_timer.get()
         if recording:
             recording.replayable &= not simulated and not timer
-            for name in variant.written:
+            for name in specialization.written:
                 recording.note_write(arrays[name])
-        if written := tuple(arrays[name]._source for name in variant.written if is_torch(arrays[name]._source)):
+        if written := tuple(arrays[name]._source for name in specialization.written if is_torch(arrays[name]._source)):
             version_incrementer()(written)
-        for name in () if simulated else variant.written:
+        for name in () if simulated else specialization.written:
             arrays[name]._storage.span = None  # the simulator's record of it would be wrong from now on
         gpu = None if device is None else cuda.device(device)
         with self._in_order(gpu, arrays.values(), simulated) as stream:
-            if timer and isinstance(variant, VariantWithSpans):
-                with timer.timing(variant, arguments, self.grid, gpu, stream, simulated) as timed:
-                    self._run_once(variant_of(self, timed, variant.function.target), timed, gpu, stream, simulated)
+            if timer and isinstance(specialization, SpecializationWithSpans):
+                with timer.timing(specialization, arguments, self.grid, gpu, stream, simulated) as timed:
+                    self._run_once(
+                        specialization_of(self, timed, specialization.function.target), timed, gpu, stream, simulated
+                    )
             elif gpu is None or simulated:
-                self._run_once(variant, arguments, gpu, stream, simulated)
+                self._run_once(specialization, arguments, gpu, stream, simulated)
             else:
-                self._run_and_remember(key, given, variant, arguments, gpu, stream)
+                self._run_and_remember(key, given, specialization, arguments, gpu, stream)
 
     @contextmanager
     def _in_order(self, gpu: cuda.Device | None, arrays: Collection[Array], simulated: bool) -> Iterator[int]:
@@ -198,45 +202,51 @@ class Launch(Launchable):
                 gpu.synchronize(stream)
 
     def _run_once(
-        self, variant: Variant, arguments: Arguments, gpu: cuda.Device | None, stream: int, simulated: bool
+        self,
+        specialization: Specialization,
+        arguments: Arguments,
+        gpu: cuda.Device | None,
+        stream: int,
+        simulated: bool,
     ) -> None:
         if gpu is None or simulated:
-            run_simulated(self, variant, arguments, gpu, stream)
+            run_simulated(self, specialization, arguments, gpu, stream)
         else:
-            self._run_by_plan(variant, arguments, tuple(arguments.values), gpu, lambda _: stream)
+            self._run_by_launcher(specialization, arguments, tuple(arguments.values), gpu, lambda _: stream)
 
-    def _run_by_plan(
+    def _run_by_launcher(
         self,
-        variant: Variant,
+        specialization: Specialization,
         arguments: Arguments,
         parameters: tuple[str, ...],
         gpu: cuda.Device,
         current_stream: Callable[[int], int],
-    ) -> Plan:
-        variant.build()
-        plan = make_plan(variant, gpu, parameters, arguments, current_stream)
-        if plan(self, *map(arguments.values.get, parameters)) is MISS:
+    ) -> Launcher:
+        specialization.build()
+        launcher = make_launcher(specialization, gpu, parameters, arguments, current_stream)
+        if launcher(self, *map(arguments.values.get, parameters)) is MISS:
             raise RuntimeError(f"something that {self.kernel.__name__} reads from Python changed during its launch")
-        return plan
+        return launcher
 
     def _run_and_remember(
         self,
         key: Hashable,
         given: tuple[Any, ...],
-        variant: Variant,
+        specialization: Specialization,
         arguments: Arguments,
         gpu: cuda.Device,
         stream: int,
     ) -> None:
-        kernel, repeats = self.kernel, all_plain_torch(arguments.arrays)
+        kernel = self.kernel
+        repeats = all_plain_torch(arguments.arrays)
         current_stream = streams.torch_stream() if repeats else lambda _: stream
-        plan = self._run_by_plan(variant, arguments, kernel._run_time, gpu, current_stream)
+        launcher = self._run_by_launcher(specialization, arguments, kernel._run_time, gpu, current_stream)
         if recording := active_recording.get():
-            recording.note_launch(self, plan, variant, arguments, kernel._run_time)
+            recording.note_launch(self, launcher, specialization, arguments, kernel._run_time)
         if repeats and describes_its_arrays(key):
             constants = [declared.is_const for declared in kernel._parameters.values()]
-            written = [i for i, name in enumerate(kernel._parameters) if name in variant.written]
-            kernel._plans.add(key, *kernel_plans(plan, self._key, given, constants, written))
+            written = [i for i, name in enumerate(kernel._parameters) if name in specialization.written]
+            kernel._launchers.add(key, *kernel_launchers(launcher, self._key, given, constants, written))
 
 
 # For the rest of the package, which exports, lists and tunes what users launch.
@@ -248,7 +258,9 @@ def arguments_of(launch: Launch, args: Sequence[Any], kwargs: Mapping[str, Any])
     return classify(launch.kernel._parameters, tuple(bound.arguments.values()))
 
 
-def variant_of(launch: Launch, arguments: Arguments, target: Target, wait_limit: float | None = None) -> Variant:
+def specialization_of(
+    launch: Launch, arguments: Arguments, target: Target, wait_limit: float | None = None
+) -> Specialization:
     """The code that a launch runs on `target`. A `wait_limit` takes the place of the kernel's own."""
     if (blocks := math.prod(launch.cluster)) > target.max_cluster:
         raise ValueError(f"a cluster of {blocks} blocks is over the limit of {target.max_cluster} on {target.name}")
@@ -264,8 +276,8 @@ def variant_of(launch: Launch, arguments: Arguments, target: Target, wait_limit:
 
 
 @contextmanager
-def observing_variants(observer: Callable[[Pending], None]) -> Iterator[None]:
-    """Tell it of each `compile`, and of each launch that no plan repeats, in any thread."""
+def observing_specializations(observer: Callable[[Pending], None]) -> Iterator[None]:
+    """Tell it of each `compile`, and of each launch that no launcher repeats, in any thread."""
     _observers.append(observer)
     try:
         yield
@@ -295,20 +307,21 @@ class Kernel(Launchable):
         self._body = DeviceFunction.of(function)
         self._function = function = self._body.function
         functools.update_wrapper(self, function)
-        self._limits, self._fuse = (max_registers, min_blocks), fuse
+        self._limits = (max_registers, min_blocks)
+        self._fuse = fuse
         self._wait_limit = None if wait_limit is None else watchdog.checked_limit("wait_limit", wait_limit)
         self._parameters = declarations(function)
         self._signature = inspect.signature(function, follow_wrapped=False)
         self._run_time = tuple(name for name, declared in self._parameters.items() if not declared.is_const)
-        self._variants: dict[Hashable, list[Variant]] = {}
-        self._plans = Plans()
+        self._specializations: dict[Hashable, list[Specialization]] = {}
+        self._launchers = Launchers()
         self._launches: dict[Any, Launch] = {}
         self._lock = threading.RLock()
 
     @functools.cached_property
     def _launch_type(self) -> type[Launch]:
         constants = [name for name, declared in self._parameters.items() if declared.is_const]
-        call = kernel_entry_point(self._function, constants, self._plans, Launch._first_call)
+        call = kernel_entry_point(self._function, constants, self._launchers, Launch._first_call)
         return type("Launch", (Launch,), {"__call__": call})
 
     def configure(
@@ -354,25 +367,31 @@ class Kernel(Launchable):
 
     def _specialise(
         self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float | None
-    ) -> Variant:
+    ) -> Specialization:
         if wait_limit is None:
             wait_limit = watchdog.default_limit() if self._wait_limit is None else self._wait_limit
         key = arguments.key, target, block, cluster, wait_limit
         with self._lock:
-            known = self._variants.get(key, [])
-            variant = next((variant for variant in known if variant.still_valid()), None)
-            if variant is None:
-                variant = self._trace(arguments, target, block, cluster, wait_limit)
-                remember(self._variants, key, [variant, *known[: _KEPT_PER_KEY - 1]])
-            return variant
+            known = self._specializations.get(key, [])
+            specialization = next((specialization for specialization in known if specialization.still_valid()), None)
+            if specialization is None:
+                specialization = self._trace(arguments, target, block, cluster, wait_limit)
+                remember(self._specializations, key, [specialization, *known[: _KEPT_PER_KEY - 1]])
+            return specialization
 
-    def _trace(self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float) -> Variant:
+    def _trace(
+        self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float
+    ) -> Specialization:
         code = self._function.__code__
         location = Location(code.co_filename, code.co_firstlineno)
         function = Function(self.__name__, location, target, block, cluster, *self._limits, wait_limit)
         try:
             still_valid, labels = trace_kernel(self._body, function, arguments.kinds, arguments.wide, self._fuse)
-            return VariantWithSpans(function, still_valid, labels) if labels else Variant(function, still_valid)
+            return (
+                SpecializationWithSpans(function, still_valid, labels)
+                if labels
+                else Specialization(function, still_valid)
+            )
         except CompileError as error:
             error._location = error._location or location
             raise error.with_traceback(None) from error.__cause__  # the interpreter's frames would tell nothing

@@ -31,8 +31,8 @@ from lanewise.runtime.arrays.torch_internals import has_tangent, may_have_tangen
 from lanewise.runtime.compilation.compiled import PerformanceWarning
 from lanewise.runtime.launch.arguments import named_parameters
 from lanewise.runtime.launch.entry_points import (
-    Plan,
-    Plans,
+    Launcher,
+    Launchers,
     describes_its_arrays,
     operator_entry_point,
     operator_shortcut,
@@ -66,19 +66,21 @@ def _is_settled(key: Hashable) -> bool:
 
 
 class _Operator:
-    def __init__(self, function: Callable[..., Any], custom_op: Plan | None = None, autocast: bool = False) -> None:
-        self.plans = Plans()
-        self._function, self._name = function, function.__name__
+    def __init__(self, function: Callable[..., Any], custom_op: Launcher | None = None, autocast: bool = False) -> None:
+        self.launchers = Launchers()
+        self._function = function
+        self._name = function.__name__
         self._parameters = named_parameters(function)
         self._keywords = [name for name, p in self._parameters.items() if p.kind is p.KEYWORD_ONLY]
-        self._custom_op, self._autocast = custom_op, autocast
+        self._custom_op = custom_op
+        self._autocast = autocast
 
     def entry_point(self) -> Any:
         def outside_graph(*args: Any, **kwargs: Any) -> Any:
             """Or `torch.compile` would trace its way through our compiler."""
             return sys.modules["torch"].compiler.disable(call)(*args, **kwargs)
 
-        call = operator_entry_point(self._function, self.plans, self.first_call, self._custom_op or outside_graph)
+        call = operator_entry_point(self._function, self.launchers, self.first_call, self._custom_op or outside_graph)
         return functools.wraps(self._function)(call)
 
     def first_call(self, key: Hashable, given: tuple[Any, ...]) -> Any:
@@ -90,7 +92,8 @@ class _Operator:
             return self._call(self._custom_op, given)
         values = {name: describe(name, value) or value for name, value in zip(self._parameters, given, strict=True)}
         arrays = {name: value for name, value in values.items() if isinstance(value, Array)}
-        device, needs_gradients_off = common_device(arrays), self._check_gradients(arrays)
+        device = common_device(arrays)
+        needs_gradients_off = self._check_gradients(arrays)
         if active_recording.get():  # called by another operator, whose recording takes in ours
             return self._call(self._function, tuple(values.values()))
         recording = Recording(list(values.values()))
@@ -102,7 +105,7 @@ class _Operator:
             return returned
         if replay := recording.replay(result, needs_gradients_off, still_valid):
             # The shortcut's test of the tensors also notices PyTorch's modes; the key does not.
-            self.plans.add(key, unless_intercepted(replay, self._autocast), operator_shortcut(replay, given))
+            self.launchers.add(key, unless_intercepted(replay, self._autocast), operator_shortcut(replay, given))
         return returned
 
     def _guard(self, values: dict[str, Any]) -> Callable[[], bool] | None:
@@ -115,7 +118,7 @@ class _Operator:
             warnings.warn_explicit(message, PerformanceWarning, error.file or self._name, error.line or 0)
             return None
 
-    def _call(self, function: Plan, values: tuple[Any, ...]) -> Any:
+    def _call(self, function: Launcher, values: tuple[Any, ...]) -> Any:
         count = len(values) - len(self._keywords)
         return function(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
 

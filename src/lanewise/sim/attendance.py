@@ -20,7 +20,8 @@ _DIFFERS = "index the view by what the whole group shares, such as group.index, 
 
 class Attendance:
     def __init__(self, lanes: Lanes, report: Callable[[Finding], None]) -> None:
-        self._lanes, self._report = lanes, report
+        self._lanes = lanes
+        self._report = report
         self._sums: dict[Op, Array] = {}  # of each lane: its visits, and a hash of its views
         self._faulty: set[Op] = set()
 

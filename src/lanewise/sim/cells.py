@@ -97,7 +97,9 @@ class Cells:
         return from_bytes(octets, dtype)
 
     def write(self, values: Array) -> None:
-        octets, queue, is_async = to_bytes(values), self.access.completion, self.access.proxy == "async"
+        octets = to_bytes(values)
+        queue = self.access.completion
+        is_async = self.access.proxy == "async"
         assert octets.shape[1] == self.nbytes, "the model writes more or fewer bytes than it declares"
         for span in self._spans("write", "write", "modify", "atomic"):
             if is_async or queue is None or queue == "mbarrier":
@@ -106,7 +108,8 @@ class Cells:
                 self.machine.start_copy(queue, self.lanes[span.rows], span, octets[span.rows])
 
     def update(self, dtype: DType, combine: Callable[..., Any], *operands: Array) -> Array:
-        old, size = np.zeros((len(self.lanes), self.nbytes // dtype.itemsize), dtype.numpy), dtype.itemsize
+        old = np.zeros((len(self.lanes), self.nbytes // dtype.itemsize), dtype.numpy)
+        size = dtype.itemsize
         for span in self._spans("update", "atomic"):
             places = (span.places[:, None] + np.arange(0, self.nbytes, size)).ravel()
             given = [operand[span.rows].reshape(len(places)) for operand in operands]
@@ -125,7 +128,8 @@ class Cells:
 
     def _barriers(self) -> Iterator[tuple[Any, Touch]]:
         """The rows of the last access that lay in each buffer, in whichever blocks."""
-        reached, self._reached = self._reached, []
+        reached = self._reached
+        self._reached = []
         if len(reached) == 1:
             yield reached[0]
             return
@@ -133,7 +137,8 @@ class Cells:
             rows, touches = zip(*(pair for pair in reached if pair[1].allocation is allocation), strict=True)
             arrays = "lanes", "places", "offsets", "owners"
             joined: Any = {name: np.concatenate([getattr(touch, name) for touch in touches]) for name in arrays}
-            low, high = min(touch.low for touch in touches), max(touch.high for touch in touches)
+            low = min(touch.low for touch in touches)
+            high = max(touch.high for touch in touches)
             yield np.concatenate(rows), touches[0]._replace(**joined, low=low, high=high, is_remote=True)
 
     def made_barrier(self, live: bool) -> None:

@@ -14,7 +14,9 @@ from lanewise.sim.checker.keys import run_starts
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Touch
 
-BANKS, WORD, SECTOR = 32, 4, 32
+BANKS = 32
+WORD = 4
+SECTOR = 32
 _WIDEST = 16  # bytes that a lane moves in one request
 _PLACES = 1 << 40  # more than any offset
 
@@ -47,7 +49,8 @@ Ledger = dict[tuple[str, str, str, int], Cost]
 
 def _pieces(touch: Touch) -> Iterator[tuple[int, int]]:
     """The offset and the width of each request. A vector moves in the widest that its proven alignment allows."""
-    offset, width = 0, _WIDEST
+    offset = 0
+    width = _WIDEST
     if touch.access is None:
         value = touch.op.results[0] if touch.op.results else touch.op.operands[1]
         width = min(max(touch.op.attrs["align"], value.dtype.itemsize), _WIDEST)
@@ -60,13 +63,16 @@ def _pieces(touch: Touch) -> Iterator[tuple[int, int]]:
 
 class Costs:
     def __init__(self, lanes: Lanes, ledger: Ledger) -> None:
-        self._lanes, self._ledger = lanes, ledger
+        self._lanes = lanes
+        self._ledger = ledger
 
     def _add(self, kind: Kind, op: Op, requests: int, used: int, needed: int) -> None:
         place = op.location.user
         key = kind, self._lanes.function.name, place.file, place.line
         cost = self._ledger.setdefault(key, Cost(*key))
-        cost.requests, cost.used, cost.needed = cost.requests + requests, cost.used + used, cost.needed + needed
+        cost.requests = cost.requests + requests
+        cost.used = cost.used + used
+        cost.needed = cost.needed + needed
 
     def branch(self, op: Op, lanes: Array, taken: Array) -> None:
         warps = self._lanes.warp[lanes]
@@ -74,12 +80,14 @@ class Costs:
         self._add("branch", op, count, len(np.unique(2 * warps + taken)) if len(taken) > 1 else count, count)
 
     def touch(self, touch: Touch) -> None:
-        access, space = touch.access, touch.allocation.space
+        access = touch.access
+        space = touch.allocation.space
         if space == "local" or touch.is_remote or (access and (access.proxy == "async" or access.kind == "atomic")):
             return
         if isinstance(access, BarrierAccess):
             return
-        warps, reads = self._lanes.warp[touch.lanes], touch.verb == "read"
+        warps = self._lanes.warp[touch.lanes]
+        reads = touch.verb == "read"
         requests = int(run_starts(warps).sum())
         for offset, width in _pieces(touch):
             addresses = touch.offsets + (touch.allocation.address + offset)
@@ -94,8 +102,10 @@ class Costs:
 
     def _passes(self, touch: Touch, addresses: Array, width: int) -> tuple[int, int]:
         """The banks serve 128 bytes of requests at a time, and pass again for each further word in one bank."""
-        unit, size = max(width, WORD), self._lanes.warp_size
-        warps, lanes = self._lanes.warp[touch.lanes], self._lanes.lane[touch.lanes]
+        unit = max(width, WORD)
+        size = self._lanes.warp_size
+        warps = self._lanes.warp[touch.lanes]
+        lanes = self._lanes.lane[touch.lanes]
         served = np.full(len(lanes), BANKS * WORD // unit)  # lanes at a time
         if width > WORD and touch.verb == "read" and not (touch.access and touch.op.attrs["form"].together):
             served <<= self._in_pairs(warps, lanes, addresses)

@@ -18,14 +18,19 @@ from lanewise.sim.memory import Touch, gather
 
 class Deadlock:
     def __init__(self, machine: Machine, registers: Registers, checker: Checker | None) -> None:
-        self._machine, self._lanes, self._registers, self._checker = machine, machine.lanes, registers, checker
+        self._machine = machine
+        self._lanes = machine.lanes
+        self._registers = registers
+        self._checker = checker
         self._parts: list[str] = []
         self._places: list[Location] = []
         self._signals: list[Location] = []
         self._fixes: list[str] = []
 
     def at_gate(self, op: Op, lanes: Array) -> None:
-        form, lane, everyone = op.attrs["form"], int(lanes[0]), self._lanes
+        form = op.attrs["form"]
+        lane = int(lanes[0])
+        everyone = self._lanes
         wait = next((sync for sync in form.syncs if sync.kind == "wait"), None)
         if form.members and wait and wait.on == "cta":
             reason = "on the block's barrier, which counts a wave when all of its running lanes are at the same one"
@@ -78,7 +83,8 @@ class Deadlock:
             self._fixes.append("if the phase was meant to be over, check the parity: use u of a barrier has u % 2")
         if self._checker is None or (barriers := self._checker.phases.find(touch)) is None:
             return text
-        phases, barrier = self._checker.phases, int(barriers[0])
+        phases = self._checker.phases
+        barrier = int(barriers[0])
         if site := phases.last_signal(barrier):
             self._signals.append(site.location)
         if phases.expected[barrier] or phases.delivered[barrier]:
@@ -95,7 +101,8 @@ class Deadlock:
 
     def finding(self, unstarted: int) -> Finding:
         """Its lines are those of the waits, and then those of the last signals on the mbarriers that they await."""
-        function, parts = self._lanes.function, self._parts
+        function = self._lanes.function
+        parts = self._parts
         if unstarted:
             capacity = f"{function.target.name} holds {self._lanes.slots} at once"
             parts = [*parts, f"{unstarted} more of the grid's blocks cannot start, since {capacity}"]

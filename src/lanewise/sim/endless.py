@@ -36,7 +36,8 @@ class Endless:
         self._gaps: dict[Op, dict[Op, float]] = defaultdict(dict)  # the least so far of each loop's comparisons
 
     def ran(self, block: Block) -> None:
-        before, self._last = self._last, time.thread_time()
+        before = self._last
+        self._last = time.thread_time()
         for loop in block.loops:
             self._stalls[loop].seconds += self._last - before
 
@@ -49,7 +50,8 @@ class Endless:
         """Only a loop that has stalled for a while is looked at."""
         if self._stalls[loop].seconds < self._patience / 4:
             return
-        gap, least = float(np.abs(a.astype(float) - b).min()), self._gaps[loop].get(comparison, math.inf)
+        gap = float(np.abs(a.astype(float) - b).min())
+        least = self._gaps[loop].get(comparison, math.inf)
         self._gaps[loop][comparison] = min(gap, least)
         if gap < least < math.inf and gap <= (least - gap) * self._max_steps:
             del self._stalls[loop]

@@ -36,7 +36,9 @@ class Lanes:
     """`slots` places for a block, each with a lane for every thread. Clusters take adjacent slots."""
 
     def __init__(self, function: Function, grid: Dim3, slots: int, gatherings: Collection[str]) -> None:
-        self.function, self.grid, self.slots = function, grid, slots
+        self.function = function
+        self.grid = grid
+        self.slots = slots
         self.count = slots * function.threads
         self.warp_size = function.target.warp_size
         self.slot, self.thread = np.divmod(np.arange(self.count), function.threads)
@@ -71,7 +73,8 @@ class Lanes:
 
     def _block_index(self, cluster: Any, rank: Any) -> list[Any]:
         shape = self.function.cluster
-        outer, inner = _coordinates(cluster, self._counts), _coordinates(rank, shape)
+        outer = _coordinates(cluster, self._counts)
+        inner = _coordinates(rank, shape)
         return [o * c + i for o, c, i in zip(outer, shape, inner, strict=True)]
 
     def exit(self, lanes: Array) -> None:
@@ -108,7 +111,8 @@ class Lanes:
 
     def describe_thread(self, cluster: int, rank: int) -> str:
         """`rank` counts the threads of the whole cluster."""
-        (block, thread), shape = divmod(rank, self.function.threads), self.function.block
+        block, thread = divmod(rank, self.function.threads)
+        shape = self.function.block
         return f"thread {_spell(_coordinates(thread, shape), shape)} of {self.describe_block(cluster, block)}"
 
     def describe(self, lane: int) -> str:
@@ -130,13 +134,17 @@ class Lanes:
         self._arrivals[scope][self.seat[lanes]] += 1
 
     def all_arrived(self, scope: str, lanes: Array) -> Array:
-        arrivals, width, seats = self._arrivals[scope], self._widths[scope], self.seat[lanes]
+        arrivals = self._arrivals[scope]
+        width = self._widths[scope]
+        seats = self.seat[lanes]
         passed: Array = arrivals.reshape(-1, width).min(axis=1)[seats // width] >= arrivals[seats]
         return passed
 
     def tally(self, scope: str, lane: int) -> tuple[int, int]:
         """The running threads of a lane's scope that have arrived as often as it has, and all of them."""
-        arrivals, width, seat = self._arrivals[scope], self._widths[scope], self.seat[lane]
+        arrivals = self._arrivals[scope]
+        width = self._widths[scope]
+        seat = self.seat[lane]
         others = arrivals.reshape(-1, width)[seat // width]
         running = others[others != _EXITED]
         return int((running >= arrivals[seat]).sum()), len(running)
@@ -161,7 +169,8 @@ class Lanes:
         self.arrive(_COUNTED, lanes)
         is_last = self.all_arrived(_COUNTED, lanes) & np.append(warps[1:] != warps[:-1], True)
         self._partly_at[warps[is_last]] = -1
-        which, (uses, arrived) = self._barrier(lanes, barrier), self._named
+        which = self._barrier(lanes, barrier)
+        uses, arrived = self._named
         before = arrived[which] + self.warp_size * turns(which, is_last)
         self._awaited[lanes] = uses[which] + before // count + 1
         total = arrived[which] + self.warp_size * np.bincount(which[is_last], minlength=len(uses))[which]

@@ -42,8 +42,12 @@ class Machine:
     op: Op
 
     def __init__(self, lanes: Lanes, memory: Memory, report: Report, checker: Checker | None) -> None:
-        self.lanes, self.memory, self._report, self.checker = lanes, memory, report, checker
-        self.pool, self.tensor_blocks = RegisterPool(lanes), Blocks(lanes)
+        self.lanes = lanes
+        self.memory = memory
+        self._report = report
+        self.checker = checker
+        self.pool = RegisterPool(lanes)
+        self.tensor_blocks = Blocks(lanes)
         self._polls: dict[Op, tuple[Access, Array]] = {}  # each lane's last pointer; the latest instruction is last
         self.active: Array = np.arange(0)
         self._committed: dict[str, Array] = defaultdict(lambda: np.zeros(lanes.count, np.int64))
@@ -110,7 +114,8 @@ class Machine:
                 slot = self.lanes.slot[self.active] // self.cluster_size * self.cluster_size + cells.block
                 first = first % (1 << 24) - (slot + 1 << 24)
             claims.append((first[:, None] + np.arange(0, cells.nbytes, granule)) // granule)
-        turn, free_from = [], defaultdict[int, int](int)
+        turn = []
+        free_from = defaultdict[int, int](int)
         for claimed in np.concatenate(claims, axis=1).tolist():
             turn.append(max(free_from[place] for place in claimed))
             free_from.update(dict.fromkeys(claimed, turn[-1] + 1))
@@ -140,7 +145,8 @@ class Machine:
         return np.bincount(team)[team] == size
 
     def exchange(self, values: Array, source: Array, members: Array) -> Array:
-        own, seats = np.arange(len(self.active)), self.lanes.seat[self.active]
+        own = np.arange(len(self.active))
+        seats = self.lanes.seat[self.active]
         row_at = np.full(self.lanes.seats, -1)
         row_at[seats] = own
         rows = row_at[seats - self.lane + source]
@@ -162,7 +168,8 @@ class Machine:
         return self.lanes.all_arrived(scope, self.active)
 
     def arrive_named(self, barrier: Array, count: Array) -> None:
-        limit, warp = self.lanes.function.target.named_barriers, self.lanes.warp_size
+        limit = self.lanes.function.target.named_barriers
+        warp = self.lanes.warp_size
         if (barrier >= limit).any() or (count % warp).any() or not count.all():
             self.report("barrier", f"a barrier's number must be below {limit}, and its count a multiple of {warp}")
         completes, strays = self.lanes.arrive_named(self.active, barrier % limit, np.maximum(count, 1))

@@ -20,9 +20,11 @@ from lanewise.ir.nodes import Array, Buffer, Function, Node, Op
 from lanewise.isa.record import Access
 from lanewise.sim.lanes import Lanes
 
-_OFFSET_BITS, _RANK_SHIFT = 42, 56
+_OFFSET_BITS = 42
+_RANK_SHIFT = 56
 _BIAS = 1 << _OFFSET_BITS - 1
-UNWRITTEN, WRITTEN = 0, 1
+UNWRITTEN = 0
+WRITTEN = 1
 _POISON = 0xFF  # NaN in most float types
 
 Report = Callable[[str, str, int], None]  # kind, message, lane
@@ -120,7 +122,8 @@ class Memory:
     op: Op  # that is being executed
 
     def __init__(self, function: Function, lanes: Lanes, report: Report) -> None:
-        self._lanes, self._report = lanes, report
+        self._lanes = lanes
+        self._report = report
         self._cluster_size = function.cluster_size
         self._allocations: list[Allocation] = []
         self._pointers: dict[Buffer, Array] = {}
@@ -171,12 +174,14 @@ class Memory:
         return pointer
 
     def reset_shared(self, slots: Array) -> None:
-        self._spaces["shared"][0, slots], self._spaces["shared"][1, slots] = _POISON, UNWRITTEN
+        self._spaces["shared"][0, slots] = _POISON
+        self._spaces["shared"][1, slots] = UNWRITTEN
 
     def allocate(self, buffer: Buffer, lanes: Array) -> Array:
         if buffer.space == "local":
             span = slice(buffer.offset, buffer.offset + buffer.nbytes)
-            self._spaces["local"][0, lanes, span], self._spaces["local"][1, lanes, span] = _POISON, UNWRITTEN
+            self._spaces["local"][0, lanes, span] = _POISON
+            self._spaces["local"][1, lanes, span] = UNWRITTEN
         return self._pointers[buffer]
 
     # Pointers
@@ -228,7 +233,8 @@ class Memory:
     def check_alignment(self, lanes: Array, pointer: Array, align: int) -> None:
         if align > 1 and (crooked := (self.address(pointer) & align - 1 != 0) & (pointer > 0)).any():
             first = int(pointer[crooked][0])
-            name, byte = getattr(self._allocation(first), "name", "a tensor"), first % (1 << _OFFSET_BITS) - _BIAS
+            name = getattr(self._allocation(first), "name", "a tensor")
+            byte = first % (1 << _OFFSET_BITS) - _BIAS
             message = f"an access at byte {byte} of {name} must be aligned to {align} bytes"
             self._report("misaligned", message, lanes[crooked][0])
 
@@ -255,13 +261,15 @@ class Memory:
         if not len(lanes):
             return
         pointer = np.broadcast_to(pointer, lanes.shape) if len(pointer) != len(lanes) else pointer
-        lowest, highest = int(pointer.min()), int(pointer.max())
+        lowest = int(pointer.min())
+        highest = int(pointer.max())
         if lowest >> _OFFSET_BITS == highest >> _OFFSET_BITS:
             groups: Any = [slice(None)]
         else:
             groups = [np.flatnonzero(pointer >> _OFFSET_BITS == key) for key in np.unique(pointer >> _OFFSET_BITS)]
         for rows in groups:
-            some, first = lanes[rows], int(pointer[rows][0])
+            some = lanes[rows]
+            first = int(pointer[rows][0])
             allocation = self._allocation(first)
             if allocation is None:
                 self._stray(first, some[0])
@@ -283,11 +291,16 @@ class Memory:
                         what = f"an access of {nbytes} bytes at byte {offsets[at]} of {allocation.name}"
                         self._report(kind, f"{what} {problem}", some[at])
                 good = ~(outside | crooked)
-                rows, some, offsets = np.arange(len(lanes))[rows][good], some[good], offsets[good]
+                rows = np.arange(len(lanes))[rows][good]
+                some = some[good]
+                offsets = offsets[good]
                 if not len(offsets):
                     continue
-                low, high = int(offsets.min()), int(offsets.max())
-            places, owners, rank = offsets, None, first >> _RANK_SHIFT
+                low = int(offsets.min())
+                high = int(offsets.max())
+            places = offsets
+            owners = None
+            rank = first >> _RANK_SHIFT
             if allocation.space == "shared":
                 owners = self._lanes.slot[some]
                 owners = owners - owners % self._cluster_size + (rank - 1) if rank else owners
@@ -344,7 +357,8 @@ class Memory:
             scatter(span.allocation.state, span.places, np.full((1, nbytes), WRITTEN, np.uint8))
 
     def put(self, span: Span, octets: Array, surely_changes: bool = False) -> None:
-        data, nbytes = span.allocation.data, octets.shape[1]
+        data = span.allocation.data
+        nbytes = octets.shape[1]
         before = gather(data, span.places, nbytes) if self.compares_writes and not surely_changes else None
         scatter(data, span.places, octets)
         self.changes += before is None or not np.array_equal(before, gather(data, span.places, nbytes))

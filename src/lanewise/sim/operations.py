@@ -39,8 +39,11 @@ def _format(op: Op, values: list[Any]) -> str:
 
 class Operations:
     def __init__(self, machine: Machine, report: Report, attendance: Attendance, prints: bool) -> None:
-        self._attendance, self._prints = attendance, prints
-        self._machine, self._memory, self._report = machine, machine.memory, report
+        self._attendance = attendance
+        self._prints = prints
+        self._machine = machine
+        self._memory = machine.memory
+        self._report = report
 
     def execute(self, op: Op, values: list[Array]) -> Any:
         """The result, or a tuple if there are several."""
@@ -69,7 +72,8 @@ class Operations:
         return np.broadcast_to(x[:, None], (len(x), op.results[0].length))
 
     def _concat(self, op: Op, *parts: Array) -> Array:
-        result, start = np.empty((max(map(len, parts)), op.results[0].length), parts[0].dtype), 0
+        result = np.empty((max(map(len, parts)), op.results[0].length), parts[0].dtype)
+        start = 0
         for part in parts:
             columns = part.reshape(len(part), -1)
             result[:, start : start + columns.shape[1]] = columns
@@ -95,7 +99,9 @@ class Operations:
         return self._memory.address(pointer).astype(op.results[0].dtype.numpy)
 
     def _load(self, op: Op, pointer: Array, mask: Array | None = None, fill: Any = None) -> Any:
-        node, lanes, self._memory.op = op.results[0], self._machine.active, op
+        node = op.results[0]
+        lanes = self._machine.active
+        self._memory.op = op
 
         def read(lanes: Array, pointer: Array) -> Array:
             align = min(max(op.attrs["align"], node.dtype.itemsize), 16)
@@ -111,15 +117,19 @@ class Operations:
         return result
 
     def _store(self, op: Op, pointer: Array, value: Array, mask: Array | None = None) -> None:
-        lanes, self._memory.op = self._machine.active, op
+        lanes = self._machine.active
+        self._memory.op = op
         if mask is not None and not mask.all():
             if not mask.any():
                 return
-            lanes, pointer, value = lanes[mask], _rows(pointer, mask), _rows(value, mask)
+            lanes = lanes[mask]
+            pointer = _rows(pointer, mask)
+            value = _rows(value, mask)
         self._memory.write(lanes, pointer, to_bytes(value), min(max(op.attrs["align"], value.itemsize), 16))
 
     def _call(self, op: Op, *values: Array) -> Any:
-        model, machine = op.attrs["form"].model, self._machine
+        model = op.attrs["form"].model
+        machine = self._machine
         results = model and machine.call(op, model, list(values))
         if machine.checker:
             machine.checker.executed(op, machine.active, values)

@@ -22,15 +22,18 @@ class RegisterPool:
 
     def request(self, lanes: Array, gain: int, team: int) -> None:
         """What is given up is spare at once."""
-        self._wanted[lanes], self._teams[lanes] = gain - self.gained[lanes], team
+        self._wanted[lanes] = gain - self.gained[lanes]
+        self._teams[lanes] = team
         np.add.at(self._spare, self._lanes.slot[lanes], np.maximum(-self._wanted[lanes], 0))
-        self._wanted[lanes], self.gained[lanes] = np.maximum(self._wanted[lanes], 0), gain
+        self._wanted[lanes] = np.maximum(self._wanted[lanes], 0)
+        self.gained[lanes] = gain
 
     def grant(self, lanes: Array) -> Array:
         """Serve whole teams in order, as far as the spare registers go, and say which lanes are served."""
         team = int(self._teams[lanes[0]])
         for first in lanes[::team][self._wanted[lanes[::team]] > 0].tolist():
-            slot, wanted = self._lanes.slot[first], self._wanted[first] * team
+            slot = self._lanes.slot[first]
+            wanted = self._wanted[first] * team
             if wanted <= self._spare[slot]:
                 self._spare[slot] -= wanted
                 self._wanted[first : first + team] = 0

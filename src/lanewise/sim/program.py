@@ -116,7 +116,8 @@ class Program:
 
     def _is_return(self, jump: Op) -> bool:
         """Whether an exit is a `return` statement, of the kernel or of a helper after which the kernel ends."""
-        label, place = jump.attrs["label"], jump.location
+        label = jump.attrs["label"]
+        place = jump.location
         if label.kind != "block" or jump.region.owner is label:
             return False
         if label.location == self._function.location:

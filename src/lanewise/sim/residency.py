@@ -11,12 +11,15 @@ _WAVE_LANES = 32_768  # enough to amortise NumPy's overhead; more only spills th
 _WAVE_BYTES = 256 << 20  # of local arrays
 _RESERVED_SHARED = 1024  # bytes that the system takes from each block
 # An SM, like AMD's compute unit, has four register files. Each gives a lane 512 registers, in units of 8.
-_REGISTER_FILES, _REGISTERS, _REGISTER_UNIT = 4, 512, 8
+_REGISTER_FILES = 4
+_REGISTERS = 512
+_REGISTER_UNIT = 8
 
 
 def _on_chip(function: Function, registers: int) -> int:
     target = function.target
-    warps, reserved = -(-function.threads // target.warp_size), _RESERVED_SHARED if target.matches("sm_80+") else 0
+    warps = -(-function.threads // target.warp_size)
+    reserved = _RESERVED_SHARED if target.matches("sm_80+") else 0
     by_registers = _REGISTER_FILES * (_REGISTERS // (-(-registers // _REGISTER_UNIT) * _REGISTER_UNIT)) // warps
     per_sm = min(
         target.blocks_per_sm,

@@ -68,9 +68,12 @@ class Simulation:
         costs: Ledger | None = None,
     ) -> None:
         self.findings: list[Finding] = []
-        self._function, self._program, self._max_steps = function, program, max_steps
+        self._function = function
+        self._program = program
+        self._max_steps = max_steps
         self._random = np.random.default_rng(seed) if seed else None
-        self._clusters, self._started = math.prod(grid) // function.cluster_size, 0
+        self._clusters = math.prod(grid) // function.cluster_size
+        self._started = 0
         blocks, self._is_residency_unknown = resident_blocks(function, program, math.prod(grid), registers)
         slots = min(self._clusters, max(blocks // function.cluster_size, 1)) * function.cluster_size
         self._lanes = Lanes(function, grid, slots, program.gatherings)
@@ -106,7 +109,8 @@ class Simulation:
             )
 
     def run(self, arguments: Sequence[HostArray | float], progress: Progress) -> None:
-        self._progress, everyone = progress, np.arange(self._lanes.count)
+        self._progress = progress
+        everyone = np.arange(self._lanes.count)
         with np.errstate(all="ignore"):
             for node, given in zip(self._function.parameters, arguments, strict=True):
                 value = (
@@ -122,14 +126,15 @@ class Simulation:
             except _Stop:
                 return
         if self.checker:
-            self.checker.grids.finish()
+            self.checker.dependent_launch.finish()
 
     def _show_progress(self) -> None:
         blocks = self._clusters * self._function.cluster_size
         self._progress(self._finished // self._function.threads, blocks, self._trips)
 
     def _rounds(self) -> None:
-        last_change, repeats = (0, 0), Counter[Hashable]()
+        last_change = (0, 0)
+        repeats = Counter[Hashable]()
         while self._ready or self._start_blocks():
             finished = self._finished
             while self._ready:
@@ -147,7 +152,8 @@ class Simulation:
             repeats[state] += 1
             if repeats[state] > _REPEATS and self._parked and not self._start_blocks():
                 self._deadlock()
-            self._ready, self._parked = self._ready | self._parked, {}
+            self._ready = self._ready | self._parked
+            self._parked = {}
             while self._held:
                 join(self._ready, *self._held.popitem())
             if self._turns and self._turns.held:
@@ -179,7 +185,8 @@ class Simulation:
         if pc in self._parked:
             lanes = merged(lanes, self._parked.pop(pc))
         self._machine.active = lanes
-        self._location, form = op.location, op.attrs["form"]
+        self._location = op.location
+        form = op.attrs["form"]
         if kind == "members" and form.gathers:
             may_go = self._lanes.gather(form.gathers, lanes)
         elif kind == "members" and form.together:
@@ -206,7 +213,8 @@ class Simulation:
         return going
 
     def _run_block(self, pc: int, lanes: Array) -> None:
-        block, registers = self._program.blocks[pc], self._registers
+        block = self._program.blocks[pc]
+        registers = self._registers
         if self._program.in_step and not len(lanes := self._keep_in_step(pc, lanes)):
             return
         if block.gate and not len(lanes := self._pass_gate(pc, block, lanes)):
@@ -252,7 +260,8 @@ class Simulation:
                 join(self._ready, pc + 1, lanes[taken])
                 join(self._ready, program.otherwise[end], lanes[~taken])
         else:
-            label, passed = end.attrs.get("label", end), [values[node] for node in end.operands]
+            label = end.attrs.get("label", end)
+            passed = [values[node] for node in end.operands]
             if end in self._returns:
                 self._returned[lanes] = self._returns[end]
             for loop in program.loops_left[end]:

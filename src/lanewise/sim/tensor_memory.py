@@ -29,7 +29,8 @@ class _Block:
         self.written = np.zeros((LANES // BAND, COLUMNS), bool)
         self.taken = np.zeros(COLUMNS, bool)
         self.allocations: dict[int, tuple[int, Location]] = {}  # the columns and the line, by the first column
-        self.largest, self.may_allocate = COLUMNS, True
+        self.largest = COLUMNS
+        self.may_allocate = True
 
 
 class Blocks:
@@ -45,7 +46,8 @@ class Blocks:
         """Forget the blocks that have ended, and report what they still held."""
         if not self.at:
             return []
-        running, found = self._lanes.running.reshape(self._lanes.slots, -1), []
+        running = self._lanes.running.reshape(self._lanes.slots, -1)
+        found = []
         for slot in [slot for slot in self.at if not running[slot].any()]:
             for columns, location in self.at.pop(slot).allocations.values():
                 message = f"{self._lanes.describe_slot(slot)} ends without freeing {columns} columns of tensor memory"
@@ -60,7 +62,10 @@ class TensorMemory:
     """As the lanes that are executing an instruction see it."""
 
     def __init__(self, machine: Machine, blocks: Blocks) -> None:
-        self._machine, self._blocks, self._lanes, self._active = machine, blocks, machine.lanes, machine.active
+        self._machine = machine
+        self._blocks = blocks
+        self._lanes = machine.lanes
+        self._active = machine.active
         self._order = machine.checker.tensor_order if machine.checker else None
 
     def _report(self, row: int, kind: str, message: str) -> None:
@@ -86,7 +91,8 @@ class TensorMemory:
         return self._blocks.at[self._slot(row)]
 
     def peer_has_kept_up(self) -> Any:
-        slots, managed = self._lanes.slot[self._active], self._blocks.managed
+        slots = self._lanes.slot[self._active]
+        managed = self._blocks.managed
         if self._lanes.function.cluster_size % 2:
             return np.zeros(len(slots), bool)
         return managed[slots ^ 1] >= managed[slots]
@@ -104,8 +110,11 @@ class TensorMemory:
             self._report(row, "deadlock", message)
         start = int(free[-1]) * columns if len(free) else 0
         span = slice(start, start + columns)
-        block.words[:, span], block.written[:, span], block.taken[span] = _POISON, False, True
-        block.allocations[start], block.largest = (columns, self._machine.op.location), columns
+        block.words[:, span] = _POISON
+        block.written[:, span] = False
+        block.taken[span] = True
+        block.allocations[start] = (columns, self._machine.op.location)
+        block.largest = columns
         self._note(row, Area("alloc", np.arange(LANES), start, columns), writes=True)
         return start
 
@@ -125,7 +134,9 @@ class TensorMemory:
     # Accesses
 
     def _reach(self, row: int, area: Area) -> _Block | None:
-        block, first, last = self._blocks.at[self._slot(row, area.half)], area.lanes[0], area.lanes[-1]
+        block = self._blocks.at[self._slot(row, area.half)]
+        first = area.lanes[0]
+        last = area.lanes[-1]
         if last >= LANES or area.span.stop > COLUMNS:
             self._report(row, "out-of-bounds", f"{area} leave the {LANES} lanes and {COLUMNS} columns that there are")
         elif first % BAND:
@@ -148,7 +159,8 @@ class TensorMemory:
     def write(self, row: int, area: Area, words: Array) -> None:
         if block := self._reach(row, area):
             self._note(row, area, writes=True)
-            block.words[area.lanes, area.span], block.written[area.lanes[::BAND] // BAND, area.span] = words, True
+            block.words[area.lanes, area.span] = words
+            block.written[area.lanes[::BAND] // BAND, area.span] = True
 
     def wait(self, operation: str) -> None:
         if self._order:

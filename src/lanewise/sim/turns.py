@@ -19,7 +19,8 @@ _PATIENCE = 8  # rounds, after which the threads that still run are taken to be 
 
 class Turns:
     def __init__(self, lanes: Lanes, backwards: bool) -> None:
-        self._lanes, self.backwards = lanes, backwards
+        self._lanes = lanes
+        self.backwards = backwards
         self.held: dict[int, Array] = {}  # by the program block that starts with the write
         self._is_admitted = np.zeros(lanes.count, bool)
         self._batches = Counter[int]()

@@ -13,7 +13,9 @@ from lanewise.ir.source import CompileError
 from lanewise.ir.types import u32, u64
 from lanewise.isa.nvidia.tcgen05_operands import SWIZZLE_CODES, VERSION
 
-K_BYTES, _UNIT, _CORE_ROWS = 32, 16, 8
+K_BYTES = 32
+_UNIT = 16
+_CORE_ROWS = 8
 _MODES = {None: 0, 128: 1, 64: 2, 32: 3}
 _FIX = "allocate it with lw.shared(..., swizzle=128), and cut it on multiples of 8 rows and of 32 bytes"
 
@@ -33,7 +35,8 @@ class Descriptors(NamedTuple):
 def _strides(block: Any, itemsize: int, span: int | None, transposed: bool) -> tuple[int, int] | None:
     """The leading and the stride byte offset with which the hardware finds `block`, a table of byte offsets."""
     fast, slow = np.indices(block.shape)[:: 1 if transposed else -1]
-    piece, fast = span or _UNIT, fast * itemsize
+    piece = span or _UNIT
+    fast = fast * itemsize
     along = int(block[fast == piece][0]) if fast.max() >= piece else _UNIT
     across = int(block[slow == _CORE_ROWS][0]) if slow.max() >= _CORE_ROWS else _UNIT
     expected = fast // piece * along + fast % piece + slow // _CORE_ROWS * across + slow % _CORE_ROWS * piece
@@ -51,7 +54,8 @@ def require_placed(unit: str, name: str, matrix: Tensor) -> None:
 
 def fit(unit: str, matrix: Tensor, blocks: Any, transposed: bool) -> Descriptors | None:
     """`blocks` has the byte offsets of each instruction's elements, by its place along MN and K, and then theirs."""
-    starts, span = blocks[:, :, 0, 0], matrix.swizzle
+    starts = blocks[:, :, 0, 0]
+    span = matrix.swizzle
     found = _strides(blocks[0, 0], matrix.dtype.itemsize, span, transposed)
     if found is None or (blocks - starts[..., None, None] != blocks[0, 0]).any() or (starts % _UNIT).any():
         return None
@@ -63,7 +67,8 @@ def fit(unit: str, matrix: Tensor, blocks: Any, transposed: bool) -> Descriptors
 
 def describe(name: str, matrix: Tensor, rows: int, unit: str = "wgmma") -> Descriptors:
     """`matrix` is [MN, K], and an instruction of `unit`, which is "wgmma" or "tcgen05", takes `rows` of it."""
-    itemsize, transposed = matrix.dtype.itemsize, matrix.strides[1] != 1
+    itemsize = matrix.dtype.itemsize
+    transposed = matrix.strides[1] != 1
     if transposed and itemsize not in ((2,) if unit == "wgmma" else (1, 2)):
         raise CompileError(
             f"{unit} needs the elements of {name} to be adjacent along K, since they are {matrix.dtype}",

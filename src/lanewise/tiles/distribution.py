@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.frontend.scalars.values import Fixed, settle
+from lanewise.frontend.scalars.values import Fixed, fold_constant
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.runs import MAX_VECTOR
 from lanewise.ir.nodes import Array
@@ -77,7 +77,7 @@ def as_mode(digits: Sequence[Digit], ndim: int) -> modes.Mode:
 
 
 @dataclass(frozen=True, repr=False)
-class Spread(Fixed):
+class Distribution(Fixed):
     threads: Digits
     values: Digits
     shape: tuple[int, ...]
@@ -114,23 +114,23 @@ class Spread(Fixed):
         repeats = [
             value for digit, value in zip(self.threads, read(self.threads, rank), strict=True) if digit.axis is None
         ]
-        return settle(sum(repeats)) == 0
+        return fold_constant(sum(repeats)) == 0
 
-    def relabelled(self, new_axes: Sequence[int | None], shape: Sequence[int]) -> Spread:
+    def relabelled(self, new_axes: Sequence[int | None], shape: Sequence[int]) -> Distribution:
         """Axis `i` becomes axis `new_axes[i]`. For None, its digits now only repeat."""
 
         def move(digit: Digit) -> Digit:
             axis = None if digit.axis is None else new_axes[digit.axis]
             return Digit(digit.extent) if axis is None else digit._replace(axis=axis)
 
-        return Spread(tuple(map(move, self.threads)), tuple(map(move, self.values)), tuple(shape))
+        return Distribution(tuple(map(move, self.threads)), tuple(map(move, self.values)), tuple(shape))
 
-    def of_rank(self, ndim: int) -> Spread:
+    def of_rank(self, ndim: int) -> Distribution:
         """With leading axes of extent 1."""
         new = ndim - self.ndim
         return self.relabelled(range(new, ndim), (1,) * new + self.shape) if new else self
 
-    def picks(self, wanted: Spread) -> list[int] | None:
+    def picks(self, wanted: Distribution) -> list[int] | None:
         """For each value of `wanted`, which of a thread's own it is, with broadcasting. None if some are elsewhere."""
         own = self.of_rank(wanted.ndim)
         sizes = zip(own.shape, own.extents, wanted.shape, strict=True)
@@ -144,7 +144,7 @@ class Spread(Fixed):
             return None
         return [position.get(place, 0) for place in places]
 
-    def sliced_to(self, shape: tuple[int, ...]) -> Spread:
+    def sliced_to(self, shape: tuple[int, ...]) -> Distribution:
         """For a tile that broadcasts to this one. Along an axis that the tile lacks or has once, threads repeat."""
         new_axes = [None] * (self.ndim - len(shape)) + [axis if n > 1 else None for axis, n in enumerate(shape)]
         found = self.relabelled(new_axes, shape)
@@ -171,7 +171,7 @@ def _digit(extent: Any, stride: Any, layout: Layout) -> Digit:
     return moves[0] if moves else Digit(extent)
 
 
-def spread_of(layout: Any, threads: int, ndim: int = 0) -> Spread:
+def distribution_of(layout: Any, threads: int, ndim: int = 0) -> Distribution:
     """`ndim` counts only where the layout has no stride that tells."""
     if not isinstance(layout, Layout) or layout.rank != 2:
         raise CompileError(
@@ -186,7 +186,7 @@ def spread_of(layout: Any, threads: int, ndim: int = 0) -> Spread:
             f"the layout {layout} gives each thread {count(by_value)} values; the limit is {MAX_VECTOR}",
             "loop over smaller windows, taken with .tile(shape, index)",
         )
-    spread = Spread(by_thread, by_value, (0,) * max(ranks, default=ndim))
+    spread = Distribution(by_thread, by_value, (0,) * max(ranks, default=ndim))
     if not is_exact(spread):
         raise CompileError(
             f"the layout {layout} skips or overlaps elements",
@@ -196,7 +196,7 @@ def spread_of(layout: Any, threads: int, ndim: int = 0) -> Spread:
     return replace(spread, shape=spread.extents)
 
 
-def is_exact(spread: Spread) -> bool:
+def is_exact(spread: Distribution) -> bool:
     for axis in range(spread.ndim):
         along = sorted((d for d in (*spread.threads, *spread.values) if d.axis == axis), key=lambda d: d.step)
         if any(place != digit.step for place, digit in with_places(along)):
@@ -204,14 +204,14 @@ def is_exact(spread: Spread) -> bool:
     return True
 
 
-def broadcast_shape(spreads: Sequence[Spread]) -> tuple[int, ...] | None:
+def broadcast_shape(spreads: Sequence[Distribution]) -> tuple[int, ...] | None:
     try:
         return tuple(np.broadcast_shapes(*(spread.shape for spread in spreads)))
     except ValueError:
         return None
 
 
-def common(spreads: Sequence[Spread], shape: tuple[int, ...]) -> Spread | None:
+def common(spreads: Sequence[Distribution], shape: tuple[int, ...]) -> Distribution | None:
     """The spread of an elementwise result: one that has its whole shape, or else their outer product."""
     ndim = len(shape)
     spreads = [spread.of_rank(ndim) for spread in spreads]
@@ -231,10 +231,10 @@ def common(spreads: Sequence[Spread], shape: tuple[int, ...]) -> Spread | None:
             return None
         threads += [Digit(place // count(threads)), digit]
     values = (digit for axis in reversed(range(ndim)) for digit in owners[axis].values if digit.axis == axis)
-    return Spread(tuple(threads), tuple(values), shape)
+    return Distribution(tuple(threads), tuple(values), shape)
 
 
-def source(old: Spread, new: Spread, rank: Any, place: Any) -> tuple[Any, Any]:
+def source(old: Distribution, new: Distribution, rank: Any, place: Any) -> tuple[Any, Any]:
     """The old thread and value that hold what `rank` needs at `place` from its first. Of copies, the nearest."""
     wanted = [a + b for a, b in zip(coordinates(new.threads, rank, new.ndim), place, strict=True)]
 
@@ -247,7 +247,7 @@ def source(old: Spread, new: Spread, rank: Any, place: Any) -> tuple[Any, Any]:
     return number(old.threads, read(old.threads, rank)), number(old.values, [0] * len(old.values))
 
 
-def sources(old: Spread, new: Spread) -> tuple[Array, Array, Array]:
+def sources(old: Distribution, new: Distribution) -> tuple[Array, Array, Array]:
     """Tables by new thread and value: the old thread and value, and whether it is an element at all."""
     ranks = np.arange(count(new.threads))[:, None] + np.zeros(count(new.values), int)
     places = np.array(new.held()).T
@@ -257,7 +257,7 @@ def sources(old: Spread, new: Spread) -> tuple[Array, Array, Array]:
     return *source(old, new, ranks, places), inside
 
 
-def stays_within(old: Spread, new: Spread, lanes: int) -> bool:
+def stays_within(old: Distribution, new: Distribution, lanes: int) -> bool:
     """Whether every thread finds its new elements in its own run of `lanes` threads."""
     threads, _, inside = sources(old, new)
     return bool(((threads // lanes == np.arange(len(threads))[:, None] // lanes) | ~inside).all())

@@ -40,7 +40,8 @@ class Group(Fixed):
     """
 
     def __init__(self, name: str, find: Callable[[], Parts]) -> None:
-        self._name, self._find = name, find
+        self._name = name
+        self._find = find
 
     @property
     def size(self) -> int:
@@ -127,7 +128,8 @@ class Group(Fixed):
 
     def split(self, size: int) -> Group:
         """The caller's part of `size` threads: a power of two within a warp, or a whole number of warps."""
-        (first, whole, total), size = self._find(), plain(size)
+        first, whole, total = self._find()
+        size = plain(size)
         if not isinstance(size, int) or size < 1 or whole % size or total % size or self.blocks > 1:
             raise CompileError(
                 f"{self!r} cannot be split into parts of {size!r}",
@@ -191,7 +193,8 @@ class Group(Fixed):
         """Equal groups are the same threads to any caller that is in both."""
         if not isinstance(other, Group) or not tracing():
             return self is other
-        mine, theirs = self._find(), other._find()
+        mine = self._find()
+        theirs = other._find()
         return (mine.size, self.blocks) == (theirs.size, other.blocks) and (mine.first - theirs.first) % mine.size == 0
 
     def __hash__(self) -> int:
@@ -245,7 +248,8 @@ cluster = _OfGrid("lw.cluster", lambda: _whole(current().function.threads * curr
 
 def warps(first: int, end: int) -> Group:
     """The block's warps from `first` up to `end`. Only the threads for which `.active` holds may work as the group."""
-    first, end = plain(first), plain(end)
+    first = plain(first)
+    end = plain(end)
     if not (isinstance(first, int) and isinstance(end, int) and 0 <= first < end):
         raise CompileError(f"lw.warps takes compile-time numbers with 0 <= first < end; found {first!r} and {end!r}")
 

@@ -69,8 +69,10 @@ class _Cursor:
     """Each thread's own place in a ring: a stage, and the parity of its laps."""
 
     def __init__(self, stages: int, parity: int = 0) -> None:
-        self._stages, self._state = stages, local(i32, 2)
-        self._state[0], self._state[1] = 0, parity
+        self._stages = stages
+        self._state = local(i32, 2)
+        self._state[0] = 0
+        self._state[1] = parity
 
     def advance(self) -> tuple[Any, Any]:
         """Where it was."""
@@ -100,7 +102,9 @@ class Pipeline(Fixed):
         self.stages = stages
         self.full = Barrier(writers, stages)
         self.empty = Barrier(readers.size // groups.warp.size * self._blocks, stages)
-        self._writing, self._reading, self._releasing = _Cursor(stages, 1), _Cursor(stages), _Cursor(stages)
+        self._writing = _Cursor(stages, 1)
+        self._reading = _Cursor(stages)
+        self._releasing = _Cursor(stages)
 
     def acquire(self, nbytes: Any = None) -> tuple[Any, Barrier]:
         """A writer waits until the next stage is empty, and gets its number and its full barrier.

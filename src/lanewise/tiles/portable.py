@@ -18,7 +18,9 @@ from lanewise.isa.nvidia.packed import cvt_pack, prmt
 from lanewise.isa.record import require_one_of
 
 FORMS = {"native": "sm_86+", "arithmetic": "sm_75 sm_80"}  # and the targets on which each is the faster
-_MIDDLE, _MIDDLE_BITS, _REACH = 1.5 * 2**23, 0x4B400000, 2**22
+_MIDDLE = 1.5 * 2**23
+_MIDDLE_BITS = 0x4B400000
+_REACH = 2**22
 
 
 def _is_native(form: str | None) -> bool:

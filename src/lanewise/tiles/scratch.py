@@ -79,7 +79,9 @@ def carve(scratch: Any, group: Group, arrays: Sequence[tuple[DType, tuple[int, .
     line = cells.reshape(-1)
     if cells._limits or len(line._modes[0]) > 1 or (line.size > 1 and known(line.strides[0]) != 1):
         raise CompileError(f"scratch must be adjacent elements with no edge; found the layout {cells.layout}", fix)
-    octets, found, start = line.view(u8), {}, 0
+    octets = line.view(u8)
+    found = {}
+    start = 0
     for i in sorted(range(len(arrays)), key=lambda i: -arrays[i][0].itemsize):
         found[i] = octets[start : start + sizes[i]].view(arrays[i][0]).reshape(arrays[i][1])
         start += sizes[i]

@@ -13,7 +13,7 @@ B_AT = 16384  # in shared memory; A is at 0
 MODES = {None: 0, 128: 1, 64: 2, 32: 3}
 
 
-class Variant(NamedTuple):
+class Specialization(NamedTuple):
     atype: lw.DType
     btype: lw.DType
     dtype: lw.DType
@@ -103,7 +103,7 @@ def decoded(values):
 @pytest.mark.parametrize("flags", [(), ("trans_a",), ("trans_b",)], ids=["K-major", "A M-major", "B N-major"])
 def test_every_element_is_found_through_its_descriptor(machine, recorded, flags, span):
     """Against an identity matrix, each result names the element that was read: 64 times its row, plus k."""
-    variant, wanted = Variant(lw.f16, lw.f16, lw.f32, 128, flags=flags), np.arange(128 * 64).reshape(128, 64)
+    variant, wanted = Specialization(lw.f16, lw.f16, lw.f32, 128, flags=flags), np.arange(128 * 64).reshape(128, 64)
     of_a = product(machine, variant, codes(64), np.eye(128, 64), spans=(span, 128))
     of_b = product(machine, variant, np.eye(64), codes(128), spans=(128, span))
     np.testing.assert_array_equal(decoded(of_a[:, :64]), wanted[:64], "reading A")
@@ -112,7 +112,7 @@ def test_every_element_is_found_through_its_descriptor(machine, recorded, flags,
 
 
 def test_base_offset_says_where_the_swizzle_pattern_starts(machine, recorded):
-    d = product(machine, Variant(lw.f16, lw.f16, lw.f32, 128), np.eye(64), codes(128), first_row=3)
+    d = product(machine, Specialization(lw.f16, lw.f16, lw.f32, 128), np.eye(64), codes(128), first_row=3)
     assert (decoded(d.T).ravel() == np.arange(128 * 64)).all(), f"the 16-byte runs read: {decoded(d.T)[:9, ::8] // 8}"
     recorded(d)
 
@@ -129,22 +129,22 @@ def name(variant):
 @pytest.mark.parametrize(
     "variant",
     [
-        Variant(lw.f16, lw.f16, lw.f32, 8),
-        Variant(lw.f16, lw.f16, lw.f32, 256, "local", ("negate_a",)),
-        Variant(lw.f16, lw.f16, lw.f16, 24, "vector"),
-        Variant(lw.f16, lw.f16, lw.f16, 64, flags=("trans_a", "trans_b", "negate_b")),
-        Variant(lw.bf16, lw.bf16, lw.f32, 40, flags=("negate_a", "negate_b")),
-        Variant(lw.bf16, lw.bf16, lw.f32, 64, "vector", ("trans_b",)),
-        Variant(lw.f32, lw.f32, lw.f32, 16, flags=("negate_b",)),
-        Variant(lw.f32, lw.f32, lw.f32, 16, "local"),
-        Variant(lw.e4m3, lw.e4m3, lw.f32, 32),
-        Variant(lw.e4m3, lw.e5m2, lw.f32, 8, "local", ("negate_a",)),
-        Variant(lw.e5m2, lw.e4m3, lw.f16, 16, "vector"),
-        Variant(lw.e5m2, lw.e5m2, lw.f16, 72),
-        Variant(lw.i8, lw.i8, lw.i32, 24),
-        Variant(lw.u8, lw.i8, lw.i32, 48, "local"),
-        Variant(lw.i8, lw.u8, lw.i32, 8, "vector"),
-        Variant(lw.u8, lw.u8, lw.i32, 128),
+        Specialization(lw.f16, lw.f16, lw.f32, 8),
+        Specialization(lw.f16, lw.f16, lw.f32, 256, "local", ("negate_a",)),
+        Specialization(lw.f16, lw.f16, lw.f16, 24, "vector"),
+        Specialization(lw.f16, lw.f16, lw.f16, 64, flags=("trans_a", "trans_b", "negate_b")),
+        Specialization(lw.bf16, lw.bf16, lw.f32, 40, flags=("negate_a", "negate_b")),
+        Specialization(lw.bf16, lw.bf16, lw.f32, 64, "vector", ("trans_b",)),
+        Specialization(lw.f32, lw.f32, lw.f32, 16, flags=("negate_b",)),
+        Specialization(lw.f32, lw.f32, lw.f32, 16, "local"),
+        Specialization(lw.e4m3, lw.e4m3, lw.f32, 32),
+        Specialization(lw.e4m3, lw.e5m2, lw.f32, 8, "local", ("negate_a",)),
+        Specialization(lw.e5m2, lw.e4m3, lw.f16, 16, "vector"),
+        Specialization(lw.e5m2, lw.e5m2, lw.f16, 72),
+        Specialization(lw.i8, lw.i8, lw.i32, 24),
+        Specialization(lw.u8, lw.i8, lw.i32, 48, "local"),
+        Specialization(lw.i8, lw.u8, lw.i32, 8, "vector"),
+        Specialization(lw.u8, lw.u8, lw.i32, 128),
     ],
     ids=name,
 )
@@ -164,13 +164,13 @@ def test_whole_numbers_multiply_exactly(machine, recorded, variant):
 @pytest.mark.parametrize(
     ("variant", "bound"),
     [
-        (Variant(lw.f16, lw.f16, lw.f32, 8), 2.0**-19),
-        (Variant(lw.f16, lw.f16, lw.f16, 24, "vector"), 2.0**-10),
-        (Variant(lw.bf16, lw.bf16, lw.f32, 40, flags=("negate_a", "negate_b")), 2.0**-19),
-        (Variant(lw.e4m3, lw.e4m3, lw.f32, 32), 2.0**-8),
-        (Variant(lw.e5m2, lw.e5m2, lw.f16, 72), 2.0**-8),
+        (Specialization(lw.f16, lw.f16, lw.f32, 8), 2.0**-19),
+        (Specialization(lw.f16, lw.f16, lw.f16, 24, "vector"), 2.0**-10),
+        (Specialization(lw.bf16, lw.bf16, lw.f32, 40, flags=("negate_a", "negate_b")), 2.0**-19),
+        (Specialization(lw.e4m3, lw.e4m3, lw.f32, 32), 2.0**-8),
+        (Specialization(lw.e5m2, lw.e5m2, lw.f16, 72), 2.0**-8),
     ],
-    ids=lambda x: name(x) if isinstance(x, Variant) else "",
+    ids=lambda x: name(x) if isinstance(x, Specialization) else "",
 )
 def test_float_sums_are_within_the_documented_bound(machine, recorded, variant, bound):
     """Only the last step has terms, so this is the error of one instruction."""
@@ -184,14 +184,16 @@ def test_float_sums_are_within_the_documented_bound(machine, recorded, variant, 
 
 def test_tf32_drops_the_low_13_bits(machine, recorded):
     b = np.random.default_rng(0).standard_normal((16, 32)).astype(np.float32)
-    d = product(machine, Variant(lw.f32, lw.f32, lw.f32, 16, "local"), np.eye(64, 32) * (1 + 2.0**-10 - 2.0**-23), b)
+    d = product(
+        machine, Specialization(lw.f32, lw.f32, lw.f32, 16, "local"), np.eye(64, 32) * (1 + 2.0**-10 - 2.0**-23), b
+    )
     np.testing.assert_array_equal(d[:32].T.view(np.uint32), b.view(np.uint32) >> 13 << 13)
     recorded(d[:32])
 
 
 def test_fp8_sums_keep_13_bits_of_mantissa(machine, recorded):
     start = np.outer([1, -1] * 32, 1 + 3 * 2.0 ** -np.arange(1, 17).repeat(2) / 2)
-    d = product(machine, Variant(lw.e4m3, lw.e4m3, lw.f32, 32), np.eye(64, 128), np.zeros((32, 128)), start)
+    d = product(machine, Specialization(lw.e4m3, lw.e4m3, lw.f32, 32), np.eye(64, 128), np.zeros((32, 128)), start)
     assert (d == np.trunc(start * 2**13) / 2**13).all(), [[x.hex() for x in row[::2].tolist()] for row in d[:2]]
     recorded(d)
 
@@ -201,6 +203,6 @@ def test_integer_sums_wrap_or_saturate(machine, recorded, flags):
     signs, b = np.array([[1], [-1]] * 32), np.arange(24)[:, None].repeat(128, axis=1)
     start = signs * np.full(24, 2**31 - 1500)
     exact = start + signs * b.sum(axis=1)
-    d = product(machine, Variant(lw.i8, lw.i8, lw.i32, 24, flags=flags), signs.repeat(128, axis=1), b, start)
+    d = product(machine, Specialization(lw.i8, lw.i8, lw.i32, 24, flags=flags), signs.repeat(128, axis=1), b, start)
     np.testing.assert_array_equal(d, np.clip(exact, -(2**31), 2**31 - 1) if flags else exact.astype(np.int32))
     recorded(d)

@@ -10,7 +10,7 @@ import torch
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 
@@ -152,8 +152,8 @@ def test_each_kind_of_target_simulates_and_compiles(target, k):
     x, gamma, weight = problem(8, 8, k)
     with lw.simulate(target, seed=1):
         check(lambda operator, *args, **kwargs: operator(*args, **kwargs), x, gamma, weight, activation="swiglu")
-        (pending,) = Survey(lambda: ops.rms_norm_linear(x, gamma, weight, activation="swiglu")).launches
-    built = lw.Compiled(pending.variant)
+        (pending,) = DryRun(lambda: ops.rms_norm_linear(x, gamma, weight, activation="swiglu")).launches
+    built = lw.Compiled(pending.specialization)
     assert built.local_bytes == 0
     assert all(".128" in access for access in re.findall(r"\bLDG\S*", built.assembly) if access != "LDGDEPBAR")
 

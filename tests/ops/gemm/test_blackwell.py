@@ -12,7 +12,7 @@ from lanewise.ir.targets import TARGETS
 from lanewise.ops.gemm import blackwell, host, tilings
 from lanewise.runtime.arrays.array import describe
 from lanewise.runtime.compilation.compiled import Compiled
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 
 
 @pytest.mark.parametrize(
@@ -99,10 +99,12 @@ def attention(q, k, v):
 def test_the_other_operators_run_and_build(call, reference, shapes, tolerance):
     arrays = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
     with lw.simulate(TARGET):
-        found, launches = call(*arrays), Survey(lambda: call(*arrays)).launches
+        found, launches = call(*arrays), DryRun(lambda: call(*arrays)).launches
     expected = reference(*arrays)
     assert np.linalg.norm(found.astype(float) - expected) <= tolerance * np.linalg.norm(expected)
-    assert {(x.variant.function.target.name, Compiled(x.variant).spill_bytes) for x in launches} == {(TARGET, 0)}
+    assert {(x.specialization.function.target.name, Compiled(x.specialization).spill_bytes) for x in launches} == {
+        (TARGET, 0)
+    }
 
 
 @pytest.mark.parametrize("target", ["sm_103a", "sm_107a", "sm_110a"])
@@ -110,6 +112,6 @@ def test_the_other_operators_run_and_build(call, reference, shapes, tolerance):
 def test_later_chips_use_tensor_memory_for_the_types_that_it_has(target, dtype):
     a = np.random.default_rng(0).integers(-3, 4, (64, 64)).astype(dtype)
     with lw.simulate(target):
-        (launch,) = Survey(lambda: ops.matmul(a, a.T)).launches
+        (launch,) = DryRun(lambda: ops.matmul(a, a.T)).launches
         np.testing.assert_array_equal(ops.matmul(a, a.T), a.astype(int) @ a.T.astype(int))
-    assert ("tcgen05.mma" in launch.variant.build().ptx) == (dtype is np.float16 or target == "sm_110a")
+    assert ("tcgen05.mma" in launch.specialization.build().ptx) == (dtype is np.float16 or target == "sm_110a")

@@ -141,7 +141,7 @@ def outline(result):
 @pytest.mark.parametrize("shape", [None, (7,), (5, 7), (2, 1, 1, 7), (1, 4, 1, 7)])
 @pytest.mark.parametrize(("dtype", "is_causal"), [(torch.bool, False), (BF16, False), (torch.bool, True)])
 def test_the_quantised_operands_have_the_shapes_that_tracing_expects(shape, dtype, is_causal):
-    from lanewise.runtime.watchers.dry_run import Survey
+    from lanewise.runtime.watchers.dry_run import DryRun
 
     def quantise(device):
         q, k = torch.empty(2, 4, 5, 80, device=device), torch.empty(2, 2, 7, 80, device=device)
@@ -149,7 +149,7 @@ def test_the_quantised_operands_have_the_shapes_that_tracing_expects(shape, dtyp
         return ops.prequantize_int8_attention(q, k, k, attn_mask=mask, is_causal=is_causal)
 
     real = []
-    Survey(lambda: real.extend(getattr(field, "_source", field) for field in quantise("cpu")))
+    DryRun(lambda: real.extend(getattr(field, "_source", field) for field in quantise("cpu")))
     assert outline(quantise("meta")) == outline(real)
 
 

@@ -10,7 +10,7 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
 from lanewise.ops import norm_backward
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 
@@ -112,9 +112,9 @@ def test_each_kind_of_target_simulates_and_compiles(target, n, dtype):
     grad, x, weight = problem((3, n), dtype, F32)
     check(on_few_sms(target, 4), grad, x, weight, grad_sum=grad)
     with lw.simulate(target):
-        survey = Survey(lambda: ops.rms_norm_backward(grad, x, weight, grad_sum=grad))
+        survey = DryRun(lambda: ops.rms_norm_backward(grad, x, weight, grad_sum=grad))
     for pending in survey.launches:
-        assert pending.variant.build().stack_bytes == 0
+        assert pending.specialization.build().stack_bytes == 0
 
 
 @pytest.mark.parametrize("shape", [(40,), (2, 1, 3, 2, 40), (0, 40), (3, 0, 40), (4, 0)])

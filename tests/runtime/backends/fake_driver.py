@@ -66,10 +66,10 @@ def _packed(sizes, extra):
     return parts
 
 
-def _parameters(variant, pointers, extra):
+def _parameters(specialization, pointers, extra):
     """The bytes of each of the parameters that the PTX declares."""
     declared = re.findall(
-        r"\.param (?:\.align \d+ )?\.[a-z](\d+) \w+_kernel_param_\d+(?:\[(\d+)])?", variant.build(warn=False).ptx
+        r"\.param (?:\.align \d+ )?\.[a-z](\d+) \w+_kernel_param_\d+(?:\[(\d+)])?", specialization.build(warn=False).ptx
     )
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
     if not pointers:
@@ -88,7 +88,7 @@ def _attribute_names(config):
 class FakeDriver:
     def __init__(self):
         self.attributes = dict(_ATTRIBUTES)
-        self.variants = {}  # by binary
+        self.specializations = {}  # by binary
         self.contexts = _Contexts()
         self.torch_stream = 0
         self.version = 13000
@@ -143,14 +143,18 @@ class FakeDriver:
     def cuModuleLoadData(self, binary):
         if self.version // 1000 < nvrtc.version()[0]:
             return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
-        if b"probe" in binary and binary not in self.variants:
-            return OK, SimpleNamespace(variant=None, allowed={})
-        module = SimpleNamespace(variant=self.variants[binary], context=self.contexts.stack[-1], allowed={})
+        if b"probe" in binary and binary not in self.specializations:
+            return OK, SimpleNamespace(specialization=None, allowed={})
+        module = SimpleNamespace(
+            specialization=self.specializations[binary], context=self.contexts.stack[-1], allowed={}
+        )
         self.modules.append(module)
         return OK, module
 
     def cuModuleGetFunction(self, module, symbol):
-        assert module.variant is None or f".entry {symbol.decode()}(" in module.variant.build(warn=False).ptx
+        assert (
+            module.specialization is None or f".entry {symbol.decode()}(" in module.specialization.build(warn=False).ptx
+        )
         return OK, module
 
     def cuOccupancyMaxPotentialClusterSize(self, module, config):
@@ -163,7 +167,7 @@ class FakeDriver:
 
     def cuFuncSetAttribute(self, module, attribute, value):
         if (
-            self.fixed_shared_bytes * bool(module.variant) + value
+            self.fixed_shared_bytes * bool(module.specialization) + value
             > self.attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]
         ):
             return (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
@@ -173,7 +177,7 @@ class FakeDriver:
     def cuLaunchKernelEx(self, config, module, parameters, extra):
         if self.launch_status is not OK:
             return (self.launch_status,)
-        function = module.variant.function
+        function = module.specialization.function
         assert module.context == self.contexts.stack[-1]
         assert (config.blockDimX, config.blockDimY, config.blockDimZ) == function.block
         assert function.bytes_in("shared") <= config.sharedMemBytes
@@ -186,12 +190,12 @@ class FakeDriver:
         self.log.append(("launch", int(config.hStream)))
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
         self.clock += int(np.prod(grid))
-        parts = _parameters(module.variant, parameters, extra)
+        parts = _parameters(module.specialization, parameters, extra)
         if self.overdue:
             assert int.from_bytes(parts[-1], "little") == ctypes.addressof(self.host_memory[-1])
             self.host_memory[-1][-4:], self._status = self.overdue, real.CUresult.CUDA_ERROR_LAUNCH_FAILED
             return (OK,)
-        simulation = Simulation(function, module.variant.program, grid, 0, 1000)
+        simulation = Simulation(function, module.specialization.program, grid, 0, 1000)
         simulation.run(list(map(self._argument, function.parameters, parts)), lambda *_: None)
         assert simulation.findings == []
         return (OK,)

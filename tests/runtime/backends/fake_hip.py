@@ -30,7 +30,7 @@ class _Thread(threading.local):
 class FakeHip:
     def __init__(self):
         self.architecture, self.count = b"gfx942:sramecc+:xnack-", 2
-        self.variants = {}  # by binary
+        self.specializations = {}  # by binary
         self.thread, self.torch_stream, self.launch_status, self.last_error = _Thread(), 0, 0, 0
         self.handles, self.allocations, self.log, self.launches, self.faults = {}, {}, [], [], []
         self.clock = 0  # in microseconds, of which each block takes one
@@ -81,13 +81,13 @@ class FakeHip:
     def hipModuleGetFunction(self, function, module, name):
         binary = self.handles[module].binary
         assert b"\0" + ctypes.string_at(name) + b".kd\0" in binary
-        self._new(function, variant=self.variants[binary])
+        self._new(function, specialization=self.specializations[binary])
 
     def hipModuleLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         if self.launch_status:
             return self.launch_status
-        variant = self.handles[handle].variant
-        function, metadata = variant.function, variant.build(warn=False).log
+        specialization = self.handles[handle].specialization
+        function, metadata = specialization.function, specialization.build(warn=False).log
         assert self.handles[handle].device == self.thread.device
         assert (bx, by, bz, shared, extra) == (*function.block, 0, 0)
         assert f".group_segment_fixed_size: {function.bytes_in('shared')}\n" in metadata or not function.buffers
@@ -99,7 +99,7 @@ class FakeHip:
             values.append(_pointing_at(value) if node.dtype.kind == "pointer" else value)
         self.launches.append((self.thread.device, stream))
         self.clock += gx * gy * gz
-        simulation = Simulation(function, variant.program, (gx, gy, gz), 0, 1000)
+        simulation = Simulation(function, specialization.program, (gx, gy, gz), 0, 1000)
         simulation.run(values, lambda *_: None)
         assert simulation.findings == []
 

@@ -41,7 +41,7 @@ def test_alternating_calls_each_find_their_own_plan(tensor, scale, monkeypatch, 
             y = tensor([0] * len(view))
             scale[1, 4](view, y, factor)
             assert y.tolist() == [value * factor for value in view.tolist()]
-    assert (scale._plans.shortcut(scale[1, 4], view, y, factor) is None) == has_guard
+    assert (scale._launchers.shortcut(scale[1, 4], view, y, factor) is None) == has_guard
 
 
 def test_layout_and_type_of_a_tensor(tensor, scale):
@@ -112,7 +112,7 @@ def test_remembered_launches_are_bounded(tensor, scale, monkeypatch):
         y = tensor([0] * n)
         scale[n, 1](tensor([1] * n), y, 2.0)
         assert y.tolist() == [2] * n
-    assert len(scale._plans.known) <= 4 and len(scale._launches) <= 4
+    assert len(scale._launchers.known) <= 4 and len(scale._launches) <= 4
 
 
 def test_eight_threads_on_a_cold_kernel(tensor, scale, builds):

@@ -17,10 +17,10 @@ import lanewise as lw
 from lanewise import nv, ops
 from lanewise.frontend.tracer.spans import LogShape
 from lanewise.isa.nvidia import scheduling
-from lanewise.runtime.kernel import variant_of
+from lanewise.runtime.kernel import specialization_of
 from lanewise.runtime.watchers import span_logs
 from lanewise.runtime.watchers import timeline as timelines
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.watchers.dry_run import DryRun
 
 
 @lw.kernel
@@ -197,8 +197,8 @@ def test_outside_a_timeline_spans_leave_no_trace_in_the_code(target):
 
     def source(kernel):
         with lw.simulate(target):
-            (pending,) = Survey(lambda: kernel[1, 64](np.zeros((1, 64), np.int32), 3)).launches
-        return without_lines(pending.variant.source)
+            (pending,) = DryRun(lambda: kernel[1, 64](np.zeros((1, 64), np.int32), 3)).launches
+        return without_lines(pending.specialization.source)
 
     assert source(count) == source(plain())
 
@@ -239,9 +239,9 @@ def test_the_product_shows_its_producer_and_consumers(machine):
 
 def test_the_timed_product_neither_spills_nor_serialises():
     a = np.zeros((4096, 4096), ml_dtypes.bfloat16)
-    (pending,) = Survey(lambda: ops.matmul(a, a.T)).launches
+    (pending,) = DryRun(lambda: ops.matmul(a, a.T)).launches
     timed = span_logs.with_log(pending.arguments, LogShape(range(8), 4096))
-    built = variant_of(pending.launch, timed, pending.variant.function.target).build(warn=False)
+    built = specialization_of(pending.launch, timed, pending.specialization.function.target).build(warn=False)
     assert "%clock64" in built.ptx and (built.spill_bytes, built.why_wgmma_is_serialised) == (0, None)
 
 

@@ -62,7 +62,8 @@ class _Type(NamedTuple):
 
 
 def _parse(name: str, annotation: Any) -> _Type:
-    origin, parts = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    parts = get_args(annotation)
     if isinstance(annotation, DType):
         found = _Type(annotation)
     else:
@@ -93,7 +94,8 @@ def _access(name: str, kind: _Type, access: Access | None) -> Access:
     require_one_of(f"the order of {name}'s access", access.order, ("weak", *ORDERS))
     require_one_of(f"the scope of {name}'s access", access.scope, SCOPES)
     require_one_of(f"the alignment of {name}", access.align, [2**n for n in range(11)])
-    nbytes, is_local = kind.bits // 8, access.space == "local"
+    nbytes = kind.bits // 8
+    is_local = access.space == "local"
     require(access.nbytes in (0, nbytes), f"{name} has {nbytes} bytes, but its access declares {access.nbytes}")
     is_accessed = nbytes % 4 == 0 and access.kind in ("read", "write", "modify")
     require(is_accessed or not is_local, f"{name} is local, so it must be whole registers that are read or written")
@@ -124,7 +126,8 @@ class _Asm(Instruction[...]):
     namespace = ""
 
     def __init__(self, function: Callable[..., Any], template: Form, effects: Mapping[str, Access] | None) -> None:
-        self._function, self._signature = function, inspect.signature(function)
+        self._function = function
+        self._signature = inspect.signature(function)
         super().__init__(functools.wraps(function)(functools.partial(self._describe)), template.targets)
         annotations = inspect.get_annotations(function, eval_str=True)
         self._constants = [name for name, x in annotations.items() if hasattr(x, "__metadata__")]  # lw.Const
@@ -146,7 +149,8 @@ class _Asm(Instruction[...]):
         )
 
     def _check_names(self, text: str) -> None:
-        known, used = [*self._results, *self._signature.parameters], re.findall(r"\$(\w*)", text)
+        known = [*self._results, *self._signature.parameters]
+        used = re.findall(r"\$(\w*)", text)
         require(
             len(set(known)) == len(known), "a parameter cannot have the name of a result: out, out0, out1 and so on"
         )

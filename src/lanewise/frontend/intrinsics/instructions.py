@@ -28,7 +28,8 @@ from lanewise.isa.record import Form, Instruction, Memory, Register
 
 
 def _register(name: str, operand: Register, elementwise: bool) -> Node:
-    value, dtype = operand.value, operand.dtype
+    value = operand.value
+    dtype = operand.dtype
     length = length_of(value) if elementwise else operand.length
     if not is_numeric(value):
         raise CompileError(f"{name} must be a number of type {dtype}; found {value!r}")
@@ -53,7 +54,8 @@ def is_dense(tensor: Tensor) -> bool:
 
 def _place_in_buffer(name: str, operand: Memory, pointer: Node) -> None:
     """Refuse an access that is already known to be misaligned or to leave its buffer."""
-    (buffer, offset), access = static_place(pointer), operand.access
+    buffer, offset = static_place(pointer)
+    access = operand.access
     if access.space == "local" and (offset is None or not is_dense(operand.value)):
         raise CompileError(
             f"{name} must be adjacent registers at a place known while compiling; found {operand.value!r}",
@@ -61,7 +63,8 @@ def _place_in_buffer(name: str, operand: Memory, pointer: Node) -> None:
         )
     if buffer is None:
         return
-    buffer.align, offset = max(buffer.align, operand.buffer_align), offset or 0
+    buffer.align = max(buffer.align, operand.buffer_align)
+    offset = offset or 0
     if offset % access.align:
         raise CompileError(f"{name} must be aligned to {access.align} bytes; it starts at byte {offset} of its buffer")
     if not 0 <= offset <= buffer.nbytes - access.nbytes:
@@ -70,7 +73,8 @@ def _place_in_buffer(name: str, operand: Memory, pointer: Node) -> None:
 
 def _pointer(name: str, operand: Memory, is_moved: bool) -> Node:
     """`is_moved` if the result is the same tensor in another place."""
-    tensor, access = operand.value, operand.access
+    tensor = operand.value
+    access = operand.access
     if access.space == "tensor_map":
         if not isinstance(tensor, MappedArray):
             raise CompileError(f"{name} must be a lw.TensorMap argument; found {tensor!r}")

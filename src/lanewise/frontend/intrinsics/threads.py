@@ -31,7 +31,8 @@ class Axes:
     """Three coordinates, as `.x`, `.y` and `.z`."""
 
     def __init__(self, name: str, read: Callable[[int], Any]) -> None:
-        self._name, self._read = name, read
+        self._name = name
+        self._read = read
 
     @property
     def x(self) -> Any:
@@ -118,7 +119,8 @@ def sync_warp(members: Any = None) -> None:
 
 def _by_words(value: Value, move: Callable[[Any], Any]) -> Any:
     """Apply `move`, which takes 32-bit numbers, to a value of any type."""
-    dtype, bits = value.dtype, value.dtype.bits * max(value.length, 1)
+    dtype = value.dtype
+    bits = value.dtype.bits * max(value.length, 1)
     if dtype is bool_:
         return move(u32(value)) != 0
     if dtype.bits == 32:
@@ -136,7 +138,8 @@ def _permute(value: Any, lane: Any, *, mode: str, width: int, members: Any) -> A
     """`nv.shfl_sync` for a wave, where each lane works out its own source."""
     require_one_of("width", width, (1, 2, 4, 8, 16, 32, 64))
     require(isinstance(lane, int) or lift(lane)._node.type == u32.name, f"lane must be one integer; found {lane!r}")
-    own, step = lane_idx, i32(lane & 63)
+    own = lane_idx
+    step = i32(lane & 63)
     first = own & -width
     if mode == "idx":
         source = first | step & (width - 1)
@@ -150,9 +153,12 @@ def _permute(value: Any, lane: Any, *, mode: str, width: int, members: Any) -> A
 
 def _shuffler(name: str, mode: str, summary: str) -> Callable[..., Any]:
     def function(value: Any, lane: Any, /, *, width: int | None = None, members: Any = None) -> Any:
-        origin, value, target = lift(value)._origin, wrap(lift(value)._node), current().target
+        origin = lift(value)._origin
+        value = wrap(lift(value)._node)
+        target = current().target
         move: Callable[..., Any] = _permute if target.is_amd else warp.shfl_sync
-        width, members = target.warp_size if width is None else width, full_warp() if members is None else members
+        width = target.warp_size if width is None else width
+        members = full_warp() if members is None else members
         if isinstance(lane, Value) and lane.dtype.is_integer:
             lane = u32(lane)  # only its low bits count, so it may be negative
         moved = _by_words(value, lambda words: move(words, lane, mode=mode, width=width, members=members))

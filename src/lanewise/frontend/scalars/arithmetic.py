@@ -47,8 +47,10 @@ def in_common_type(function: Callable[..., Any], *items: Any, floating: bool = F
     """Call `function` on `items` brought to one type and length. 16-bit floats go through f32 and round once."""
     dtype, origin = common_type(items, floating)
     if dtype is bool_:
-        dtype, origin = i32, WEAK
-    working, length = _working_type(dtype), common_length(items)
+        dtype = i32
+        origin = WEAK
+    working = _working_type(dtype)
+    length = common_length(items)
     if working is not dtype:
         items = tuple(_as_narrow(plain(x), dtype) for x in items)
     result = function(*(wrap(coerce(x, working, length)) for x in items))
@@ -61,7 +63,8 @@ def apply(kind: str, *operands: Value) -> Any:
 
 def _on_indices(kind: str, a: Any, b: Any) -> Any:
     """A short way for i32 scalars and Python integers that fit, which most of tracing is spent on. Else None."""
-    nodes, weak = [], True
+    nodes = []
+    weak = True
     for x in (a, b):
         if type(x) is int and i32.lowest <= x <= i32.highest:
             nodes.append(constant(x, i32))
@@ -81,7 +84,8 @@ def calculate(kind: str, *items: Any, floating: bool = False) -> Any:
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:
-    (dtype, origin), length = common_type((a, b)), common_length((condition, a, b))
+    dtype, origin = common_type((a, b))
+    length = common_length((condition, a, b))
     nodes = coerce(truth(condition), bool_, length), coerce(a, dtype, length), coerce(b, dtype, length)
     return wrap(builder().apply("select", *nodes), origin)
 
@@ -90,7 +94,8 @@ def compare(kind: str, a: Any, b: Any) -> Any:
     """Weak integers are compared by their true value, even where the other operand's type could not hold it."""
     if (found := _on_indices(kind, a, b)) is not None:
         return found
-    a, b = plain(a), plain(b)
+    a = plain(a)
+    b = plain(b)
     dtype, _ = common_type((a, b))
     if not dtype.is_integer or all(_fits(x, dtype) for x in (a, b)):
         return calculate(kind, a, b)
@@ -115,7 +120,8 @@ def _require_integers(kind: str, dtype: DType) -> None:
 def bitwise(kind: str, *items: Any) -> Any:
     if len(items) == 2 and (found := _on_indices(kind, *items)) is not None:
         return found
-    (dtype, origin), length = common_type(items), common_length(items)
+    dtype, origin = common_type(items)
+    length = common_length(items)
     _require_integers(kind, dtype)
     if dtype.is_integer:  # a mask such as 0x80000000, or its complement, suits either signedness
         items = tuple(
@@ -143,7 +149,8 @@ def shift(kind: str, a: Any, count: Any) -> Any:
 
 def _check_shifted(result: Any, a: Any, count: Any) -> None:
     """A Python number that is shifted left must keep its value, or in a mask at least its bits."""
-    dtype, shown = result.dtype, (a._node, count._node)
+    dtype = result.dtype
+    shown = (a._node, count._node)
     message = f"{{}} << {{}} does not fit in {dtype}; give the number a type, as in lw.u64(1) << n"
     is_exact = result >> count == a
     builder().check(is_exact._node, "overflow", message, *shown, unless_mask=result._node)

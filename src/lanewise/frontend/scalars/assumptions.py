@@ -40,7 +40,8 @@ def _lessons(condition: Node) -> Iterator[tuple[Node, Facts]]:
             yield from _lessons(otherwise)
             yield from _lessons(then)
     elif op.kind in ("lt", "le", "eq") and op.operands[0].dtype.is_integer:
-        (a, b), gap = op.operands, int(op.kind == "lt")
+        a, b = op.operands
+        gap = int(op.kind == "lt")
         yield a, a.facts._replace(hi=b.facts.hi - gap)
         yield b, b.facts._replace(lo=a.facts.lo + gap)
         if op.kind == "eq":

@@ -134,7 +134,8 @@ def _to_f32_by_odd(x: Value) -> Any:
     """An f32 whose last bit is set if it is inexact, so that rounding it again is like rounding `x` once."""
     if x.dtype is f32 or (x.dtype is not f64 and max(-x._node.facts.lo, x._node.facts.hi) <= 2**24):
         return _cast(x, f32)
-    below, above = _cast(x, f32, "down"), _cast(x, f32, "up")
+    below = _cast(x, f32, "down")
+    above = _cast(x, f32, "up")
     return select(below.view(u32) & 1, below, above)
 
 
@@ -165,7 +166,8 @@ def _narrow(x: Any, dtype: DType, round: str) -> Any:
     nearest = _cast(x, dtype) if _is_native(dtype) else _round_in_software(x, dtype)
     if round == "nearest":
         return nearest
-    size, rounded = abs(x), abs(_widen(nearest))
+    size = abs(x)
+    rounded = abs(_widen(nearest))
     outwards = False if round == "zero" else x > 0 if round == "up" else x < 0
     step = select(outwards, u32(rounded < size), -u32(rounded > size))
     codes = _codes(nearest) + step
@@ -181,9 +183,11 @@ def _signed_unless_zero(codes: Any, x: Any) -> Any:
 def _round_in_software(x: Any, dtype: DType) -> Any:
     """Round an f32 to the nearest narrow float, or of two to the even one."""
     mantissa_bits, lowest_exponent, _ = FLOAT_FORMATS[dtype]
-    dropped, bits = 23 - mantissa_bits, x.view(u32)
+    dropped = 23 - mantissa_bits
+    bits = x.view(u32)
     size = bits & ~_SIGN
-    under_half, is_odd = (1 << (dropped - 1)) - 1, (size >> dropped) & 1
+    under_half = (1 << (dropped - 1)) - 1
+    is_odd = (size >> dropped) & 1
     bias_difference = (126 + lowest_exponent) << mantissa_bits
     codes = ((size + is_odd + under_half) >> dropped) - bias_difference
     if dtype is not bf16:  # whose subnormals are those of f32

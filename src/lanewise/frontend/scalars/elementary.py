@@ -19,7 +19,9 @@ from lanewise.frontend.scalars.arithmetic import calculate, select
 from lanewise.ir.types import f64, i32, i64, u32, u64
 
 _BITS = 1400  # of the constants, which are worked out in integers
-_MANTISSA, _BIAS, _TINY = 52, 1023, 2.0**-1022
+_MANTISSA = 52
+_BIAS = 1023
+_TINY = 2.0**-1022
 
 
 def _inverse_series(n: int, sign: int) -> Fraction:
@@ -165,7 +167,8 @@ def pow(x: Any, y: Any) -> Any:
     high, low = _log_parts(size)
     power, error = _product(y, _where_defined(size, high))
     result = exp(power, select(abs(power) < 800, error + y * low, 0.0))
-    is_whole, is_even = calculate("trunc", y) == y, calculate("trunc", y / 2) * 2 == y
+    is_whole = calculate("trunc", y) == y
+    is_even = calculate("trunc", y / 2) * 2 == y
     result = select((y == 0) | (x == 1) | ((x == -1) & is_whole), 1.0, result)
     result = select(is_whole & ~is_even, _signed(result, x), result)
     return select((x < 0) & (size < math.inf) & ~is_whole, math.nan, result)
@@ -187,7 +190,8 @@ def _quarter_turns(x: Any) -> tuple[Any, Any]:
     bits = x.view(u64)
     mantissa = bits & (1 << _MANTISSA) - 1 | 1 << _MANTISSA
     skipped = u32(calculate("max", i32(bits >> _MANTISSA) - (_BIAS + _MANTISSA) + 62, 0))
-    first, shift = skipped >> 6, skipped & 63
+    first = skipped >> 6
+    shift = skipped & 63
     words = [u64(0)] * 4
     for i in range(len(_TWO_OVER_PI) - 3):
         words = [select(first == i, _TWO_OVER_PI[i + k], word) for k, word in enumerate(words)]
@@ -195,8 +199,10 @@ def _quarter_turns(x: Any) -> tuple[Any, Any]:
     low = mantissa * middle + _high_half(mantissa, bottom)
     high = mantissa * top + _high_half(mantissa, middle) + u64(low < mantissa * middle)
     # Two bits of whole quarters, then the fraction. Read as signed, that is the distance from the nearest.
-    upper, lower = (high << 2 | low >> 62).view(i64), low << 2
-    coarse, fine = f64(upper >> 11) * 2.0**-53, f64(upper & 2047) * 2.0**-64
+    upper = (high << 2 | low >> 62).view(i64)
+    lower = low << 2
+    coarse = f64(upper >> 11) * 2.0**-53
+    fine = f64(upper & 2047) * 2.0**-64
     fraction = (coarse + fine) + f64(lower) * 2.0**-128
     is_near = x < math.pi / 4
     angle = select(is_near, x, select(x < math.inf, fraction * (math.pi / 2), math.nan))
@@ -231,7 +237,8 @@ def tan(x: Any) -> Any:
 
 
 def atan2(y: Any, x: Any) -> Any:
-    small, large = calculate("min", abs(x), abs(y)), calculate("max", abs(x), abs(y))
+    small = calculate("min", abs(x), abs(y))
+    large = calculate("max", abs(x), abs(y))
     ratio = select(large == 0, 0.0, select(small == large, 1.0, small / large))
     is_steep = ratio > 0.5  # then it is measured from the diagonal
     t = select(is_steep, (ratio - 1) / (ratio + 1), ratio)
@@ -244,7 +251,8 @@ def atan2(y: Any, x: Any) -> Any:
 
 def erf(x: Any) -> Any:
     """Its Taylor series up to 1. Beyond, the trapezoidal rule on an integral for erfc, which converges very fast."""
-    size, step = calculate("min", abs(x), 6.0), 0.5
+    size = calculate("min", abs(x), 6.0)
+    step = 0.5
     square = size * size
     series = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(19)]
     nodes = [(k * step) ** 2 for k in range(13, 0, -1)]

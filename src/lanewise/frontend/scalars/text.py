@@ -22,7 +22,8 @@ _SPEC = re.compile(r"([+ ]?0?\d*(?:\.\d+)?)([dxXeEfgG]?)")
 
 def _conversion(value: Value, spec: str) -> tuple[str, Value]:
     """A C conversion, less any length modifier, and the value as it takes it: f64, i64, u64 or bool_."""
-    dtype, match = value.dtype, _SPEC.fullmatch(spec)
+    dtype = value.dtype
+    match = _SPEC.fullmatch(spec)
     if not match or (dtype.is_float and match[2] in ("d", "x", "X")):
         raise CompileError(f"cannot print {value!r} in the format {spec!r}", "use one such as 8.3f, .2e, 5d or 08x")
     flags, letter = match.groups()

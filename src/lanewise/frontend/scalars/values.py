@@ -14,7 +14,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, GenericAlias
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -122,7 +122,8 @@ class Value:
         """The same bits as another type. A scalar viewed as a narrower type is a vector, low bits first."""
         if self.dtype is not self._node.dtype:
             return f32(self).view(dtype)
-        dtype, bits = as_dtype(dtype), self.dtype.bits * max(self.length, 1)
+        dtype = as_dtype(dtype)
+        bits = self.dtype.bits * max(self.length, 1)
         if bool_ in (dtype, self.dtype) or bits % dtype.bits or bits % 8:
             raise CompileError(f"cannot view {self!r} as {dtype!r}", "both must fill the same whole number of bytes")
         count = bits // dtype.bits
@@ -202,6 +203,10 @@ class Value:
 
     def __str__(self) -> str:
         return format(self)
+
+
+Scalar: TypeAlias = Value | int | float
+"""For annotations in kernels: one number, known while compiling or at run time."""
 
 
 def _no_sequence(x: Any) -> Any:
@@ -314,7 +319,7 @@ def known(x: Any) -> int | None:
     return x._node.known if isinstance(x, Value) else int(x)
 
 
-def settle(x: Any) -> Any:
+def fold_constant(x: Any) -> Any:
     """A Python integer where the value is proven, or else the value."""
     return x if known(x) is None else known(x)
 

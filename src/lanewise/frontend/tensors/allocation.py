@@ -27,7 +27,9 @@ def _row_major(shape: tuple[int, ...]) -> Layout:
 
 
 def _in_bytes(swizzle: Swizzle, itemsize: int) -> Swizzling:
-    bits, base, shift = swizzle.bits, swizzle.base + itemsize.bit_length() - 1, swizzle.shift
+    bits = swizzle.bits
+    base = swizzle.base + itemsize.bit_length() - 1
+    shift = swizzle.shift
     span = 16 << bits if (base, shift) == (4, 3) and 16 << bits in SPANS else None
     return Swizzling(Swizzle(bits, base, shift), 1 << base, 1 << (base + abs(shift) + bits), span)
 
@@ -36,7 +38,8 @@ def _in_boxes(shape: tuple[int, ...], span: int, dtype: DType) -> tuple[Layout, 
     """Rows that are wider than the span are kept as the copy engine leaves them: one box of columns after another."""
     if span not in SPANS:
         raise CompileError(f"swizzle must be one of {', '.join(map(str, SPANS))} bytes; found {span!r}")
-    width, layout = span // dtype.itemsize, _row_major(shape)
+    width = span // dtype.itemsize
+    layout = _row_major(shape)
     if len(shape) > 1 and shape[-1] > width:
         if shape[-1] % width:
             raise CompileError(f"rows of {shape[-1]} {dtype} are not a whole number of {span}-byte spans")
@@ -63,7 +66,8 @@ def _by_xor(layout: Layout, itemsize: int) -> tuple[Layout, Swizzling]:
     if not is_power_of_two(layout.size) or layout.cosize > layout.size:
         raise CompileError(f"an XOR layout for an array must fill a power of two of elements; found {layout}")
     order = sorted(range(layout.rank), key=lambda axis: layout[axis](1) if layout[axis].size > 1 else 0)
-    ordered, sizes = concat(*(layout[axis] for axis in order)), [mode.size for mode in layout.modes]
+    ordered = concat(*(layout[axis] for axis in order))
+    sizes = [mode.size for mode in layout.modes]
     strides = tuple(math.prod(sizes[inner] for inner in order[: order.index(axis)]) for axis in range(layout.rank))
     images = [ordered(1 << bit) for bit in range(layout.size.bit_length() - 1)]
     whole = min((min(1 << bit, alignment(x)) for bit, x in enumerate(images) if x != 1 << bit), default=layout.size)
@@ -77,13 +81,16 @@ def _index_at(layout: Layout, shuffle: Swizzling | None, skew: int, itemsize: in
     if shuffle:
         first = byte - byte % shuffle.period
         byte = next((b for b in range(first, first + shuffle.period, itemsize) if shuffle.place(b) == byte), -1)
-    left, index, digits = (byte - skew) // itemsize, [0] * len(layout.modes), []
+    left = (byte - skew) // itemsize
+    index = [0] * len(layout.modes)
+    digits = []
     for axis, mode in enumerate(layout.modes):
         extents = [extent for extent, _ in mode.leaves]
         digits += [(stride, extent, axis, math.prod(extents[:i])) for i, (extent, stride) in enumerate(mode.leaves)]
     for stride, extent, axis, weight in sorted(digits, reverse=True):
         digit = min(max(left, 0) // stride, extent - 1) if stride else 0
-        left, index[axis] = left - digit * stride, index[axis] + digit * weight
+        left = left - digit * stride
+        index[axis] = index[axis] + digit * weight
     return None if left else tuple(index)
 
 
@@ -91,7 +98,8 @@ def _allocate(space: str, dtype: DType, shape: Any, swizzle: int | None, align: 
     dtype = storable(dtype)
     if not isinstance(align, int) or align not in [2**n for n in range(11)]:
         raise CompileError(f"align must be a power of two up to 1024; found {align!r}")
-    shuffle, skew = None, 0
+    shuffle = None
+    skew = 0
     if not isinstance(shape, Layout | Swizzled):
         extents = static_shape(shape)
         layout, shuffle = (_row_major(extents), None) if swizzle is None else _in_boxes(extents, swizzle, dtype)
@@ -108,7 +116,8 @@ def _allocate(space: str, dtype: DType, shape: Any, swizzle: int | None, align: 
             )
         nbytes = shape.cosize * dtype.itemsize
         if isinstance(shape, Swizzled):
-            shuffle, skew = _in_bytes(shape.swizzle, dtype.itemsize), shape.offset * dtype.itemsize
+            shuffle = _in_bytes(shape.swizzle, dtype.itemsize)
+            skew = shape.offset * dtype.itemsize
         elif any(isinstance(stride, Xor) for _, stride in layout.leaves):
             layout, shuffle = _by_xor(layout, dtype.itemsize)
     align = max(align, dtype.itemsize, ROWS_PER_PERIOD * (shuffle.span or 0) if shuffle else 0)

@@ -24,7 +24,8 @@ def classes(node: Node) -> list[Hashable]:
 
 
 def _keys(node: Node, of: Callable[[Node], list[Hashable]], depth: int) -> list[Hashable]:
-    op, count = node.op, max(node.length, 1)
+    op = node.op
+    count = max(node.length, 1)
     if node.constant is not None:
         return [element.tobytes() for element in node.constant.ravel()]
     if not node.length or op is None or not depth:

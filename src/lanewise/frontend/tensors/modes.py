@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lanewise.frontend.scalars.values import Value, coerce, known, lift, settle, wrap
+from lanewise.frontend.scalars.values import Value, coerce, fold_constant, known, lift, wrap
 from lanewise.frontend.tensors.slices import as_index
 from lanewise.frontend.trace import builder
 from lanewise.ir.builder import unrefined
@@ -72,7 +72,7 @@ def product(index: Any, stride: Any) -> Any:
     if isinstance(index, int) and index in (0, 1):
         return stride if index else 0
     wide = i64 if i64 in (stride.dtype, lift(index).dtype) else i32
-    return settle(wrap(builder().wrapping_product(coerce(index, wide), coerce(stride, wide))))
+    return fold_constant(wrap(builder().wrapping_product(coerce(index, wide), coerce(stride, wide))))
 
 
 def total(terms: Terms) -> Any:
@@ -84,8 +84,8 @@ def digits(mode: Mode, index: Any) -> Terms:
     """An index in the mixed radix of a mode's leaves. The last digit is not reduced, so it may overhang."""
     terms = []
     for extent, stride in mode[:-1]:
-        terms.append((settle(index % extent), stride))
-        index = settle(index // extent)
+        terms.append((fold_constant(index % extent), stride))
+        index = fold_constant(index // extent)
     return [*terms, (index, mode[-1][1])]
 
 
@@ -98,7 +98,9 @@ def window(mode: Mode, start: Any, count: Any, step: int, aligned: bool = False)
     if len(mode) == 1 or known(count) == 0:
         return ((count, product(step, mode[0][1])),)
     kept: list[tuple[Any, Any]] = []
-    period, left, is_adjacent = 1, count, step == 1 or known(count) == 1
+    period = 1
+    left = count
+    is_adjacent = step == 1 or known(count) == 1
     for position, (extent, stride) in enumerate(mode):
         if position == len(mode) - 1:
             return tidy([*kept, (left, stride)])
@@ -149,10 +151,10 @@ def permutation(order: Sequence[Any], ndim: int) -> list[int]:
 
 def complete(given: tuple[Any, ...], count: Any, subject: Any) -> tuple[Any, ...]:
     """A shape of `count` elements, with any -1 worked out."""
-    shape = tuple(settle(as_index(n)) for n in given)
+    shape = tuple(fold_constant(as_index(n)) for n in given)
     others = [n for n in shape if known(n) != -1]
     if len(others) == len(shape) - 1 and known(rest := math.prod(others)) != 0:
-        shape = tuple(settle(count // rest) if known(n) == -1 else n for n in shape)
+        shape = tuple(fold_constant(count // rest) if known(n) == -1 else n for n in shape)
     fits = lift(math.prod(shape)) == count
     if known(fits) == 0 or any(isinstance(n, int) and n < 0 for n in shape):
         raise CompileError(f"cannot reshape {subject!r} to {given}")

@@ -35,7 +35,8 @@ class Place(NamedTuple):
 
 def _table(modes: Modes, weights: Sequence[int]) -> list[int]:
     """For each element in row-major order, the sum of its leaves' indices times their weights."""
-    table, remaining = [0], iter(weights)
+    table = [0]
+    remaining = iter(weights)
     for mode in modes:
         along = [0]
         for extent, _ in mode:
@@ -55,7 +56,8 @@ class Elements:
                 f"found {view!r}",
                 "index single elements, take a slice such as t[i:i + 8], or share it out by t.partition or group.load",
             )
-        self.view, self.count = view, view.size
+        self.view = view
+        self.count = view.size
         strides = [stride for mode in view._modes for _, stride in mode]
         self.strides = list({s._node: s for s in strides if known(s) is None}.values())
         columns = [[int(known(s) is None and s._node is moving._node) for s in strides] for moving in self.strides]
@@ -67,7 +69,8 @@ class Elements:
         return [*zip(multiples, self.strides, strict=True), (constant, 1)]
 
     def follows(self, element: int, previous: int) -> bool:
-        a, b = self.places[previous], self.places[element]
+        a = self.places[previous]
+        b = self.places[element]
         return a.multiples == b.multiples and b.constant == a.constant + 1
 
 
@@ -77,7 +80,8 @@ class Edge:
     def __init__(self, limit: Limit) -> None:
         self.room = Value(builder().refined(lift(limit.room)._node))
         self.offsets = _table(limit.modes, [operator.index(stride) for mode in limit.modes for _, stride in mode])
-        (lo, hi, _), (moving, fixed) = self.room._node.facts, split_constant(self.room._node)
+        lo, hi, _ = self.room._node.facts
+        moving, fixed = split_constant(self.room._node)
         align = moving.facts.align if moving else ANY_ALIGNMENT
         self.keys: list[Hashable] = [(max(min(i, hi), lo - 1) - fixed) // align for i in self.offsets]
 
@@ -92,7 +96,8 @@ class Mask:
     """The author's flags: one, or a vector that broadcasts to the view's shape or has one for each element."""
 
     def __init__(self, mask: Any, shape: tuple[int, ...]) -> None:
-        self.flags, count = as_flags(mask, "a mask"), math.prod(shape)
+        self.flags = as_flags(mask, "a mask")
+        count = math.prod(shape)
         self.which = [0] * count
         self.keys: list[Hashable] = [0] * count
         if isinstance(self.flags, Vector):

@@ -6,7 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 from lanewise.frontend.scalars.arithmetic import calculate
-from lanewise.frontend.scalars.values import Value, Vector, lift, plain, settle
+from lanewise.frontend.scalars.values import Value, Vector, fold_constant, lift, plain
 from lanewise.frontend.trace import builder
 from lanewise.ir.builder import split_constant, unrefined
 from lanewise.ir.nodes import Node
@@ -33,11 +33,11 @@ def as_index(x: Any) -> Any:
 
 
 def _least(a: Any, b: Any) -> Any:
-    return settle(calculate("min", a, b))
+    return fold_constant(calculate("min", a, b))
 
 
 def _most(a: Any, b: Any) -> Any:
-    return settle(calculate("max", a, b))
+    return fold_constant(calculate("max", a, b))
 
 
 def resolve(item: slice, extent: Any) -> Picked:
@@ -66,7 +66,7 @@ def resolve(item: slice, extent: Any) -> Picked:
 
     first, end = (clip(start, 0), clip(stop, extent)) if step > 0 else (clip(start, extent - 1), clip(stop, -1))
     span = _most(end - first if step > 0 else first - end, 0)
-    return Picked(first, settle((span + (abs(step) - 1)) // abs(step)), step)
+    return Picked(first, fold_constant((span + (abs(step) - 1)) // abs(step)), step)
 
 
 def _window_length(start: Any, stop: Any) -> int | None:

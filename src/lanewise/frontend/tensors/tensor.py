@@ -15,10 +15,10 @@ from lanewise.frontend.scalars.values import (
     Value,
     as_dtype,
     coerce,
+    fold_constant,
     known,
     length_of,
     lift,
-    settle,
     wrap,
 )
 from lanewise.frontend.tensors import modes, runs
@@ -99,17 +99,21 @@ class Tensor(View):
         return builder().offset(self._pointer._node, lift(self._swizzling.place(self._skew))._node)
 
     def _moved(self, terms: Terms, new_modes: Modes, limits: tuple[Limit, ...]) -> Tensor:
-        pointer, skew, itemsize = self._pointer._node, self._skew, self.dtype.itemsize
+        pointer = self._pointer._node
+        skew = self._skew
+        itemsize = self.dtype.itemsize
         for index, stride in terms:
             count, scale = (modes.product(index, stride), 1) if isinstance(stride, Value) else (index, stride)
             if known(count) == 0 or not scale:
                 continue
-            count, scale = settle(count), scale * itemsize
+            count = fold_constant(count)
+            scale = scale * itemsize
             if self._swizzling is None or lift(count)._node.facts.align * alignment(scale) >= self._swizzling.period:
                 pointer = builder().offset(pointer, count if isinstance(count, int) else count._node, scale)
             elif isinstance(count, int):
                 periods, rest = divmod(count * scale, self._swizzling.period)
-                pointer, skew = builder().offset(pointer, periods, self._swizzling.period), skew + rest
+                pointer = builder().offset(pointer, periods, self._swizzling.period)
+                skew = skew + rest
             else:
                 skew = skew + count * scale
         return Tensor(new_modes, limits, self._at(pointer), self.dtype, self._swizzling, skew)
@@ -126,7 +130,8 @@ class Tensor(View):
     def view(self: Same, dtype: DType) -> Same:
         """The same bytes as another type. As in NumPy, a change of width rescales the last axis."""
         dtype = storable(dtype)
-        old, new = self.dtype.itemsize, dtype.itemsize
+        old = self.dtype.itemsize
+        new = dtype.itemsize
         if old == new:
             return replace(self, dtype=dtype)
         if not self.ndim or known(self.strides[-1]) != 1 or (self._swizzling and new > self._swizzling.granule):
@@ -149,13 +154,14 @@ class Tensor(View):
             if unit and old < new:
                 self._require_whole(Limit(room, counting), dtype)
             if unit:
-                room = settle(room * (old // new) if old > new else room // (new // old))
+                room = fold_constant(room * (old // new) if old > new else room // (new // old))
             limits.append(Limit(room, recast(counting)))
         return replace(self, dtype=dtype, _modes=recast(self._modes), _limits=tuple(limits))
 
     def _require_whole(self, limit: Limit, wider: DType) -> None:
         """An element that the edge cuts through would be outside, and its first bytes lost."""
-        room, leaves = limit.room, [leaf for mode in limit.modes for leaf in mode]
+        room = limit.room
+        leaves = [leaf for mode in limit.modes for leaf in mode]
         first, last = (modes.total([(n - 1, s) for n, s in leaves if s * sign > 0]) for sign in (-1, 1))
         whole = lift((room % (wider.itemsize // self.dtype.itemsize) == 0) | (room <= first) | (room > last))
         problem = f"the edge of {self!r} cuts through an element of {wider}"
@@ -171,7 +177,8 @@ class Tensor(View):
         """The place of a run's first element, or where a swizzle may part them, that of each piece."""
         found = []
         while run:
-            first, whole = self._moved(elements.terms(run[0]), (), ()), len(run)
+            first = self._moved(elements.terms(run[0]), (), ())
+            whole = len(run)
             if self._swizzling is not None:
                 whole = max(min(lift(first._skew)._node.facts.align, self._swizzling.granule) // self.dtype.itemsize, 1)
                 first = Tensor((), (), Value(first._start), self.dtype)
@@ -181,7 +188,8 @@ class Tensor(View):
 
     def _access(self, mask: Any, move: Callable[[Elements, Sequence[Condition]], Node | None]) -> Any:
         """Where an edge may cut a wide run, lanes that are wholly inside it take a branch that ignores it."""
-        elements, flags = Elements(self), Mask(mask, self.shape)
+        elements = Elements(self)
+        flags = Mask(mask, self.shape)
         edges = [Edge(limit) for limit in self._limits]
         cutting = edges and runs.ragged(edges, runs.plan([elements], [flags])[0])
         if not cutting or self._start.facts.align <= self.dtype.itemsize:

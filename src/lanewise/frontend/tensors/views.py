@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from lanewise.frontend.scalars.text import device_assert
-from lanewise.frontend.scalars.values import Value, known, lift, settle
+from lanewise.frontend.scalars.values import Value, fold_constant, known, lift
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.modes import Mode, Modes, Terms
 from lanewise.frontend.tensors.slices import as_index, resolve
@@ -78,7 +78,7 @@ class View:
         limits = []
         for room, counting in self._limits:
             found, terms = part(counting)
-            limits.append(Limit(settle(room - modes.total(terms)), tuple(found)))
+            limits.append(Limit(fold_constant(room - modes.total(terms)), tuple(found)))
         found, terms = part(self._modes)
         return self._moved(terms, tuple(found), tuple(limits))
 
@@ -119,7 +119,7 @@ class View:
 
     def broadcast_to(self: Self, shape: Any) -> Self:
         """Repeat along new leading axes, and along those whose extent is 1 while compiling."""
-        extents = tuple(settle(as_index(n)) for n in as_tuple(shape))
+        extents = tuple(fold_constant(as_index(n)) for n in as_tuple(shape))
         new = len(extents) - self.ndim
         repeats = [True] * new + [known(own) == 1 for own in self.shape]
         pairs = zip(self.shape, extents[max(new, 0) :], strict=False)
@@ -137,7 +137,8 @@ class View:
 
     def at(self: Self, *index: Any) -> Self:
         """The view that `self[index]` picks. A full index gives the element's place, not its value."""
-        view, axis = self, 0
+        view = self
+        axis = 0
         picks: list[tuple[int, Any, Any, int | None] | None] = []  # axis, start, count and step; no step for an index
         for item in modes.expand(index, self):
             if item is None:
@@ -194,10 +195,11 @@ class View:
                 raise CompileError(f"a tile's index cannot be negative; found {i}")
             if isinstance(i, Value):
                 builder().check((i >= 0)._node, "out-of-bounds", "a tile's index is negative: {}", i._node)
-        starts = [settle(i * n) for i, n in zip(index, extents, strict=True)]
+        starts = [fold_constant(i * n) for i, n in zip(index, extents, strict=True)]
 
         def part(own: Modes) -> tuple[list[Mode], Terms]:
-            found, terms = list(own[:first]), []
+            found = list(own[:first])
+            terms = []
             for mode, start, n in zip(own[first:], starts, extents, strict=True):
                 found.append(modes.window(mode, start, n, 1, aligned=True))
                 terms += modes.digits(mode, start)
@@ -211,7 +213,8 @@ class View:
     def _assert_fits(self, extents: tuple[int, ...]) -> None:
         """Unlike a finding, this holds on the GPU: a row that is too long tends to appear only at full size."""
         for axis, most in enumerate(extents, self.ndim - len(extents)):
-            n, fix = self.shape[axis], "take a larger window, or pass an index to take one of several"
+            n = self.shape[axis]
+            fix = "take a larger window, or pass an index to take one of several"
             if isinstance(n, Value):
                 device_assert(n <= most, f"axis {axis} has {n} elements, but its window holds only {most}; {fix}")
             elif n > most:
@@ -220,7 +223,7 @@ class View:
     def _with_edge(self: Self, axis: int, start: Any, count: int, parent: Any) -> Self:
         if isinstance(parent, int) and parent and parent % count == 0 and known(start) is None:
             return self._bounded(start, parent, axis)  # such windows divide the parent, so none overhangs it
-        room = settle(parent - start)
+        room = fold_constant(parent - start)
         if (room if isinstance(room, int) else room._node.facts.lo) >= count:
             return self
         counting = modes.flat(self.shape, (int(i == axis) for i in range(self.ndim)))

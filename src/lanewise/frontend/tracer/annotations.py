@@ -60,7 +60,8 @@ def declared(annotation: object, evaluate: Callable[[str], object]) -> Declared:
         except Exception:  # it may name what is imported only for a type checker
             return Declared(text, is_readable=False)
         return declared(annotation, evaluate) if annotation != text else Declared(text, is_readable=False)
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    parts = typing.get_args(annotation)
     if annotation is Const or (origin is Annotated and annotation == Const):
         return Declared("lw.Const", is_const=True)
     if origin is Annotated:
@@ -81,7 +82,8 @@ def declared(annotation: object, evaluate: Callable[[str], object]) -> Declared:
 
 
 def _either(options: list[Declared]) -> Declared:
-    text, for_numbers = " | ".join(x.text for x in options), {x.dtype for x in options if x.allows_number}
+    text = " | ".join(x.text for x in options)
+    for_numbers = {x.dtype for x in options if x.allows_number}
     elements = {x.element for x in options if x.allows_array}
     return Declared(
         text,

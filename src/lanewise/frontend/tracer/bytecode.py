@@ -30,7 +30,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _steps(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:
-    starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+    starts = dict(dis.findlinestarts(code))
+    line = code.co_firstlineno
     for step in dis.get_instructions(code):
         line = starts.get(step.offset) or line
         if step.opname not in _LAYOUT:
@@ -42,7 +43,8 @@ def reads(code: CodeType) -> Reads:
     found = Reads({}, {}, {}, {})
     for part in nested_code(code):
         paths: list[tuple[list[str], int]] = []
-        extending, module = False, ""
+        extending = False
+        module = ""
         for step, line in _steps(part):
             is_outer = step.opname == "LOAD_DEREF" and step.argval in part.co_freevars
             if is_outer or step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):

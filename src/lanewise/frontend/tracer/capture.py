@@ -29,7 +29,8 @@ def _all_code(text: str, file: str, flags: int) -> list[CodeType]:
 
 def _is_compiled_as_written(function: FunctionType) -> bool:
     """Not so in a notebook's cell, or under an import hook such as pytest's, which rewrites `assert`."""
-    file, loader = file_of(function), function.__globals__.get("__loader__")
+    file = file_of(function)
+    loader = function.__globals__.get("__loader__")
     is_plain = loader is None or type(loader) is importlib.machinery.SourceFileLoader
     return is_plain and os.path.isfile(file)
 
@@ -74,7 +75,8 @@ def _parse(lines: list[str], here: Location, name: str) -> ast.FunctionDef:
 
 def capture(function: FunctionType) -> Callable[[], Definition]:
     """Take a function's source now, before its file can change, and return the means to parse it when needed."""
-    code, file = function.__code__, file_of(function)
+    code = function.__code__
+    file = file_of(function)
     linecache.checkcache(file)
     lines = linecache.getlines(file, function.__globals__)
 

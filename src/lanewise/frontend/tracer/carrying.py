@@ -61,7 +61,8 @@ class Slot:
 
     def source(self, position: int) -> Node:
         """What one path passes, converted there."""
-        node, source = self.value._node, self.sources[position]
+        node = self.value._node
+        source = self.sources[position]
         return filled(0, node.dtype, node.length) if source is UNBOUND else coerce(source, node.dtype, node.length)
 
 

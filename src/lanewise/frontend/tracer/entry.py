@@ -84,7 +84,8 @@ def _bind(trace: Trace, arguments: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def _room_to_trace() -> Iterator[None]:
     with _lock:
-        frames, collects = sys.getrecursionlimit(), gc.isenabled()
+        frames = sys.getrecursionlimit()
+        collects = gc.isenabled()
         sys.setrecursionlimit(frames + _PYTHON_FRAMES)
         gc.disable()  # so many new objects would start a full collection, which beside PyTorch takes longer than we do
         try:
@@ -96,9 +97,11 @@ def _room_to_trace() -> Iterator[None]:
 
 
 def _trace(body: DeviceFunction, function: Function, arguments: Mapping[str, Any], wide: bool, floats: DType) -> Trace:
-    function.parameters, function.body = [], Region()
+    function.parameters = []
+    function.body = Region()
     trace = Trace(function)
-    trace.wide, trace.python_float = wide, floats
+    trace.wide = wide
+    trace.python_float = floats
     with trace.activate():
         variables = _bind(trace, arguments)
         if LOG in variables:

@@ -113,7 +113,8 @@ class _Guards:
 
     def _take_named(self) -> bool:
         reflects = next((self._mentions[name] for name in _REFLECTION if name in self._mentions), None)
-        attributes, self._attributes = self._attributes, []
+        attributes = self._attributes
+        self._attributes = []
         for name, value in attributes:
             is_data = not callable(value) and not isinstance(value, ModuleType) and not name.startswith("_")
             if location := self._mentions.get(name) or (is_data and reflects):
@@ -179,7 +180,8 @@ class _Guards:
                 self._attributes.append((name, value))
 
     def _function(self, function: FunctionType, reader: Reader | None) -> None:
-        name, code = self._name(function), function.__code__
+        name = self._name(function)
+        code = function.__code__
         self.tests[f"{name}.__code__ is {self._name(code)}"] = None
         if code.co_argcount:
             self._expect(f"{name}.__defaults__", function.__defaults__, reader)
@@ -217,9 +219,11 @@ class _Guards:
         root, *attributes = path
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if root in cells and state_of(cells[root]).held:
-            text, value = f"{self._name(cells[root])}.cell_contents", cells[root].cell_contents
+            text = f"{self._name(cells[root])}.cell_contents"
+            value = cells[root].cell_contents
         elif root not in cells and root in function.__globals__:
-            text, value = f"{self._name(function.__globals__)}[{root!r}]", function.__globals__[root]
+            text = f"{self._name(function.__globals__)}[{root!r}]"
+            value = function.__globals__[root]
         else:
             if root not in cells and hasattr(builtins, root):  # a global may yet hide it
                 self.tests[f"{root!r} not in {self._name(function.__globals__)}"] = None
@@ -248,7 +252,8 @@ class _Guards:
             if is_tested and library and is_pure(library[0], attribute):
                 self.tests[f"{text} is {self._name(value)}"] = None
             is_tested = not (library and is_pure(library[0], attribute))
-            text, value = f"{self._name(value) if library else text}.{attribute}", inner
+            text = f"{self._name(value) if library else text}.{attribute}"
+            value = inner
         if reader and isinstance(value, type) and not is_fixed(value):
             self._mentions.update(dict.fromkeys(_CONSTRUCTORS, reader.location))
         self._expect(text, value, reader) if is_tested else self._pending.append((value, reader))

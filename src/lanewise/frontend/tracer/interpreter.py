@@ -74,7 +74,8 @@ class DeviceFunction:
 
     def definition(self) -> Definition:
         if self.function.__code__ is not self._code:  # as after a reload
-            self._code, self._parse = self.function.__code__, capture(self.function)
+            self._code = self.function.__code__
+            self._parse = capture(self.function)
             self.annotations = functools.cache(reading(self.function))
         return self._parse()
 
@@ -93,7 +94,8 @@ class DeviceFunction:
         return dict(bound.arguments)
 
     def inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trace, name = current(), self.definition().tree.name
+        trace = current()
+        name = self.definition().tree.name
         arguments = self._bind(name, args, kwargs)
         if trace.depth == MAX_DEPTH:
             raise CompileError(
@@ -165,7 +167,8 @@ class Frame:
 
     def _return(self, result: Any) -> None:
         """A helper's closures may outlive it, so the variables that they read are carried out with the result."""
-        variables, captured = self.scope.variables, self.definition.liveness.captured if self.caller else ()
+        variables = self.scope.variables
+        captured = self.definition.liveness.captured if self.caller else ()
         self.returns.jump({name: variables[name] for name in sorted(captured) if name in variables} | {RESULT: result})
 
     def _is_under_run_time_control(self) -> bool:
@@ -182,7 +185,8 @@ class Frame:
         return all(self.statement(statement) for statement in statements)
 
     def statement(self, node: ast.stmt) -> bool:
-        trace, outer = self.trace, self.trace.statement
+        trace = self.trace
+        outer = self.trace.statement
         trace.statement = Location(self.definition.file, node.lineno, self.caller)
         trace.statements += 1
         try:
@@ -293,7 +297,8 @@ class Frame:
         """Trace an `if`. Each branch is a function that traces it and says whether control runs off its end."""
         if not isinstance(condition, Value):
             return then() if condition else otherwise()
-        builder, join = self.trace.builder, Join(self.trace, self.scope.variables)
+        builder = self.trace.builder
+        join = Join(self.trace, self.scope.variables)
         op = builder.emit("if", [condition._node])
         with builder.inside(op.add_region()):
             if continues := then():

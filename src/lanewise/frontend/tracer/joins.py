@@ -53,7 +53,8 @@ class Join:
 
         Names that are not `live` are dropped if they changed. Without a `label`, a block is made where one is needed.
         """
-        jumps, builder = self.take_jumps(), self.trace.builder
+        jumps = self.take_jumps()
+        builder = self.trace.builder
         if not jumps:
             return None
         if label is None:
@@ -61,7 +62,8 @@ class Join:
                 builder.region.ops.pop()
                 return jumps[0].variables
             label = self._enclose(jumps[0].exit)
-        merger, merged = Merger(), {}
+        merger = Merger()
+        merged = {}
         for name in dict.fromkeys(name for jump in jumps for name in jump.variables):
             arrivals = [jump.variables.get(name, UNBOUND) for jump in jumps]
             if all(x is self.before.get(name, UNBOUND) for x in arrivals):
@@ -79,7 +81,8 @@ class Join:
 
     def _enclose(self, first_exit: Op) -> Op:
         """Wrap a block around everything from the first jump on. What came earlier stays usable after it."""
-        builder, op = self.trace.builder, first_exit
+        builder = self.trace.builder
+        op = first_exit
         while op.region is not builder.region:
             assert op.region.owner is not None
             op = op.region.owner

@@ -91,7 +91,8 @@ def trace_while(frame: Frame, node: ast.While) -> bool:
         for _ in range(MAX_UNROLL):
             if trace.open_jumps > jumps or (isinstance(node.test, ast.Constant) and node.test.value):
                 return _run_time(frame, node, breaks, None)
-            variables, start = dict(frame.scope.variables), len(trace.builder.region.ops)
+            variables = dict(frame.scope.variables)
+            start = len(trace.builder.region.ops)
             condition = frame.test(node.test)
             if isinstance(condition, Value):
                 trace.builder.cut(start)
@@ -114,7 +115,7 @@ class _Guess:
         for name in names:
             values = [variables.get(name, UNBOUND) for variables in arrivals]
             earlier = previous.get(name, UNBOUND)
-            # An object that only the body binds may be a new one in each trace. Meeting its forerunner shows that.
+            # An object that only the body binds may be a new one in each trace. SyncBarrier its forerunner shows that.
             if values[0] is UNBOUND and not (isinstance(earlier, MaybeBound) and is_numeric(earlier.value)):
                 values.append(earlier)
             if (value := merger.variable(name, values, force=True)) is not UNBOUND:
@@ -126,7 +127,8 @@ def _emit_loop(
     frame: Frame, node: ast.For | ast.While, counter: Counter | None, guess: _Guess, joins: tuple[Join, Join, Join]
 ) -> Op:
     """Trace the test and the body, which jump to the loop's natural end, past its `else`, or back to its top."""
-    builder, (ends, breaks, again) = frame.trace.builder, joins
+    builder = frame.trace.builder
+    ends, breaks, again = joins
 
     def leave() -> bool:
         ends.jump(frame.scope.variables)
@@ -187,7 +189,8 @@ class Settled:
 
 
 def _run_time(frame: Frame, node: ast.For | ast.While, breaks: Join, counter: Counter | None) -> bool:
-    trace, outer = frame.trace, frame.trace.settled
+    trace = frame.trace
+    outer = frame.trace.settled
     trace.settled = outer.next_inner(node) if outer else Settled(node)
     try:
         return _settle(frame, node, breaks, counter, trace.settled)
@@ -196,13 +199,16 @@ def _run_time(frame: Frame, node: ast.For | ast.While, breaks: Join, counter: Co
 
 
 def _settle(frame: Frame, node: ast.For | ast.While, breaks: Join, counter: Counter | None, settled: Settled) -> bool:
-    trace, liveness = frame.trace, frame.definition.liveness
+    trace = frame.trace
+    liveness = frame.definition.liveness
     entry = dict(frame.scope.variables)
     fixed = {name: value for name, value in entry.items() if name not in liveness.rebound[node]}
     carried = sorted(liveness.rebound[node] & liveness.at_head[node])
     ends = Join(trace, entry) if node.orelse else breaks
     again = Join(trace, entry)
-    earlier_ops, earlier_jumps, departures = len(trace.builder.region.ops), len(trace.jumps), len(trace.departures)
+    earlier_ops = len(trace.builder.region.ops)
+    earlier_jumps = len(trace.jumps)
+    departures = len(trace.departures)
     counts = trace.builder.count, trace.statements
     guess = settled.guess(carried, entry)
     for _ in range(MAX_RETRACES):

@@ -56,7 +56,8 @@ def in_modules(find: Callable[[str], object], paths: Iterable[Path]) -> Iterator
 def _also_reaches(x: object) -> Iterable[object]:
     """What an object can change without that being part of its own state."""
     if isinstance(x, FunctionType) and not is_fixed(x):
-        paths, names = reads(x.__code__).paths, x.__globals__
+        paths = reads(x.__code__).paths
+        names = x.__globals__
         return names.peek([path[0] for path in paths]) if isinstance(names, Namespace) else in_modules(names.get, paths)
     return () if is_fixed(type(x)) else (type(x),)
 
@@ -90,7 +91,8 @@ def iterators(roots: Iterable[object]) -> list[object]:
 
 def watched(trace: Trace, named: Callable[[], Iterable[object]], action: Callable[[], T]) -> T:
     """Run `action`, which can reach the objects that `named` lists."""
-    region, outermost = current_region(trace), (trace.function.body, None)
+    region = current_region(trace)
+    outermost = (trace.function.body, None)
     if region == outermost:
         return action()
     before = list(_reachable(named()))

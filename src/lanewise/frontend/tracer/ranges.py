@@ -95,7 +95,9 @@ class Counter:
         if not self.can_wrap:
             return wrap(index) + self.step
         unsigned = UNSIGNED[index.dtype.bits]
-        now, stop, step = unsigned(wrap(index)), unsigned(self.stop), unsigned(self.step)
+        now = unsigned(wrap(index))
+        stop = unsigned(self.stop)
+        step = unsigned(self.step)
         room = select(self.step >= 0, stop - now > step, now - stop > -step)
         return select(room, index.dtype(now + step), self.stop)
 

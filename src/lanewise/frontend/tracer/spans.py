@@ -35,9 +35,13 @@ from lanewise.isa.atomics import red
 from lanewise.isa.nvidia.scheduling import clock64, globaltimer
 from lanewise.isa.nvidia.span_log import lanes_below, own_lane, take_ticket
 
-LOG, LOG_SHAPE = "span log", "span log shape"  # the hidden parameters, whose names no Python parameter can have
+# The hidden parameters, whose names no Python parameter can have.
+LOG = "span log"
+LOG_SHAPE = "span log shape"
 WORDS = 2  # of 64 bits, in a record
-TICKETS, DROPPED = 0, 1  # in a header's first record
+# In a header's first record.
+TICKETS = 0
+DROPPED = 1
 LANES = 32
 CHUNK = 64  # records
 CYCLE_BITS = 46  # which last for hours; a tag lies above them
@@ -68,14 +72,16 @@ class Log(Fixed):
     """Made as the kernel begins, by every thread."""
 
     def __init__(self, words: Tensor, shape: LogShape) -> None:
-        self._words, self._shape, self._cursor = words, shape, local(i32, 1)
-        block, grid, blocks = threads.block_idx, threads.grid_dim, shape.blocks
+        self._words = words
+        self._shape = shape
+        self._cursor = local(i32, 1)
+        block = threads.block_idx
+        grid = threads.grid_dim
+        blocks = shape.blocks
         place = i64(block.x) + i64(grid.x) * (i64(block.y) + i64(grid.y) * i64(block.z))
         is_timed = (place >= blocks[0]) & (place <= blocks[-1]) & ((place - blocks[0]) % blocks.step == 0)
-        number, warps = (
-            i32(where(is_timed, place - blocks[0], 0) // blocks.step),
-            -(-current().function.threads // LANES),
-        )
+        number = i32(where(is_timed, place - blocks[0], 0) // blocks.step)
+        warps = -(-current().function.threads // LANES)
         header = (number * warps + threads.thread_rank() // LANES) * shape.records
         is_first = threads.lane_idx == 0
         self._cursor[0] = where(is_timed, header + CHUNK + i32(is_first), _UNTIMED)
@@ -97,7 +103,8 @@ class Log(Fixed):
 
     @device
     def end(self, label: int, is_timer: Any, start: Any) -> None:
-        stop, cursor = clock64(), self._cursor[0]
+        stop = clock64()
+        cursor = self._cursor[0]
         if is_timer & ((cursor % CHUNK == 0) | (u32(start ^ stop) >> _PERIOD_BITS != 0)):
             if (cursor > 0) & (cursor % CHUNK == 0):
                 header = cursor - 1 - (cursor - 1) % self._shape.records
@@ -116,12 +123,15 @@ class _Span(Fixed):
     """Its end is traced once for each way out of the block."""
 
     def __init__(self, trace: Trace, label: Label) -> None:
-        self._trace, self._label, self._is_used = trace, label, False
+        self._trace = trace
+        self._label = label
+        self._is_used = False
 
     def __enter__(self) -> None:
         if self._is_used:
             raise CompileError("a span can be entered only once", "write `with lw.span(...)` in each place")
-        self._is_used, trace = True, self._trace
+        self._is_used = True
+        trace = self._trace
         self._number = trace.span_labels.setdefault(self._label, len(trace.span_labels))
         self._begun = trace.span_log and trace.span_log.begin()
 

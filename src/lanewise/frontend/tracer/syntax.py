@@ -100,7 +100,8 @@ class _Rewriter(ast.NodeTransformer):
         if node.format_spec:  # which has to stay an f-string
             self.generic_visit(node.format_spec)
         if node.conversion == ord("r"):
-            node.value, node.conversion = _hook("as_repr", node.value, node.value), -1
+            node.value = _hook("as_repr", node.value, node.value)
+            node.conversion = -1
         else:
             node.value = _hook("printable", node.value, node.value)
         return node

@@ -64,7 +64,8 @@ def _in_range(machine: Machine, buffer: Cells, extent: Array, offset: Array, nby
     places = offset[:, None].astype(np.int64) + np.arange(0, nbytes, unit)
     if (wraps := places[:, -1] > u32.highest).any():
         machine.among(wraps).report("out-of-bounds", "this access starts before the buffer and reaches into it")
-    starts_inside, inside = places < extent[:, None], places + unit <= extent[:, None]
+    starts_inside = places < extent[:, None]
+    inside = places + unit <= extent[:, None]
     if (askew := starts_inside.any(axis=1) & ((buffer.address + places[:, 0]) % unit != 0)).any():
         machine.among(askew).report("misaligned", f"this access must start at a multiple of {unit} bytes")
     if (is_cut := (starts_inside != inside).any(axis=1)).any():
@@ -97,8 +98,10 @@ def buffer_load(buffer: Any, offset: Any, count: int | None = None) -> Form:
     or more starts at a multiple of 4, the buffer may not end inside one of its words, and a negative `offset` must
     leave all of it outside.
     """
-    operands, length = _buffer(buffer, offset, "read"), 0 if count is None else count
-    dtype, nbytes = buffer.dtype, _width(buffer, length)
+    operands = _buffer(buffer, offset, "read")
+    length = 0 if count is None else count
+    dtype = buffer.dtype
+    nbytes = _width(buffer, length)
 
     def model(machine: Machine, buffer: Cells, extent: Array, offset: Array) -> Array:
         values: Array = _fetch(machine, buffer, extent, offset, nbytes).view(dtype.numpy)
@@ -111,7 +114,8 @@ def buffer_load(buffer: Any, offset: Any, count: int | None = None) -> Form:
 @instruction()
 def buffer_store(buffer: Any, offset: Any, value: Any) -> Form:
     """Write a scalar or vector of the buffer's type, as `buffer_load` reads one. Words outside it are dropped."""
-    operands, length = _buffer(buffer, offset, "write"), getattr(value, "length", 0)
+    operands = _buffer(buffer, offset, "write")
+    length = getattr(value, "length", 0)
     nbytes = _width(buffer, length)
 
     def model(machine: Machine, buffer: Cells, extent: Array, offset: Array, value: Array) -> None:

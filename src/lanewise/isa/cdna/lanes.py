@@ -140,7 +140,8 @@ def mov_dpp(value: Any, pattern: str, by: Any = None, *, otherwise: Any = 0) -> 
 
     A lane that has none to read gets `otherwise`.
     """
-    dtype, (code, sources) = _word_type(value), _pattern(pattern, by)
+    dtype = _word_type(value)
+    code, sources = _pattern(pattern, by)
 
     def model(machine: Machine, value: Array, otherwise: Array) -> Array:
         source = sources[machine.lane]

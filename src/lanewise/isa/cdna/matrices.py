@@ -48,7 +48,8 @@ def _require_shape(shape: Any, shapes: list[Shape], purpose: str) -> None:
 @functools.cache
 def _input_order(side: int, items: int, bits: int) -> Array:
     """For each element of the row-major A, or of B transposed, its place among the wave's."""
-    depth, (lane, item) = items * WAVE // side, np.indices((WAVE, items))
+    depth = items * WAVE // side
+    lane, item = np.indices((WAVE, items))
     k = items * (lane // side) + item
     if (items, bits) == (SCALED_ITEMS, 8):
         k = depth // 2 * (item // 16) + 16 * (lane // side) + item % 16
@@ -106,9 +107,11 @@ def mfma(a: Any, b: Any, c: Any, *, shape: Shape, atype: DType, btype: DType | N
     btype = atype if btype is None else btype
     require_one_of("btype", btype, mixable)
     _require_shape(shape, [shape_of(side, items) for items in KINDS[mixable] for side in SIDES], f"for {atype}, ")
-    (side, _, depth), dtype = shape, f32 if atype.is_float else i32
+    side, _, depth = shape
+    dtype = f32 if atype.is_float else i32
     items = side * depth // WAVE
-    (targets, ending, kind), (total, sums) = KINDS[mixable][items], _sums(c, dtype, side)
+    targets, ending, kind = KINDS[mixable][items]
+    total, sums = _sums(c, dtype, side)
 
     def model(machine: Machine, a: Array, b: Array, c: Array) -> Array:
         return _added(_matrices(a, atype, side), _matrices(b, btype, side), c)
@@ -150,7 +153,8 @@ def mfma_scale(
     require_one_of("atype", atype, SCALED_FORMATS)
     require_one_of("btype", btype, SCALED_FORMATS)
     _require_shape(shape, [shape_of(side, SCALED_ITEMS) for side in SIDES], "")
-    (side, _, depth), (total, sums) = shape, _sums(c, f32, shape[0])
+    side, _, depth = shape
+    total, sums = _sums(c, f32, shape[0])
 
     def scaled(words: Array, dtype: DType, codes: Array) -> Array:
         scales = np.where(codes == 255, np.nan, 2.0 ** (codes.astype(np.int64) - 127)).reshape(-1, WAVE // side, side)

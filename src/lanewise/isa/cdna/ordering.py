@@ -95,7 +95,8 @@ def atomic(cell: Any, value: Any, *, op: str, compare: Any = None, order: str = 
     """`lw.atomic_add` and the rest. No sum flushes subnormal numbers."""
     kind, pointer, reach = _place("cell", cell, scope)
     form = atomics.atom.describe(cell, value, op=op, compare=compare, order=order, scope=scope)
-    dtype, combine = cell.dtype, atomics.UPDATES[op][1]
+    dtype = cell.dtype
+    combine = atomics.UPDATES[op][1]
     if op == "cas":
         on_failure = _order("acquire" if order in ("acquire", "acq_rel") else "relaxed")
         exchange = f"__scoped_atomic_compare_exchange_n({pointer}, &old, $value, false, {_order(order)}, {on_failure}"
@@ -123,7 +124,8 @@ def atomic_load(src: Any, *, order: str = "acquire", scope: str = "gpu") -> Form
 def atomic_store(dst: Any, value: Any, *, order: str = "release", scope: str = "gpu") -> Form:
     """Write one element of 2, 4 or 8 bytes that other threads may be reading. `order` is "release" or "relaxed"."""
     require_one_of("order", order, ("release", "relaxed"))
-    (kind, pointer, reach), word = _place("dst", dst, scope), f"u{dst.dtype.bits}"
+    kind, pointer, reach = _place("dst", dst, scope)
+    word = f"u{dst.dtype.bits}"
     text = f"__scoped_atomic_store_n({pointer.replace(kind, word)}, bits<{word}>($value), {_order(order)}, {reach});"
     return _as_cpp(loads.st.describe(dst, value, order=order, scope=scope), text)
 

@@ -81,7 +81,8 @@ def _copy(opcode: str, dst: Any, src: Any, size: Any, barrier: Any, multicast: A
     """`opcode` has a place for the two spaces and the way of completing."""
     to = space_of("dst", dst, _SOURCES)
     source = space_of("src", src, _SOURCES[to].split())
-    dtype, between_blocks = dst.dtype if op else u8, source == "shared" and to == "cluster"
+    dtype = dst.dtype if op else u8
+    between_blocks = source == "shared" and to == "cluster"
 
     def model(
         machine: Machine, dst: Cells, src: Cells, size: Array, barrier: Cells | None = None, **operands: Array
@@ -90,7 +91,10 @@ def _copy(opcode: str, dst: Any, src: Any, size: Any, barrier: Any, multicast: A
         if between_blocks and (own := dst.block == src.block).any():
             machine.among(own).report("out-of-bounds", "a copy from shared memory must go to another block's")
         for rows, nbytes in _by_size(size, dtype.itemsize):
-            some, places, counter, landing = machine.among(rows), dst.among(rows), None, slice(None)
+            some = machine.among(rows)
+            places = dst.among(rows)
+            counter = None
+            landing = slice(None)
             values = _whole(src.among(rows), nbytes).read(dtype)
             if barrier is not None:
                 masks = operands["multicast"][rows] if "multicast" in operands else None
@@ -104,7 +108,8 @@ def _copy(opcode: str, dst: Any, src: Any, size: Any, barrier: Any, multicast: A
             if counter is not None:
                 signal(some.among(landing), counter, 0, -nbytes)
 
-    nbytes, counted = _known_size(size), to != "global"
+    nbytes = _known_size(size)
+    counted = to != "global"
     operands: dict[str, Register | Memory] = {
         "dst": Memory(dst, bulk_access("atomic" if op else "write", to, nbytes, RUN, counted), RUN),
         "src": Memory(src, bulk_access("read", source, nbytes, RUN, counted), RUN),

@@ -29,7 +29,8 @@ ON_BARRIER = "mbarrier::complete_tx::bytes"
 CACHE_HINTS = {"evict_normal": 0x1000 << 48, "evict_first": 0x12F0 << 48, "evict_last": 0x14F0 << 48}
 
 COMBINE = {op: UPDATES[op][1] for op in REDUCTIONS} | {"min": np.fmin, "max": np.fmax}  # which also take floats
-_WORDS, _INTEGERS = (i32, u32), (i32, u32, i64, u64)
+_WORDS = (i32, u32)
+_INTEGERS = (i32, u32, i64, u64)
 # For each kind of destination, the types of "add", of "min" and "max", and of the bitwise operations.
 _REDUCIBLE = {
     "global": ((*_INTEGERS, f16, bf16, f32, f64), (*_INTEGERS, f16, bf16), _INTEGERS),

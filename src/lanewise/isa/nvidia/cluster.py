@@ -62,7 +62,8 @@ def _counted(name: str, tail: str, dst: Memory, value: Register, barrier: Any, l
 @instruction("sm_90+")
 def st_async(dst: Any, value: Any, barrier: Any) -> Form:
     """Store 4, 8 or 16 bytes into a block of the cluster, and count them on an mbarrier of that same block."""
-    dtype, length = getattr(value, "dtype", None), getattr(value, "length", 0)
+    dtype = getattr(value, "dtype", None)
+    length = getattr(value, "length", 0)
     require(dtype is not None and dtype.bits in (32, 64), f"value must be of a 32- or 64-bit type; found {value!r}")
     assert dtype is not None
     require(dtype is getattr(dst, "dtype", dtype), f"value is {value!r}, which is not the type of {dst!r}")
@@ -82,7 +83,8 @@ def red_async(dst: Any, value: Any, barrier: Any, *, op: str) -> Form:
     require_one_of("op", op, REDUCTIONS)
     space_of("dst", dst, ("cluster",))
     dtypes, combine = UPDATES[op]
-    dtype, size = dst.dtype, dst.dtype.itemsize
+    dtype = dst.dtype
+    size = dst.dtype.itemsize
     require_one_of("the type of dst", dtype, [x for x in dtypes if x in (i32, u32) or (x.is_integer and op == "add")])
     return _counted(
         "red.async.relaxed.cluster",

@@ -24,7 +24,8 @@ _ROW_BYTES = 16
 def _places(count: int, trans: bool) -> tuple[Array, Array]:
     """For each lane, word and half: the lane that names the element's row, and its column in that row."""
     lane, word, half = np.indices((32, count, 2))
-    row, column = lane // 4, 2 * (lane % 4) + half
+    row = lane // 4
+    column = 2 * (lane % 4) + half
     return (8 * word + column, row) if trans else (8 * word + row, column)
 
 

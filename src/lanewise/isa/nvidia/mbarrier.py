@@ -40,7 +40,9 @@ __all__ = [
 
 LIMIT = 2**20 - 1  # of the counts of arrivals and of bytes
 _SCOPES = ("cta", "cluster")
-_LIVE, _COUNTED = 1, 2  # the marks of a barrier, and of a state token that holds a pending count
+# The marks of a barrier, and of a state token that holds a pending count.
+_LIVE = 1
+_COUNTED = 2
 
 
 class State(NamedTuple):
@@ -77,7 +79,9 @@ def signal(machine: Machine, barrier: Cells, arrivals: Any, tx: Any, *, drop: bo
     def combine(word: Array, arrivals: Array, tx: Array) -> Any:
         old = State.unpack(word)
         live = _is_live(machine, old)
-        done, pending, tx = _ends_phase(old, arrivals, tx), old.pending - arrivals, old.tx + tx
+        done = _ends_phase(old, arrivals, tx)
+        pending = old.pending - arrivals
+        tx = old.tx + tx
         expected = np.maximum(old.expected - arrivals, 0) if drop else old.expected
         if (live & (pending < 0)).any():
             machine.report("barrier", "more threads arrive on this mbarrier than its phase still awaits")
@@ -175,7 +179,8 @@ def _arrival(verb: str, barrier: Any, count: Any, tx: Any, order: str, scope: st
     modifier = ".noComplete" if no_complete else ""
     if tx is not None:
         require_between("expect_tx", constant_of(tx), 0, LIMIT)
-        modifier, operands["tx"] = ".expect_tx", Register(tx, u32)
+        modifier = ".expect_tx"
+        operands["tx"] = Register(tx, u32)
     elif no_complete or (count is not None and constant_of(count) != 1):
         count = 1 if count is None else count
         require_between("count", constant_of(count), 1, LIMIT)

@@ -88,7 +88,8 @@ def mma_sync(
     is_constant = isinstance(shape, tuple) and all(isinstance(extent, int | np.integer) for extent in shape)
     require(is_constant and shape in shapes, f"for {atype}, shape must be one of {list(shapes)}; found {shape!r}")
     require_one_of("satfinite", satfinite, (False, True) if atype.is_integer else (False,))
-    (m, n, k), dtype = shape, getattr(c, "dtype", sums[0])
+    m, n, k = shape
+    dtype = getattr(c, "dtype", sums[0])
     require_one_of("the type of c", dtype, sums)
     (_, a_order), (_, b_order), (c_places, c_order) = _fragments(shape, 32 // atype.bits)
 

@@ -174,12 +174,14 @@ def cvt_pack(high: Any, low: Any, rest: Any = None, *, dtype: DType) -> Form:
 
 
 def _dot(name: str, a: Any, b: Any, c: Any, a_types: tuple[DType, DType], b_bytes: slice) -> Form:
-    left, right = _word("a", a, _word_type(b)), _word("b", b, _word_type(a))
+    left = _word("a", a, _word_type(b))
+    right = _word("b", b, _word_type(a))
     natural = u32 if left.dtype is right.dtype is u32 else i32
     total = _word("c", c, natural)
 
     def compute(a: Array, b: Array, c: Array) -> Any:
-        lefts, rights = _split(a, a_types[left.dtype is u32]), _split(b, u8 if right.dtype is u32 else i8)
+        lefts = _split(a, a_types[left.dtype is u32])
+        rights = _split(b, u8 if right.dtype is u32 else i8)
         return (lefts.astype(np.int64) * rights[:, b_bytes]).sum(axis=1) + c
 
     text = f"{name}.{integer_name(left.dtype)}.{integer_name(right.dtype)} $out, $a, $b, $c;"

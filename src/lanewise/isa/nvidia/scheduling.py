@@ -21,7 +21,9 @@ from lanewise.isa.record import Form, Instruction, P, Register, Sync, instructio
 
 __all__ = ["clock64", "globaltimer", "nanosleep", "pin", "schedule_barrier"]
 
-_REGISTERS_PER_SM, _REGISTER_STEP, _WARPGROUP = 65536, 8, 128
+_REGISTERS_PER_SM = 65536
+_REGISTER_STEP = 8
+_WARPGROUP = 128
 _TIME = itertools.count(step=1000)
 
 
@@ -33,10 +35,12 @@ class _OnWords(Instruction[P]):
         value: Any = args[0] if args else kwargs.get("value")
         if len(args) + len(kwargs) != 1 or not hasattr(value, "length"):
             return issue(*args, **kwargs)  # which refuses it
-        dtype, bits = value.dtype, value.dtype.bits * max(value.length, 1)
+        dtype = value.dtype
+        bits = value.dtype.bits * max(value.length, 1)
         if dtype.bits >= 32:
             result = issue(value)
-            result._node.facts, result._origin = value._node.facts, value._origin
+            result._node.facts = value._node.facts
+            result._origin = value._origin
             return result
         if dtype is bool_ or bits % 8:
             return dtype(issue(u32(value) if dtype is bool_ else f32(value)))

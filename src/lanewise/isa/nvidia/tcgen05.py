@@ -134,8 +134,12 @@ class _Move:
             (offset is None) != (shape == "16x32bx2"), "half_split_offset goes with the shape 16x32bx2, and no other"
         )
         require_between("half_split_offset", offset or 0, 0, COLUMNS - 1, constant=True)
-        self.verb, self.shape, self.registers, self.offset = verb, shape, each * count, offset
-        self.is_packed, self.columns = is_packed, width * count << is_packed
+        self.verb = verb
+        self.shape = shape
+        self.registers = each * count
+        self.offset = offset
+        self.is_packed = is_packed
+        self.columns = width * count << is_packed
         packing = f".{'un' * (verb == 'st')}pack::16b" * is_packed
         self.opcode = f"tcgen05.{verb}.sync.aligned.{shape}.x{count}{packing}.b32"
         self.place = "[$address]" + (f", {offset}" if offset is not None else "")
@@ -146,7 +150,8 @@ class _Move:
         height = WARP if self.shape == "32x32b" else BAND
         groups = [(0, WARP, 0)] if self.offset is None else [(0, BAND, 0), (BAND, WARP, self.offset)]
         for row, start in _addresses(machine, address):
-            lane, own = start >> 16, machine.tensor_memory.first_lane(row)
+            lane = start >> 16
+            own = machine.tensor_memory.first_lane(row)
             if not own <= lane <= own + WARP - height:
                 message = f"this warp can reach only lanes {own} to {own + WARP - 1} of tensor memory"
                 machine.among([row]).report("out-of-bounds", f"{message}; found {lane} to {lane + height - 1}")
@@ -281,7 +286,8 @@ def tcgen05_cp(address: Any, src: Any, *, shape: str, cta_group: int | None = No
     It ends at a commit, and this thread's later products wait for it.
     """
     require_one_of("shape", shape, COPY_SHAPES)
-    (nbytes, rows), group = COPY_SHAPES[shape], group_of(cta_group, address)
+    nbytes, rows = COPY_SHAPES[shape]
+    group = group_of(cta_group, address)
 
     def model(machine: Machine, address: Array, src: Array) -> None:
         for half in halves(group):

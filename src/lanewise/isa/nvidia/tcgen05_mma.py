@@ -73,7 +73,8 @@ class _Product:
         return sum(value << bit for bit, value in fields.items())
 
     def require_shape(self) -> None:
-        (m, n, k), depth = self.shape, 8 * K_BYTES // self.atype.bits
+        m, n, k = self.shape
+        depth = 8 * K_BYTES // self.atype.bits
         require(k == depth, f"for {self.atype}, K is {depth}; found {k}")
         heights = (LANES,) if self.scale_type else (LANES // 2, LANES)
         require_one_of(f"with cta_group={self.group}, M", m, [height * self.group for height in heights])
@@ -88,7 +89,8 @@ class _Product:
 
     def _scales(self, machine: Machine, row: int, start: int, half: int | None, side: int, chain: object) -> Array:
         """Shaped [quarters, M or N, K]: each quarter of the lanes has its own copy."""
-        count, first = (self.rows, self.shape[1])[side], self.scale_ids[side]
+        count = (self.rows, self.shape[1])[side]
+        first = self.scale_ids[side]
         area = Area("mma", np.arange(LANES) + (start >> 16), start & 0xFFFF, -(-count // WARP), half, chain)
         octets = np.ascontiguousarray(machine.tensor_memory.read(row, area)).view(np.uint8).reshape(4, WARP, -1, 4)
         octets = octets.swapaxes(1, 2).reshape(4, -1, 4)[:, :count, first : first + self.shape[2] // self.scale_block]
@@ -105,15 +107,21 @@ class _Product:
         machine.tensor_memory.write(row, area, total.view(np.uint16 if self.dtype is f16 else np.uint32))
 
     def model(self, machine: Machine, d: Array, a: Array, b: Array, keeps: Array, *scales: Array) -> None:
-        size, n, blocks = self.atype.itemsize, self.shape[1], halves(self.group)
+        size = self.atype.itemsize
+        n = self.shape[1]
+        blocks = halves(self.group)
         parts = [from_shared(machine, "b", b, n // self.group, K_BYTES, size * self.trans_b, half) for half in blocks]
-        right, is_held = numbers(np.concatenate(parts, axis=1), self.btype), a.dtype == np.uint32
+        right = numbers(np.concatenate(parts, axis=1), self.btype)
+        is_held = a.dtype == np.uint32
         if is_held and (a >> 16 != d >> 16).any():
             machine.report("misaligned", "a and d must start on the same lane of tensor memory")
         for half in blocks:
             left = a if is_held else from_shared(machine, "a", a, self.rows, K_BYTES, size * self.trans_a, half)
             for row, start in enumerate(d.tolist()):
-                x, y, chain, lanes = left[row], right[row], (start, self.shape), self._lanes(start)
+                x = left[row]
+                y = right[row]
+                chain = (start, self.shape)
+                lanes = self._lanes(start)
                 if is_held:
                     area = Area("mma", lanes, int(x) & 0xFFFF, K_BYTES // 4, half, chain)
                     x = np.ascontiguousarray(machine.tensor_memory.read(row, area)).view(np.uint8)
@@ -167,7 +175,8 @@ def tcgen05_mma(
     """
     require_one_of("atype", atype, [x for family in _FAMILIES for x in family])
     family = next(family for family in _FAMILIES if atype in family)
-    (kind, sums), group = _FAMILIES[family], group_of(cta_group, d, a)
+    kind, sums = _FAMILIES[family]
+    group = group_of(cta_group, d, a)
     require_one_of(f"with {atype}, btype", btype or atype, family)
     require_one_of(f"with {atype}, dtype", dtype or sums[0], sums if scales is None else sums[:1])
     require_triple(shape)

@@ -21,7 +21,9 @@ from lanewise.isa.record import Access, Register, require
 
 TARGETS = TENSOR_MEMORY
 QUEUE = "tcgen05"  # of the products and copies, which end at a commit
-LANES, COLUMNS, WARP = 128, 512, 32
+LANES = 128
+COLUMNS = 512
+WARP = 32
 BAND = 16  # lanes, of which every instruction takes all or none
 ALLOCATIONS = (32, 64, 128, 256, 512)
 SWIZZLE_CODES = {None: 0, 128: 2, 64: 4, 32: 6}  # in bits 61 to 63 of a descriptor

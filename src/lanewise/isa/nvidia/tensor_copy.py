@@ -49,7 +49,9 @@ class _Place:
         require(is_place, f"{name} must be a tuple of a tensor map and its coordinates; found {place!r}")
         tensor_map, *given = place
         self.kind: MapType = tensor_map._type
-        kind, self.rank, self.writes = self.kind, len(self.kind.box), access.kind in ("write", "atomic")
+        kind = self.kind
+        self.rank = len(self.kind.box)
+        self.writes = access.kind in ("write", "atomic")
         settings = (*kind.box, *kind.element_strides, kind.swizzle or 0, kind.interleave or 0, kind.nan_fill)
         require(all(isinstance(n, int) for n in settings), "a run-time choice is between maps that are made alike")
         require(len(given) == self.rank, f"the map takes {self.rank} coordinates, innermost first; found {len(given)}")
@@ -62,7 +64,8 @@ class _Place:
         self.operands |= {f"c{axis}": Register(x, i32) for axis, x in enumerate(given)}
         names = [f"$c{axis}" for axis in range(self.rank)]
         if kind.interleave:
-            self.operands["slice"], names[0] = Register(given[0] // kind.unit, i32), "$slice"
+            self.operands["slice"] = Register(given[0] // kind.unit, i32)
+            names[0] = "$slice"
         self.text = f"[$tensor_map, {{{', '.join(names)}}}]"
 
     def _misaligned(self, x: int) -> str:

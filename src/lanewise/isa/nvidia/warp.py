@@ -41,7 +41,8 @@ def shfl_sync(value: Any, lane: Any, *, mode: str = "idx", width: int = 32, memb
         require(not getattr(operand, "length", 0), f"{name} must be a scalar; found {operand!r}")
 
     def model(machine: Machine, value: Array, lane: Array, members: Array) -> Array:
-        own, step = machine.lane, (lane & 31).astype(np.int32)
+        own = machine.lane
+        step = (lane & 31).astype(np.int32)
         first = own & -width
         if mode == "idx":
             source = first | step & (width - 1)

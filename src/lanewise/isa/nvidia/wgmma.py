@@ -59,7 +59,8 @@ def _descriptor(name: str, value: Any) -> Register:
 
 
 def _a_operand(a: Any, atype: DType) -> Register | Memory:
-    length, is_local = getattr(a, "length", 0), getattr(a, "space", None) == "local"
+    length = getattr(a, "length", 0)
+    is_local = getattr(a, "space", None) == "local"
     if not (length or is_local):
         return _descriptor("a", a)
     require(a.dtype in (atype, u32), f"registers of a must be {atype}, or u32 words of it; found {a!r}")
@@ -72,7 +73,8 @@ def _a_operand(a: Any, atype: DType) -> Register | Memory:
 def _require_shape(shape: Any, atype: DType) -> int:
     """Return N."""
     require_triple(shape)
-    (m, n, k), depth = shape, K_BYTES // atype.itemsize
+    m, n, k = shape
+    depth = K_BYTES // atype.itemsize
     require((m, k) == (M, depth), f"for {atype} the shape is ({M}, N, {depth}); found {shape}")
     steps = "8, 16, 24 or a multiple of 16" if atype.is_integer else "a multiple of 8"
     step = 16 if atype.is_integer and n > 32 else 8
@@ -121,7 +123,8 @@ def wgmma_mma_async(
     """
     space_of("d", d, ("local",))
     require_one_of("atype", atype, [dtype for family in _FAMILIES for dtype in family])
-    family, dtype = next(family for family in _FAMILIES if atype in family), d.dtype
+    family = next(family for family in _FAMILIES if atype in family)
+    dtype = d.dtype
     right = btype or atype
     require_one_of(f"with {atype}, btype", right, family)
     require_one_of(f"with {atype}, the type of d", dtype, _FAMILIES[family])

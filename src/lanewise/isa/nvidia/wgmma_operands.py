@@ -15,7 +15,8 @@ from lanewise.isa.boxes import RUN
 from lanewise.isa.machine import Machine
 from lanewise.isa.nvidia.matrices import K_BYTES, run_offsets, start_addresses
 
-THREADS, M = 128, 64
+THREADS = 128
+M = 64
 _SPANS = (None, 128, 64, 32)
 
 
@@ -46,7 +47,8 @@ def _threads() -> tuple[Array, Array]:
 
 @functools.cache
 def _a_words() -> Array:
-    (row, place), register = _threads(), np.arange(4)
+    row, place = _threads()
+    register = np.arange(4)
     return np.argsort(((row + 8 * (register % 2)) * (K_BYTES // 4) + 4 * (register // 2) + place).ravel())
 
 
@@ -57,7 +59,8 @@ def from_registers(words: Array) -> Array:
 
 @functools.cache
 def _d_elements(n: int) -> Array:
-    (row, place), i = _threads(), np.arange(n // 2)
+    row, place = _threads()
+    i = np.arange(n // 2)
     found: Array = ((row + 8 * (i // 2 % 2)) * n + 8 * (i // 4) + 2 * place + i % 2).ravel()
     return found
 

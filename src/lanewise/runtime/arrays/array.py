@@ -70,7 +70,8 @@ class Array:
         if not self.size:
             return self.address, self.address
         reaches = [(n - 1) * stride * self.dtype.itemsize for n, stride in zip(self.shape, self.strides, strict=True)]
-        below, above = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        below = sum(r for r in reaches if r < 0)
+        above = sum(r for r in reaches if r > 0)
         return self.address + below, self.address + above + self.dtype.itemsize
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Array:
@@ -160,7 +161,8 @@ def _from_cuda_interface(name: str, source: Any, interface: dict[str, Any]) -> A
     if interface.get("mask") is not None:
         raise TypeError(f"{name} is a masked array")
     own = getattr(source, "dtype", None)  # the interface cannot spell bfloat16 or fp8
-    kind, (address, read_only) = own if isinstance(own, np.dtype) else np.dtype(interface["typestr"]), interface["data"]
+    kind = own if isinstance(own, np.dtype) else np.dtype(interface["typestr"])
+    address, read_only = interface["data"]
     array = _from_bytes(name, source, kind, address, interface["shape"], interface.get("strides"))
     if hasattr(source, "__dlpack_device__"):
         device = source.__dlpack_device__()[1]
@@ -177,7 +179,8 @@ def _from_dlpack(name: str, source: Any) -> Array:
     found, writable, capsule = dlpack.export(name, source)
     shape = tuple(found.shape[: found.ndim]) if found.ndim else ()
     strides = tuple(found.strides[: found.ndim]) if found.strides else row_major(shape)
-    address, dtype = found.data + found.byte_offset, _dtype(name, found.type_name)
+    address = found.data + found.byte_offset
+    dtype = _dtype(name, found.type_name)
     array = Array(source, address, dtype, shape, strides, None, writable, _capsule=capsule)
     on_gpu = found.device_type in dlpack.CUDA_DEVICES
     return replace(array, device=found.device_id, _stream=dlpack.LEGACY_STREAM) if on_gpu else array

@@ -7,7 +7,9 @@ from typing import Any
 
 from lanewise.ir import types
 
-HOST_DEVICES, CUDA_DEVICES = (1, 3), (2, 13)  # CPU and pinned; CUDA and managed
+# CPU and pinned; CUDA and managed.
+HOST_DEVICES = (1, 3)
+CUDA_DEVICES = (2, 13)
 LEGACY_STREAM = 1
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _NAMES = {6: "bool", 10: types.e4m3.numpy.name, 12: types.e5m2.numpy.name, 14: types.e8m0.numpy.name}

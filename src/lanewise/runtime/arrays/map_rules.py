@@ -11,13 +11,17 @@ from typing import Any, NamedTuple
 from lanewise.ir.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
 from lanewise.runtime.backends import cuda
 
-MAP_BYTES, _MAP_ALIGN = 128, 128
+MAP_BYTES = 128
+_MAP_ALIGN = 128
 MOST_BOX_BYTES = 228 * 1024  # the shared memory of an SM
 MOST_EXTENT = 2**31  # as the manual has it in CUDA 13.5. Earlier drivers take twice that, which no coordinate reaches.
-SWIZZLES, INTERLEAVES, L2_PROMOTIONS = (None, 32, 64, 128), (None, 16, 32), (None, 64, 128, 256)
+SWIZZLES = (None, 32, 64, 128)
+INTERLEAVES = (None, 16, 32)
+L2_PROMOTIONS = (None, 64, 128, 256)
 _TYPE_CODES = {u32: 2, i32: 3, u64: 4, i64: 5, f16: 6, f32: 7, f64: 8, bf16: 9}  # the others move as u8 or u16
 _SINCE_VERSION = 12000
-_INT, _POINTER = ctypes.c_uint32, ctypes.c_void_p
+_INT = ctypes.c_uint32
+_POINTER = ctypes.c_void_p
 ENCODE = ctypes.CFUNCTYPE(_INT, _POINTER, _INT, _INT, *[_POINTER] * 5, *[_INT] * 4)
 
 
@@ -46,7 +50,8 @@ class Fields(NamedTuple):
     @property
     def modes(self) -> tuple[int, int, int, int]:
         """The call's last four arguments. Each setting's number is its place among the options."""
-        interleave, swizzle = INTERLEAVES.index(self.interleave), SWIZZLES.index(self.swizzle)
+        interleave = INTERLEAVES.index(self.interleave)
+        swizzle = SWIZZLES.index(self.swizzle)
         return interleave, swizzle, L2_PROMOTIONS.index(self.l2_promotion), int(self.nan_fill)
 
     def problems(self, address: int) -> Iterator[str]:
@@ -71,7 +76,8 @@ class Fields(NamedTuple):
         yield from self._box_problems()
 
     def _box_problems(self) -> Iterator[str]:
-        inner, row = f"box[{len(self.box) - 1}]", self.box[-1] * self.dtype.itemsize
+        inner = f"box[{len(self.box) - 1}]"
+        row = self.box[-1] * self.dtype.itemsize
         if row % 16 and self.interleave:
             yield f"{inner} must be a multiple of {16 // self.dtype.itemsize} slices; found {self.box[-1]}"
         if row % 16:
@@ -85,7 +91,8 @@ class Fields(NamedTuple):
 
     def encode(self, address: int, device: cuda.Device) -> bytes:
         """Ask the driver, whatever our own rules say."""
-        rank, room = len(self.shape), ctypes.create_string_buffer(MAP_BYTES + _MAP_ALIGN)
+        rank = len(self.shape)
+        room = ctypes.create_string_buffer(MAP_BYTES + _MAP_ALIGN)
         encoded = -(-ctypes.addressof(room) // _MAP_ALIGN) * _MAP_ALIGN
         with device.current():
             status = _driver_function(cuda.api())(

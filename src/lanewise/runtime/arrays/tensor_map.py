@@ -16,7 +16,8 @@ from lanewise.runtime.arrays.array import TORCH_TYPES, Array, describe
 from lanewise.runtime.arrays.map_rules import INTERLEAVES, L2_PROMOTIONS, MOST_EXTENT, SWIZZLES, Fields
 from lanewise.runtime.backends import cuda
 
-_MOST_LAYOUTS, _MOST_ADDRESSES = 4096, 1024
+_MOST_LAYOUTS = 4096
+_MOST_ADDRESSES = 1024
 
 
 def _integers(name: str, value: Any, rank: int) -> tuple[int, ...]:
@@ -36,7 +37,8 @@ def _chosen(name: str, value: Any, options: Sequence[Any]) -> Any:
 
 
 def _fields(kind: MapType, shape: tuple[int, ...], strides: tuple[int, ...], l2_promotion: int | None) -> Fields:
-    last, box = len(shape) - 1, kind.box
+    last = len(shape) - 1
+    box = kind.box
     for axis, n in enumerate(shape):
         if not 1 <= n <= MOST_EXTENT:
             raise ValueError(f"shape[{axis}] must be from 1 to {MOST_EXTENT}; found {n}")
@@ -51,7 +53,8 @@ def _fields(kind: MapType, shape: tuple[int, ...], strides: tuple[int, ...], l2_
             raise ValueError(f"interleave=32 needs swizzle=32; found {kind.swizzle}")
         if wide := [axis for axis in range(1, last) if box[axis] != 1]:
             raise ValueError(f"with interleave, box[{wide[0]}] must be 1; found {box[wide[0]]}")
-        shape, box = (*shape[:-1], shape[-1] // kind.unit), (*box[:-1], box[-1] // kind.unit)
+        shape = (*shape[:-1], shape[-1] // kind.unit)
+        box = (*box[:-1], box[-1] // kind.unit)
     elif shape and kind.element_strides[-1] != 1:
         raise ValueError(f"element_strides[{last}] must be 1 without interleave; found {kind.element_strides[-1]}")
     # Libraries give an axis of one element any stride, since it is never used.
@@ -73,7 +76,9 @@ class MapLayout:
     """A checked tensor map without its address. Compared by identity."""
 
     def __init__(self, kind: MapType, array: Array, l2_promotion: int | None) -> None:
-        self.type, self.array_layout, self._device = kind, (array.dtype, array.shape, array.strides), array.device
+        self.type = kind
+        self.array_layout = (array.dtype, array.shape, array.strides)
+        self._device = array.device
         self.fields = _fields(kind, array.shape, array.strides, l2_promotion)
         self.align = self.fields.align
         self._encoded: dict[int, bytes] = {}
@@ -155,22 +160,26 @@ class TensorMap:
         l2_promotion: int | None = 128,
         fill: Literal["zero", "nan"] = "zero",
     ) -> None:
-        settings, layout = (box, swizzle, element_strides, interleave, l2_promotion, fill), None
+        settings = (box, swizzle, element_strides, interleave, l2_promotion, fill)
+        layout = None
         key: Hashable = None
         if type(array) in TORCH_TYPES:
             try:
                 key = array.dtype, array.shape, array.stride(), array.device, array.is_neg(), settings
-                address, layout = array.data_ptr(), _layouts.get(key)
+                address = array.data_ptr()
+                layout = _layouts.get(key)
             except (TypeError, RuntimeError):  # a list for a box, or a tensor with no storage
                 key = None
         if layout is None:
             described = _described(array)
-            address, layout = described.address, _layout(described, *settings)
+            address = described.address
+            layout = _layout(described, *settings)
             if key is not None:
                 _remembered(key, layout)
         if address % layout.align:
             layout.check(address)
-        self._source, self._layout = array, layout
+        self._source = array
+        self._layout = layout
         self._key = layout if type(array) in TORCH_TYPES else Array  # see `entry_points.describes_its_arrays`
 
     @property
@@ -199,7 +208,8 @@ class TensorMap:
 
 def opened(name: str, tensor_map: TensorMap) -> tuple[Array, MapLayout]:
     """The array as it is now, and how it is mapped."""
-    array, layout = _described(tensor_map._source), tensor_map._layout
+    array = _described(tensor_map._source)
+    layout = tensor_map._layout
     if (array.dtype, array.shape, array.strides) != layout.array_layout:
         raise ValueError(f"the array of {name} has changed its layout since the map was made; make a new map")
     return array, layout

@@ -39,9 +39,11 @@ def _allocates_like(empty_strided: Any, tensor: Any) -> bool:
 
 def allocation(tensor: Any, name_of: Callable[[Any], str]) -> str:
     """The quickest expression that makes another tensor like this row-major one. `name_of` names what it needs."""
-    shape, torch = tuple(tensor.shape), sys.modules["torch"]
+    shape = tuple(tensor.shape)
+    torch = sys.modules["torch"]
     public = f"{name_of(functools.partial(torch.empty, shape, dtype=tensor.dtype, device=tensor.device))}()"
-    on_current_device, current_device = _private("_dynamo.guards._empty_strided_cuda"), _private("_cuda_getDevice")
+    on_current_device = _private("_dynamo.guards._empty_strided_cuda")
+    current_device = _private("_cuda_getDevice")
     if not (tensor.device.type == "cuda" and current_device and _allocates_like(on_current_device, tensor)):
         return public
     quick = f"{name_of(on_current_device)}({shape}, {tensor.stride()}, {name_of(tensor.dtype)})"
@@ -59,7 +61,8 @@ def interceptors(autocast: bool) -> tuple[Callable[[], Any], ...]:
     names = ["_len_torch_dispatch_stack", "_is_tracing", "_are_functorch_transforms_active"]
     tests = [_private(name) or (lambda: True) for name in names + ["_is_any_autocast_enabled"] * autocast]
     # The modes of a pre-dispatch trace have a stack of their own.
-    is_included, key = _private("_dispatch_tls_is_dispatch_key_included"), _private("DispatchKey.PreDispatch")
+    is_included = _private("_dispatch_tls_is_dispatch_key_included")
+    key = _private("DispatchKey.PreDispatch")
     return *tests, functools.partial(is_included, key) if is_included and key is not None else lambda: True
 
 
@@ -102,7 +105,8 @@ def needs_dispatcher(values: Iterable[Any], autocast: bool) -> bool:
     """Whether a call with these arguments has to go through PyTorch."""
     if (torch := sys.modules.get("torch")) is None:
         return False
-    tensors, wants_gradients = [value for value in values if isinstance(value, torch.Tensor)], torch.is_grad_enabled()
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    wants_gradients = torch.is_grad_enabled()
     for tensor in tensors:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             return True

@@ -74,7 +74,8 @@ def version() -> tuple[int, int]:
 
 def require_new_enough() -> None:
     """A driver loads the machine code of its own major version of CUDA, and of earlier ones."""
-    (major, minor), needed = version(), nvrtc.version()[0]
+    major, minor = version()
+    needed = nvrtc.version()[0]
     if major < needed:
         raise UnavailableError(
             f"the driver is for CUDA {major}.{minor}, but NVRTC needs one for {needed}; see LANEWISE_CUDA"
@@ -120,8 +121,11 @@ class CudaDevice(Device):
 
     def _largest_cluster(self, target: Target) -> int:
         """Of blocks that each fill an SM. It is less on a MIG slice, and the driver tells it only of a kernel."""
-        binary, config = cache.build('extern "C" __global__ void probe() {}', target).binary, api().CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = target.max_cluster, 32, target.shared_bytes
+        binary = cache.build('extern "C" __global__ void probe() {}', target).binary
+        config = api().CUlaunchConfig()
+        config.gridDimX = target.max_cluster
+        config.blockDimX = 32
+        config.sharedMemBytes = target.shared_bytes
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         with self.current(), self.beside_captures():
             probe = self._function_in(binary, "probe")

@@ -25,7 +25,9 @@ from lanewise.ir.targets import CDNA, TARGETS, Target
 from lanewise.runtime.backends.devices import Device, DriverError
 
 _LIBRARY = "libamdhip64.so"
-_NO_DEVICE, _CAPTURE_RELAXED, _EVENT_DISABLE_TIMING = 100, 2, 2
+_NO_DEVICE = 100
+_CAPTURE_RELAXED = 2
+_EVENT_DISABLE_TIMING = 2
 
 
 class Properties(ctypes.Structure):
@@ -41,7 +43,8 @@ class Properties(ctypes.Structure):
     )
 
 
-_HANDLE, _NEW = c_void_p, POINTER(c_void_p)
+_HANDLE = c_void_p
+_NEW = POINTER(c_void_p)
 # Each returns a hipError_t.
 SIGNATURES: dict[str, Sequence[Any]] = {
     "hipRuntimeGetVersion": [POINTER(c_int)],
@@ -98,14 +101,16 @@ def api() -> Any:
     except AttributeError as error:
         raise UnavailableError(f"{path} lacks {name}; Lanewise needs ROCm 6.0 or later") from error
     for describe in (library.hipGetErrorName, library.hipGetErrorString):
-        describe.argtypes, describe.restype = [c_int], c_char_p
+        describe.argtypes = [c_int]
+        describe.restype = c_char_p
     return library
 
 
 def check(status: int, doing: str) -> None:
     if status:
         api().hipGetLastError()  # which clears it, so that PyTorch does not blame its own next launch
-        name, text = api().hipGetErrorName(status).decode(), api().hipGetErrorString(status).decode()
+        name = api().hipGetErrorName(status).decode()
+        text = api().hipGetErrorString(status).decode()
         raise DriverError(f"{doing} failed with {name}: {text}")
 
 

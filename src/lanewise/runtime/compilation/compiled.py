@@ -22,7 +22,7 @@ class PerformanceWarning(UserWarning):
     """A kernel compiled, but to code that is likely to be slow."""
 
 
-class Variant:
+class Specialization:
     """A traced kernel. `still_valid` tells whether all that it read from Python is as it was."""
 
     def __init__(self, function: Function, still_valid: Callable[[], bool]) -> None:
@@ -79,12 +79,13 @@ class Compiled:
     `Launch.compile` makes it; the constructor is not for users. Its texts are for reading, and change between releases.
     """
 
-    def __init__(self, variant: Variant) -> None:
-        artifact = variant.build()
-        self._function, self._log = variant.function, artifact.log
-        self.target: Target = variant.function.target
+    def __init__(self, specialization: Specialization) -> None:
+        artifact = specialization.build()
+        self._function = specialization.function
+        self._log = artifact.log
+        self.target: Target = specialization.function.target
         """The chip that it is for."""
-        self.source: str = variant.source
+        self.source: str = specialization.source
         """The generated C++."""
         self.ptx: str = artifact.ptx
         """Empty for AMD's chips."""
@@ -96,7 +97,7 @@ class Compiled:
         """Of one thread's registers, that the assembler stores to memory."""
         self.local_bytes: int = artifact.stack_bytes
         """Of one thread's stack, which holds its spills and the `lw.local` arrays that are not in registers."""
-        self.shared_bytes: int = variant.function.bytes_in("shared")
+        self.shared_bytes: int = specialization.function.bytes_in("shared")
         """That one block uses."""
 
     @property

@@ -107,7 +107,10 @@ class Arguments(NamedTuple):
 def classify(parameters: Mapping[str, Declared], given: tuple[Any, ...]) -> Arguments:
     kinds: dict[str, Any] = {}
     sizes: list[int] = []
-    keys, arrays, maps, values = [], {}, {}, {}
+    keys = []
+    arrays = {}
+    maps = {}
+    values = {}
     for (name, declared), value in zip(parameters.items(), given, strict=True):
         if declared.is_const or value is None or (declared.allows_array and isinstance(value, DType)):
             kinds[name] = value

@@ -3,12 +3,12 @@
 For `def scale(x, TILE: lw.Const)` the text is, in short:
 
     def call(launch, x, TILE):
-        if (result := plans.shortcut(launch, x, TILE)) is not MISS:    # just like the last call
+        if (result := launchers.shortcut(launch, x, TILE)) is not MISS:    # just like the last call
             return result
         if type(x) in TORCH_TYPES:
             value0 = x.data_ptr(); key0 = x.dtype, x.shape, x.stride(), x.get_device(), value0 & 15, ...
-        plan = plans.get((launch.key, key0, TILE))
-        if plan is not None and not watched and (result := plan(launch, value0)) is not MISS:
+        launcher = launchers.get((launch.key, key0, TILE))
+        if launcher is not None and not watched and (result := launcher(launch, value0)) is not MISS:
             return result
         return first_call(launch, key, (x, TILE))
 
@@ -36,9 +36,9 @@ from lanewise.runtime.launch.arguments import named_parameters
 from lanewise.sim.findings import HazardError
 
 T = TypeVar("T")
-Plan = Callable[..., Any]  # repeats a call whose checks have been made
+Launcher = Callable[..., Any]  # repeats a call whose checks have been made
 
-MISS = object()  # a plan's answer when it no longer applies
+MISS = object()  # a launcher's answer when it no longer applies
 MOST_REMEMBERED = 4096
 
 _watched = ContextVar("watched", default=False)
@@ -46,8 +46,9 @@ _watched = ContextVar("watched", default=False)
 
 @contextmanager
 def watching(variable: ContextVar[T], watcher: T) -> Iterator[None]:
-    """Set `variable` to a simulation, recording or timer. It must see every launch, so no plans are used meanwhile."""
-    token, flag = variable.set(watcher), _watched.set(True)
+    """Set `variable` to a simulation, recording or timer. It must see every launch, so none is replayed meanwhile."""
+    token = variable.set(watcher)
+    flag = _watched.set(True)
     try:
         yield
     finally:
@@ -65,15 +66,15 @@ def _no_shortcut(*given: Any) -> object:
     return MISS
 
 
-class Plans:
-    """A function's plans by their keys. Each has a shortcut, which takes the call's own arguments and tests them."""
+class Launchers:
+    """A function's launchers by their keys. Each has a shortcut, which takes the call's arguments and tests them."""
 
     def __init__(self) -> None:
-        self.known: dict[Hashable, tuple[Plan, Plan]] = {}
-        self.shortcut: Plan = _no_shortcut  # of the plan that was used last
+        self.known: dict[Hashable, tuple[Launcher, Launcher]] = {}
+        self.shortcut: Launcher = _no_shortcut  # of the launcher that was used last
 
-    def add(self, key: Hashable, plan: Plan, shortcut: Plan) -> None:
-        remember(self.known, key, (plan, shortcut))
+    def add(self, key: Hashable, launcher: Launcher, shortcut: Launcher) -> None:
+        remember(self.known, key, (launcher, shortcut))
         self.shortcut = shortcut
 
 
@@ -92,9 +93,9 @@ def _compiled(text: str) -> CodeType:
     return compile(text, "<lanewise launcher>", "exec")
 
 
-def define(lines: list[str], names: dict[str, Any]) -> Plan:
+def define(lines: list[str], names: dict[str, Any]) -> Launcher:
     """The function that `lines` define, with `names` as its globals."""
-    made: dict[str, Plan] = {}
+    made: dict[str, Launcher] = {}
     exec(_compiled("\n".join(lines)), names, made)
     return made.popitem()[1]
 
@@ -124,9 +125,10 @@ def _read_argument(name: str, otherwise: str, more: str = "", cases: Sequence[st
     ]
 
 
-def kernel_entry_point(function: Any, constants: Collection[str], plans: Plans, first: Plan) -> Plan:
-    """A method of `Launch`. A plan gets the launch, each run-time parameter's address or number, and the arguments."""
-    names, reading = list(named_parameters(function)), []
+def kernel_entry_point(function: Any, constants: Collection[str], launchers: Launchers, first: Launcher) -> Launcher:
+    """A method of `Launch`. A launcher gets the launch, each argument's address or number, and the arguments."""
+    names = list(named_parameters(function))
+    reading = []
     for name in names:
         if name in constants:
             is_own_key = f"_lw_type({name}) is _lw_int or {name} is None"
@@ -143,20 +145,23 @@ def kernel_entry_point(function: Any, constants: Collection[str], plans: Plans, 
             reading += _read_argument(name, otherwise, cases=is_map)
     reading.append(f"_lw_key = (_lw_launch._key, {listed(f'_lw_key_{name}' for name in names)})")
     passed = [f"_lw_value_{name}" for name in names if name not in constants]
-    return _entry_point(function, "_lw_launch, ", reading, [*passed, *names], plans, first)
+    return _entry_point(function, "_lw_launch, ", reading, [*passed, *names], launchers, first)
 
 
-def operator_entry_point(function: Any, plans: Plans, first: Plan, traced: Plan) -> Plan:
-    """Every argument that is no array counts as a constant. A plan gets the addresses, then the arguments.
+def operator_entry_point(function: Any, launchers: Launchers, first: Launcher, traced: Launcher) -> Launcher:
+    """Every argument that is no array counts as a constant. A launcher gets the addresses, then the arguments.
 
     `torch.compile` sees only a call of `traced`.
     """
-    names, reading = list(named_parameters(function)), []
+    names = list(named_parameters(function))
+    reading = []
     for name in names:
         otherwise = f"None if {name} is None else _lw_operator_key({name})"
         reading += _read_argument(name, otherwise, more=f"{name}.requires_grad")
     reading.append(f"_lw_key = ({listed(f'_lw_key_{name}' for name in names)})")
-    return _entry_point(function, "", reading, [*(f"_lw_value_{name}" for name in names), *names], plans, first, traced)
+    return _entry_point(
+        function, "", reading, [*(f"_lw_value_{name}" for name in names), *names], launchers, first, traced
+    )
 
 
 def _entry_point(
@@ -164,10 +169,10 @@ def _entry_point(
     receiver: str,
     reading: list[str],
     passed: list[str],
-    plans: Plans,
-    first: Plan,
-    traced: Plan | None = None,
-) -> Plan:
+    launchers: Launchers,
+    first: Launcher,
+    traced: Launcher | None = None,
+) -> Launcher:
     parameters = named_parameters(function)
     forwarded = listed(f"{name}={name}" if p.kind is p.KEYWORD_ONLY else name for name, p in parameters.items())
     diverting = [
@@ -179,17 +184,17 @@ def _entry_point(
     lines = [
         f"def call({receiver}{str(bare)[1:-1]}):",
         *(diverting if traced else ()),
-        f" _lw_result = _lw_plans.shortcut({receiver}{listed(parameters)})",
+        f" _lw_result = _lw_launchers.shortcut({receiver}{listed(parameters)})",
         " if _lw_result is not _lw_miss:",
         "  return _lw_result",
         " try:",
         *(f"  {line}" for line in reading),
         " except _lw_unreadable:",  # a tensor with no storage; the first call names it
         "  _lw_key = None",
-        " _lw_found = _lw_find_plan(_lw_key)",
+        " _lw_found = _lw_find_launcher(_lw_key)",
         " if _lw_found is not None and not _lw_watched():",
-        "  _lw_plan, _lw_plans.shortcut = _lw_found",
-        f"  _lw_result = _lw_plan({receiver}{listed(passed)})",
+        "  _lw_launcher, _lw_launchers.shortcut = _lw_found",
+        f"  _lw_result = _lw_launcher({receiver}{listed(passed)})",
         "  if _lw_result is not _lw_miss:",
         "   return _lw_result",
         " try:",
@@ -210,8 +215,8 @@ def _entry_point(
         "unreadable": RuntimeError,
         "reports": (CompileError, HazardError),
         "hide_frames": hide_library_frames,
-        "plans": plans,
-        "find_plan": plans.known.get,
+        "launchers": launchers,
+        "find_launcher": launchers.known.get,
         "watched": _watched.get,
         "miss": MISS,
         "first_call": first,
@@ -225,39 +230,44 @@ def _entry_point(
     return call
 
 
-def unless_intercepted(plan: Plan, autocast: bool = False) -> Plan:
-    """A trace would lack a plan's launches, and a tensor under `torch.func` may give a null address."""
+def unless_intercepted(launcher: Launcher, autocast: bool = False) -> Launcher:
+    """A trace would lack a launcher's launches, and a tensor under `torch.func` may give a null address."""
     names = {f"test{i}": test for i, test in enumerate(interceptors(autocast))}
-    lines = ["def guarded(*given):", f" return MISS if {' or '.join(f'{name}()' for name in names)} else plan(*given)"]
-    return define(lines, {**names, "plan": plan, "MISS": MISS})
+    lines = [
+        "def guarded(*given):",
+        f" return MISS if {' or '.join(f'{name}()' for name in names)} else launcher(*given)",
+    ]
+    return define(lines, {**names, "launcher": launcher, "MISS": MISS})
 
 
-def kernel_plans(
-    plan: Plan, launch_key: str, given: Sequence[Any], constants: Sequence[bool], written: Sequence[int]
-) -> tuple[Plan, Plan]:
-    """For `Plans.add`. Both also tell autograd of the arguments at the places `written`."""
+def kernel_launchers(
+    launcher: Launcher, launch_key: str, given: Sequence[Any], constants: Sequence[bool], written: Sequence[int]
+) -> tuple[Launcher, Launcher]:
+    """For `Launchers.add`. Both also tell autograd of the arguments at the places `written`."""
     tensors = listed(f"a{i}._source" if type(given[i]) is TensorMap else f"a{i}" for i in written)
     telling = f"increment_version(({tensors})) or " * bool(written)
     run_time = [i for i, is_constant in enumerate(constants) if not is_constant]
-    names = {"plan": plan, "increment_version": version_incrementer()}
+    names = {"launcher": launcher, "increment_version": version_incrementer()}
     values = listed(f"v{i}" for i in run_time)
     head = f"def keyed(launch, {values}{listed(f'a{i}' for i in range(len(given)))}):"
-    keyed = define([head, f" return {telling}plan(launch, {values})"], names)
+    keyed = define([head, f" return {telling}launcher(launch, {values})"], names)
     spell = {**dict.fromkeys(TORCH_TYPES, "p{}"), TensorMap: "a{}._source.data_ptr()"}
     passed = listed(spell.get(type(given[i]), "a{}").format(i) for i in run_time)
-    return unless_intercepted(keyed), _shortcut(f"{telling}plan(launch, {passed})", names, given, constants, launch_key)
+    return unless_intercepted(keyed), _shortcut(
+        f"{telling}launcher(launch, {passed})", names, given, constants, launch_key
+    )
 
 
-def operator_shortcut(plan: Plan, given: Sequence[Any]) -> Plan:
+def operator_shortcut(launcher: Launcher, given: Sequence[Any]) -> Launcher:
     addresses = [f"p{i}" if type(x) in TORCH_TYPES else "None" for i, x in enumerate(given)]
     constants = [type(x) not in TORCH_TYPES for x in given]
     passed = listed([*addresses, *(f"a{i}" for i in range(len(given)))])
-    return _shortcut(f"plan({passed})", {"plan": plan}, given, constants, None)
+    return _shortcut(f"launcher({passed})", {"launcher": launcher}, given, constants, None)
 
 
 def _shortcut(
     call: str, used: Mapping[str, Any], given: Sequence[Any], constants: Sequence[bool], key: str | None
-) -> Plan:
+) -> Launcher:
     """`call` is its expression, with the names `used`. It makes the same distinctions as the key does."""
     tensors = [i for i, x in enumerate(given) if type(x) in TORCH_TYPES and not constants[i]]
     maps = [i for i, x in enumerate(given) if type(x) is TensorMap and not constants[i]]

@@ -19,9 +19,9 @@ from lanewise.ir.types import i32, i64
 from lanewise.runtime.arrays.map_rules import MAP_BYTES
 from lanewise.runtime.backends import cuda, hip
 from lanewise.runtime.backends.cuda import CudaDevice, Device
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import FORMATS, Arguments
-from lanewise.runtime.launch.entry_points import MISS, Plan, define, listed
+from lanewise.runtime.launch.entry_points import MISS, Launcher, define, listed
 from lanewise.runtime.launch.watchdog import Reports
 
 _CONFIG = "=24sI4xQ16sQ"  # grid and block, shared bytes, stream, attributes; then the size of the parameters
@@ -31,7 +31,8 @@ _warned_of: set[str] = set()
 
 def _fields(function: Function, passed: int, has_reports: bool) -> list[tuple[int, str]]:
     """The alignment and format of each pointer, map and scalar, of all the sizes as one, and of the reports."""
-    values, sizes = function.parameters[:passed], function.parameters[passed:]
+    values = function.parameters[:passed]
+    sizes = function.parameters[passed:]
     fields = [(8, f"{MAP_BYTES}s") if is_map(n) else (n.dtype.itemsize, FORMATS.get(n.dtype, "Q")) for n in values]
     fields.append((sizes[0].dtype.itemsize if sizes else 1, f"{sum(node.dtype.itemsize for node in sizes)}s"))
     return fields + [(8, "Q")] * has_reports
@@ -39,7 +40,8 @@ def _fields(function: Function, passed: int, has_reports: bool) -> list[tuple[in
 
 def _parameter_layout(function: Function, passed: int, has_reports: bool) -> tuple[str, list[int]]:
     """The format that packs the parameters, and where each one then lies."""
-    text, offsets = "", []
+    text = ""
+    offsets = []
     for align, field in _fields(function, passed, has_reports):
         text += "x" * (-struct.calcsize(f"={text}") % align)
         offsets.append(struct.calcsize(f"={text}"))
@@ -60,14 +62,15 @@ def require_parameters_fit(function: Function, passed: int) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _hip_plan_maker(
-    variant: Variant, device: hip.HipDevice, parameters: tuple[str, ...], passed: tuple[str, ...]
+def _hip_launcher_maker(
+    specialization: Specialization, device: hip.HipDevice, parameters: tuple[str, ...], passed: tuple[str, ...]
 ) -> Any:
     """The code object has the size of its shared memory, so the launch adds none."""
-    function, library = variant.function, hip.api()
+    function = specialization.function
+    library = hip.api()
     layout, offsets = _parameter_layout(function, len(passed), has_reports=False)
     buffers = hip.LaunchBuffers(_parameter_bytes(function, layout), offsets)
-    handle = device.load(variant.build(warn=False).binary, symbol(function))
+    handle = device.load(specialization.build(warn=False).binary, symbol(function))
 
     def launch_elsewhere(*arguments: Any) -> Any:
         with device.current():
@@ -76,7 +79,7 @@ def _hip_plan_maker(
     handed = f"{handle}, *launch.grid, *launch.block, 0, stream, table, None"
     lines = [
         "def make(sizes, current_stream):",
-        f" def plan(launch, {listed(f'v{i}' for i in range(len(parameters)))}):",
+        f" def launcher(launch, {listed(f'v{i}' for i in range(len(parameters)))}):",
         "  if launch._is_too_wide_for_hip or not still_valid(): return MISS",
         "  data, table, device = buffers.parts",
         "  stream = launch._stream",
@@ -86,10 +89,10 @@ def _hip_plan_maker(
         f"  if not current_device(device) and device.value == {device.index}: status = launch_here({handed})",
         f"  else: status = launch_elsewhere({handed})",
         "  if status: check(status, doing)",
-        " return plan",
+        " return launcher",
     ]
     names = {
-        "still_valid": variant.still_valid,
+        "still_valid": specialization.still_valid,
         "MISS": MISS,
         "buffers": buffers,
         "pack": struct.Struct(f"={layout}").pack_into,
@@ -104,12 +107,17 @@ def _hip_plan_maker(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_maker(variant: Variant, device: CudaDevice, parameters: tuple[str, ...], passed: tuple[str, ...]) -> Any:
-    function, api = variant.function, cuda.api()
-    has_reports, maps = bool(bounded_loops(function)), [node.name for node in function.parameters if is_map(node)]
+def _launcher_maker(
+    specialization: Specialization, device: CudaDevice, parameters: tuple[str, ...], passed: tuple[str, ...]
+) -> Any:
+    function = specialization.function
+    api = cuda.api()
+    has_reports = bool(bounded_loops(function))
+    maps = [node.name for node in function.parameters if is_map(node)]
     layout, offsets = _parameter_layout(function, len(passed), has_reports)
-    nbytes, shared_bytes = _parameter_bytes(function, layout), function.bytes_in("shared")
-    handle = device.load(variant.build(warn=False).binary, symbol(function), shared_bytes, function.cluster_size)
+    nbytes = _parameter_bytes(function, layout)
+    shared_bytes = function.bytes_in("shared")
+    handle = device.load(specialization.build(warn=False).binary, symbol(function), shared_bytes, function.cluster_size)
     reports = Reports(function, device) if has_reports else None
 
     def launch_elsewhere(*arguments: Any) -> Any:
@@ -124,7 +132,7 @@ def _plan_maker(variant: Variant, device: CudaDevice, parameters: tuple[str, ...
     handed = f"config, handle, {'table, 0' if maps else '0, table' if nbytes else '0, 0'}"
     lines = [
         f"def make(sizes, current_stream, {listed(f'encode_{name}' for name in maps)}):",
-        f" def plan(launch, {listed(f'v{i}' for i in range(len(parameters)))}):",
+        f" def launcher(launch, {listed(f'v{i}' for i in range(len(parameters)))}):",
         "  if not still_valid(): return MISS",
         "  data, config, table = buffers.parts",
         "  stream = launch._stream",
@@ -135,10 +143,10 @@ def _plan_maker(variant: Variant, device: CudaDevice, parameters: tuple[str, ...
         f"  else: status, = launch_elsewhere({handed})",
         "  if status is not success: check(status, doing)",
         *["  reports.await_launch(stream)"] * has_reports,
-        " return plan",
+        " return launcher",
     ]
     names = {
-        "still_valid": variant.still_valid,
+        "still_valid": specialization.still_valid,
         "MISS": MISS,
         "buffers": cuda.LaunchBuffers(offsets) if maps else cuda.launch_buffers(),
         "reports": reports,
@@ -166,16 +174,20 @@ def _warn_if_untried(target: Target) -> None:
         )
 
 
-def make_plan(
-    variant: Variant, gpu: Device, parameters: tuple[str, ...], arguments: Arguments, stream: Callable[[int], int]
-) -> Plan:
-    """`plan(launch, *values)` launches on arrays like these. It takes an address or number for each of `parameters`."""
+def make_launcher(
+    specialization: Specialization,
+    gpu: Device,
+    parameters: tuple[str, ...],
+    arguments: Arguments,
+    stream: Callable[[int], int],
+) -> Launcher:
+    """`launcher(launch, *values)` launches on arrays like these, given each of `parameters`' address or number."""
     sizes = struct.pack(f"={len(arguments.sizes)}{FORMATS[i64 if arguments.wide else i32]}", *arguments.sizes)
     encoders = (layout.encoded for layout in arguments.maps.values())
     _warn_if_untried(gpu.target)
-    maker: Any = _hip_plan_maker if gpu.target.is_amd else _plan_maker
-    plan: Plan = maker(variant, gpu, parameters, tuple(arguments.values))(sizes, stream, *encoders)
-    return plan
+    maker: Any = _hip_launcher_maker if gpu.target.is_amd else _launcher_maker
+    launcher: Launcher = maker(specialization, gpu, parameters, tuple(arguments.values))(sizes, stream, *encoders)
+    return launcher
 
 
 def launch_attributes(pdl: bool) -> bytes:

@@ -5,7 +5,7 @@ operator that makes `y` like `x` and launches one kernel on both, the text is
 
     def replay(p0, a0):
         a1 = c1(); p1 = a1.data_ptr()                  # c1 allocates
-        if c2(c3, p0, p1) is MISS: return MISS         # c2 is the kernel's plan, c3 its launch
+        if c2(c3, p0, p1) is MISS: return MISS         # c2 is the kernel's launcher, c3 its launch
         return a1
 
 Every guard comes before the first launch, so a replay that answers MISS has written nothing.
@@ -22,9 +22,9 @@ from typing import Any
 from lanewise.frontend.tracer.guards import always
 from lanewise.runtime.arrays.array import Array, is_torch
 from lanewise.runtime.arrays.torch_internals import allocation, version_incrementer
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import Arguments
-from lanewise.runtime.launch.entry_points import MISS, Plan, define, listed
+from lanewise.runtime.launch.entry_points import MISS, Launcher, define, listed
 
 
 class Recording:
@@ -77,22 +77,33 @@ class Recording:
             self._written.add(place)
 
     def note_launch(
-        self, launch: Any, plan: Plan, variant: Variant, arguments: Arguments, parameters: Sequence[str]
+        self,
+        launch: Any,
+        launcher: Launcher,
+        specialization: Specialization,
+        arguments: Arguments,
+        parameters: Sequence[str],
     ) -> None:
-        if self._has_launched and variant.still_valid is not always:  # its plan would notice only after a launch
-            self._guards.append(f"{self._constant(variant.still_valid)}()")
+        if (
+            self._has_launched and specialization.still_valid is not always
+        ):  # its launcher would notice only after a launch
+            self._guards.append(f"{self._constant(specialization.still_valid)}()")
         self._has_launched = True
         addresses = {name: f"p{self._place(array)}" for name, array in arguments.arrays.items()}
         values = listed(addresses.get(name) or self._value(arguments.values.get(name)) for name in parameters)
-        self._steps.append(f"if {self._constant(plan)}({self._constant(launch)}, {values}) is MISS: return MISS")
+        self._steps.append(f"if {self._constant(launcher)}({self._constant(launch)}, {values}) is MISS: return MISS")
 
     def _overlap_guard(self, i: int, j: int) -> str:
         """Arrays that were apart must be apart again, and the others must overlap just as they did."""
-        a, b = self._arrays[i], self._arrays[j]
-        (a_low, a_high), (b_low, b_high), distance = a._span, b._span, a.address - b.address
+        a = self._arrays[i]
+        b = self._arrays[j]
+        a_low, a_high = a._span
+        b_low, b_high = b._span
+        distance = a.address - b.address
         if a_low < b_high and b_low < a_high:
             return f"p{i} - p{j} == {distance}"
-        just_below, just_above = distance + b_low - a_high, distance + b_high - a_low
+        just_below = distance + b_low - a_high
+        just_above = distance + b_high - a_low
         return f"not {just_below} < p{i} - p{j} < {just_above}"
 
     def _expression(self, result: Any) -> str:
@@ -103,9 +114,10 @@ class Recording:
         items = f"({listed(map(self._expression, result))})"
         return items if type(result) is tuple else f"{self._constant(sequence_maker(result))}({items})"
 
-    def replay(self, result: Any, needs_gradients_off: bool, still_valid: Callable[[], bool]) -> Plan | None:
+    def replay(self, result: Any, needs_gradients_off: bool, still_valid: Callable[[], bool]) -> Launcher | None:
         """A function of each argument's address and then the arguments, or None if the call cannot be repeated."""
-        torch, returned = sys.modules["torch"], self._expression(result)
+        torch = sys.modules["torch"]
+        returned = self._expression(result)
         if not self.replayable or not hasattr(torch.autograd.forward_ad, "_current_level"):
             return None
         given = range(self._given)

@@ -35,7 +35,9 @@ class Reports:
     """Host memory that a kernel's bounded loops write to. It can still be read once the GPU has trapped."""
 
     def __init__(self, function: Function, device: cuda.CudaDevice) -> None:
-        self._function, self._device, self._loops = function, device, bounded_loops(function)
+        self._function = function
+        self._device = device
+        self._loops = bounded_loops(function)
         layout = ctypes.c_uint32 * REPORT_WORDS * len(self._loops)
         self.address = device.mapped_host_memory(ctypes.sizeof(layout))
         self._reports = layout.from_address(self.address)

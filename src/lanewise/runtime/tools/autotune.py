@@ -20,13 +20,13 @@ from lanewise.ir.source import CompileError
 from lanewise.runtime.arrays import streams
 from lanewise.runtime.arrays.array import Array, common_device
 from lanewise.runtime.backends import cuda
-from lanewise.runtime.compilation.compiled import PerformanceWarning, Variant
+from lanewise.runtime.compilation.compiled import PerformanceWarning, Specialization
 from lanewise.runtime.launch.arguments import named_parameters
 from lanewise.runtime.launch.recording import active_recording
 from lanewise.runtime.operators import operator
 from lanewise.runtime.tools.trials import Trials
-from lanewise.runtime.tools.tuning_cache import Outcome, Question
-from lanewise.runtime.watchers.dry_run import Survey
+from lanewise.runtime.tools.tuning_cache import Outcome, TuningKey
+from lanewise.runtime.watchers.dry_run import DryRun
 from lanewise.runtime.watchers.simulation import current_run
 
 MOST_CANDIDATES = 4096
@@ -72,7 +72,10 @@ class _Call:
     """One call of a tuned function, and what is known of each candidate for it."""
 
     def __init__(self, function: Any, candidates: list[Settings], run: Callable[..., Any]) -> None:
-        self.function, self.name, self._candidates, self._run = function, function.__name__, candidates, run
+        self.function = function
+        self.name = function.__name__
+        self._candidates = candidates
+        self._run = run
         self.labels = tuple(", ".join(f"{k}={_spelled(v)}" for k, v in settings.items()) for settings in candidates)
         self.errors: dict[int, Exception] = {}
 
@@ -83,15 +86,15 @@ class _Call:
         except _MISFITS as error:
             self.errors[i] = error.with_traceback(None)  # whose frames would keep the candidate's arrays alive
 
-    def survey(self, i: int) -> Survey:
-        return Survey(lambda: self._run(**self._candidates[i]))
+    def survey(self, i: int) -> DryRun:
+        return DryRun(lambda: self._run(**self._candidates[i]))
 
     def first_fit(self, order: Iterable[int], build: bool) -> int:
         for i in order:
             with self._trying(i):
                 for pending in self.survey(i).launches if i not in self.errors else ():
                     if build:
-                        pending.variant.build(warn=False)
+                        pending.specialization.build(warn=False)
             if i not in self.errors:
                 return i
         if len({str(error) for error in self.errors.values()}) == 1:  # so the fault is the call's
@@ -99,23 +102,26 @@ class _Call:
         reasons = "".join(f"\n  {self.labels[i]}: {error}" for i, error in sorted(self.errors.items()))
         raise ValueError(f"no candidate of {self.name} fits this call:{reasons}")
 
-    def question(self, gpu: cuda.Device, kind: str) -> Question:
+    def question(self, gpu: cuda.Device, kind: str) -> TuningKey:
         launches = self.survey(self.first_fit(range(len(self.labels)), build=False)).launches
         texts = [_text(self.function), *(_text(pending.launch.kernel) for pending in launches)]
         source = hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
-        return Question(gpu.name, self.function.__qualname__, source, kind, self.labels)
+        return TuningKey(gpu.name, self.function.__qualname__, source, kind, self.labels)
 
     def _standing(self) -> list[int]:
         return [i for i in range(len(self.labels)) if i not in self.errors]
 
     def _compile(self) -> None:
         """Tracing takes turns, but NVRTC runs beside it on every core."""
-        pool, builds = ThreadPoolExecutor(), {}
+        pool = ThreadPoolExecutor()
+        builds = {}
         try:
             for i in self._standing():
                 _say(f"tuning {self.name}: tracing {i + 1} of {len(self.labels)}", passing=True)
                 with self._trying(i):
-                    builds[i] = [pool.submit(Variant.build, x.variant, warn=False) for x in self.survey(i).launches]
+                    builds[i] = [
+                        pool.submit(Specialization.build, x.specialization, warn=False) for x in self.survey(i).launches
+                    ]
             for i, futures in builds.items():
                 _say(f"tuning {self.name}: compiling {i + 1} of {len(self.labels)}", passing=True)
                 with self._trying(i):
@@ -148,14 +154,17 @@ def _ranked(outcomes: list[Outcome]) -> list[int]:
 
 
 def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[Any, list[Outcome]]) -> int:
-    device, as_listed = common_device(arrays), range(len(call.labels))
+    device = common_device(arrays)
+    as_listed = range(len(call.labels))
     if device is None or current_run():
         return call.first_fit(as_listed, build=False)
-    gpu, (stream, *others) = cuda.device(device), streams.in_use(arrays.values()) or [0]
+    gpu = cuda.device(device)
+    stream, *others = streams.in_use(arrays.values()) or [0]
     if (key := (gpu.name, kind)) not in known:
-        question, recording = call.question(gpu, kind), active_recording.get()
+        question = call.question(gpu, kind)
+        recording = active_recording.get()
         outcomes = question.read()
-        if outcomes is None and isinstance(recording, Survey):  # whose arrays do not hold their data yet
+        if outcomes is None and isinstance(recording, DryRun):  # whose arrays do not hold their data yet
             return call.first_fit(as_listed, build=True)
         if outcomes is None and gpu.is_capturing(stream):
             assert recording is not None
@@ -201,7 +210,8 @@ def autotune(
         raise TypeError("lw.autotune needs something to try, as in @lw.autotune(TILE=[64, 128])")
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        parameters, known = named_parameters(function), dict[Any, list[Outcome]]()
+        parameters = named_parameters(function)
+        known = dict[Any, list[Outcome]]()
         if unknown := sorted(names - {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}):
             raise TypeError(f"{function.__name__} needs a keyword-only parameter {unknown[0]}, to be tuned on it")
         given_by_caller = [p for name, p in parameters.items() if name not in names]
@@ -209,7 +219,8 @@ def autotune(
 
         @functools.wraps(function)
         def tuned(*args: Any, **kwargs: Any) -> Any:
-            given, run = signature.bind(*args, **kwargs).arguments, functools.partial(function, *args, **kwargs)
+            given = signature.bind(*args, **kwargs).arguments
+            run = functools.partial(function, *args, **kwargs)
             kind = _spelled(key(*args, **kwargs)) if key else "; ".join(map(_kind, given.values()))
             arrays = {name: value for name, value in given.items() if isinstance(value, Array)}
             return run(**combined[_choose(_Call(function, combined, run), arrays, kind, known)])

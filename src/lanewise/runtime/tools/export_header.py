@@ -17,11 +17,12 @@ from lanewise.ir.types import DType
 from lanewise.isa.boxes import RUN
 from lanewise.runtime.arrays.map_rules import MOST_EXTENT
 from lanewise.runtime.arrays.tensor_map import MapLayout
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.kernel import Launch
 from lanewise.runtime.launch.arguments import Arguments
 
-FORMAT, VERSION = "lanewise-export", 1
+FORMAT = "lanewise-export"
+VERSION = 1
 _WIDE_LIMIT = 2**48
 _MAP_MODES = "Interleave", "Swizzle", "L2promotion", "FloatOOBfill"
 _SCALARS = {types.bool_: "bool", types.f16: "uint16_t", types.f32: "float", types.f64: "double"}
@@ -92,8 +93,8 @@ def _array_type(dtype: DType, rank: int) -> tuple[str, str]:
 class _Launcher:
     """The parts of the launch function, gathered parameter by parameter."""
 
-    def __init__(self, arguments: Arguments, variants: Sequence[Variant]) -> None:
-        written = set().union(*(variant.written for variant in variants))
+    def __init__(self, arguments: Arguments, specializations: Sequence[Specialization]) -> None:
+        written = set().union(*(specialization.written for specialization in specializations))
         self.limit = _WIDE_LIMIT if arguments.wide else NARROW_LIMIT
         self.types: dict[str, str] = {}
         self.declarations: list[str] = []
@@ -102,9 +103,12 @@ class _Launcher:
         self.pointers: list[str] = []
         self.sizes: list[str] = []
         for position, name in enumerate(arguments.values):
-            kind, c = arguments.kinds[name], identifier(name, position)
+            kind = arguments.kinds[name]
+            c = identifier(name, position)
             if isinstance(kind, ScalarType):
-                dtype, *others = {variant.function.parameters[position].dtype for variant in variants}
+                dtype, *others = {
+                    specialization.function.parameters[position].dtype for specialization in specializations
+                }
                 if others:
                     raise ValueError(f"{name} is an f32 for some targets and an f64 for others; annotate it with one")
                 self.declarations.append(f"{_SCALARS.get(dtype) or f'{dtype.numpy.name}_t'} {c}")
@@ -142,8 +146,12 @@ class _Launcher:
                 self.require(f"{c}.strides[{axis}] == 1", f"{name}.strides[{axis}] must be 1")
 
     def tensor_map(self, name: str, c: str, layout: MapLayout, is_written: bool) -> None:
-        fields, size, unit = layout.fields, layout.type.dtype.itemsize, layout.type.unit
-        last, most, step = len(fields.box) - 1, min(self.limit - 1, MOST_EXTENT), fields.align // size
+        fields = layout.fields
+        size = layout.type.dtype.itemsize
+        unit = layout.type.unit
+        last = len(fields.box) - 1
+        most = min(self.limit - 1, MOST_EXTENT)
+        step = fields.align // size
         self.require(f"{c}.data", f"{name}.data is null")
         self.multiple(name, c, "data", fields.align)
         extents = [f"{c}.shape[{axis}]" for axis in range(last + 1)]
@@ -153,7 +161,8 @@ class _Launcher:
         self.require(f"{extents[last]} == 1 || {c}.strides[{last}] == 1", f"{name}.strides[{last}] must be 1")
         strides = []
         for axis, n in enumerate(extents[:-1]):  # an axis of one element may have any stride
-            s, end = f"{c}.strides[{axis}]", 2**40 // size
+            s = f"{c}.strides[{axis}]"
+            end = 2**40 // size
             rule = f"{name}.strides[{axis}] must be a multiple of {step}, from 0 to below {end}"
             self.require(f"{n} == 1 || ({s} % {step} == 0 && {s} >= 0 && {s} < {end})", rule)
             strides.append(f"{n} == 1 ? 32 : {s} * {size}")
@@ -189,14 +198,14 @@ def _function(comment: str, head: str, body: list[str]) -> str:
     return "\n".join([f"// {comment}", f"static inline lanewise_status {head} {{", *(f"  {x}" for x in body), "}\n"])
 
 
-def _load(name: str, variants: Sequence[Variant], fatbin: bytes) -> str:
-    function = variants[0].function
+def _load(name: str, specializations: Sequence[Specialization], fatbin: bytes) -> str:
+    function = specializations[0].function
     settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": "(int)loaded.shared_bytes"}
     if function.cluster_size > 1:
         settings["CLUSTER_SCHEDULING_POLICY_PREFERENCE"] = "CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING"
     if function.cluster_size > 8:
         settings["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = "1"
-    targets = _commas([variant.function.target.name for variant in variants])
+    targets = _commas([specialization.function.target.name for specialization in specializations])
     is_ours = f"fatbin && bytes == {len(fatbin)} && lanewise_adler32(fatbin, bytes) == {zlib.adler32(fatbin)}u"
     body = [
         f"{name}_module loaded = {{NULL, NULL, 0}};",
@@ -212,7 +221,7 @@ def _load(name: str, variants: Sequence[Variant], fatbin: bytes) -> str:
         "if (!code) switch (image) {",
         *(
             f"  case {v.function.target.generation}: loaded.shared_bytes = {v.function.bytes_in('shared')}; break;"
-            for v in variants
+            for v in specializations
         ),
         "  default: code = CUDA_ERROR_INVALID_IMAGE;",
         "}",
@@ -272,10 +281,12 @@ def _launch(name: str, launch: Launch, parts: _Launcher, size_type: str, most_bl
     return _function(f"The grid counts blocks of {launch.block} threads. Strides count elements.", head, body)
 
 
-def header(name: str, launch: Launch, arguments: Arguments, variants: Sequence[Variant], fatbin: bytes) -> str:
+def header(
+    name: str, launch: Launch, arguments: Arguments, specializations: Sequence[Specialization], fatbin: bytes
+) -> str:
     """`name` starts each of its C names."""
-    function = variants[0].function
-    parts = _Launcher(arguments, variants)
+    function = specializations[0].function
+    parts = _Launcher(arguments, specializations)
     launcher = _launch(name, launch, parts, "int64_t" if arguments.wide else "int32_t", function.target.max_grid)
     # Two different exports of one name then clash in the compiler, where a plain guard would drop the second.
     guard = f"LANEWISE_{name}_{zlib.crc32(launcher.encode() + fatbin):08X}"
@@ -285,7 +296,7 @@ def header(name: str, launch: Launch, arguments: Arguments, variants: Sequence[V
         _COMMON,
         *parts.types.values(),
         f"\ntypedef struct {{ CUmodule module; CUfunction function; unsigned shared_bytes; }} {name}_module;\n",
-        _load(name, variants, fatbin),
+        _load(name, specializations, fatbin),
         _unload(name),
         launcher,
         "#endif\n",

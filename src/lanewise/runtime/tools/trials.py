@@ -16,8 +16,8 @@ from lanewise.runtime.arrays.array import Array, row_major
 from lanewise.runtime.backends import cuda
 from lanewise.runtime.kernel import kernel
 from lanewise.runtime.launch.entry_points import MISS
-from lanewise.runtime.launch.launcher import make_plan
-from lanewise.runtime.watchers.dry_run import Pending, Survey
+from lanewise.runtime.launch.launcher import make_launcher
+from lanewise.runtime.watchers.dry_run import DryRun, Pending
 
 FLUSHED_BYTES = 1 << 27  # more than an L2 cache holds. While the GPU clears them, the host queues the launches.
 RUNS = 5
@@ -27,7 +27,8 @@ _THREADS = 256
 @kernel
 def copy_elements(src: Tensor, dst: Tensor) -> None:
     """Element by element, because what lies between those of a view may be changing."""
-    rest, index = threads.block_idx.x * _THREADS + threads.thread_idx.x, list[Any]()
+    rest = threads.block_idx.x * _THREADS + threads.thread_idx.x
+    index = list[Any]()
     for extent in reversed(src.shape):
         rest, place = divmod(rest, extent)
         index.insert(0, place)
@@ -39,7 +40,8 @@ class Trials:
     """A stream of one GPU, and the memory with which its cache is flushed. `resources` frees that."""
 
     def __init__(self, gpu: cuda.Device, stream: int, resources: ExitStack) -> None:
-        self._gpu, self._stream = gpu, stream
+        self._gpu = gpu
+        self._stream = stream
         resources.enter_context(gpu.current())
         resources.enter_context(gpu.beside_captures())
         self._flush = self._allocate(FLUSHED_BYTES, resources)
@@ -51,19 +53,22 @@ class Trials:
         return address
 
     def _prepared(self, pending: Pending) -> Callable[[], None]:
-        launch, names = copy.copy(pending.launch), tuple(pending.arguments.values)
+        launch = copy.copy(pending.launch)
+        names = tuple(pending.arguments.values)
         launch._stream = self._stream
-        plan = make_plan(pending.variant, self._gpu, names, pending.arguments, int)
+        launcher = make_launcher(pending.specialization, self._gpu, names, pending.arguments, int)
 
         def run() -> None:
-            if plan(launch, *pending.arguments.values.values()) is MISS:
-                raise RuntimeError(f"something that {pending.variant.function.name} reads changed during its tuning")
+            if launcher(launch, *pending.arguments.values.values()) is MISS:
+                raise RuntimeError(
+                    f"something that {pending.specialization.function.name} reads changed during its tuning"
+                )
 
         return run
 
     def _copier(self, src: Array, dst: Array) -> Callable[[], None]:
         launch = copy_elements[-(-src.size // _THREADS), _THREADS]
-        return self._prepared(*Survey(lambda: launch(src, dst)).launches)
+        return self._prepared(*DryRun(lambda: launch(src, dst)).launches)
 
     def _save(self, array: Array, resources: ExitStack) -> Callable[[], None]:
         """Returns what restores the array. That happens too when `resources` closes."""
@@ -80,9 +85,10 @@ class Trials:
         resources.callback(self._gpu.forget, event)
         return event
 
-    def microseconds(self, survey: Survey) -> float:
+    def microseconds(self, survey: DryRun) -> float:
         """The median of a few runs, each from the same data and a cold cache."""
-        launches, spans = [self._prepared(pending) for pending in survey.launches], []
+        launches = [self._prepared(pending) for pending in survey.launches]
+        spans = []
         with ExitStack() as resources:
             restores = [self._save(array, resources) for array in survey.overwritten]
             for _ in range(RUNS):

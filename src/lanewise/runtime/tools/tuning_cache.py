@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from lanewise.runtime.compilation import cache
 from lanewise.runtime.compilation.files import write_atomically
 
-FORMAT, VERSION = "lanewise-tuning", 1
+FORMAT = "lanewise-tuning"
+VERSION = 1
 
 Outcome = float | str  # microseconds, or the reason why the candidate was skipped
 
@@ -26,7 +27,7 @@ def directory() -> Path:
     return Path(os.environ.get("LANEWISE_TUNING_DIR") or cache.directory() / "tuning").expanduser()
 
 
-class Question(NamedTuple):
+class TuningKey(NamedTuple):
     """What a file answers. Its name is the hash of all this."""
 
     device: str

@@ -45,7 +45,8 @@ def everywhere(run: Run) -> Iterator[list[Outcome]]:
     """The list fills when the block ends."""
     outcomes: list[Outcome] = []
     with tempfile.TemporaryDirectory(prefix="lanewise-check-") as name:
-        folder, outer = Path(name), os.environ.get(_VARIABLE)
+        folder = Path(name)
+        outer = os.environ.get(_VARIABLE)
         (folder / _SETTINGS).write_bytes(pickle.dumps((run.target, run._settings._replace(ledger=None))))
         os.environ[_VARIABLE] = name
         try:

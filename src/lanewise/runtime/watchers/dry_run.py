@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lanewise.runtime.arrays.array import Array
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import Arguments
 from lanewise.runtime.launch.entry_points import watching
 from lanewise.runtime.launch.recording import Recording, active_recording
@@ -14,11 +14,11 @@ from lanewise.runtime.launch.recording import Recording, active_recording
 
 class Pending(NamedTuple):
     launch: Any
-    variant: Variant
+    specialization: Specialization
     arguments: Arguments
 
 
-class Survey(Recording):
+class DryRun(Recording):
     """Runs `work`, whose launches are checked and traced, and then only listed."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
@@ -34,6 +34,8 @@ class Survey(Recording):
     @property
     def overwritten(self) -> list[Array]:
         """The views that the launches write, of arrays that were there before."""
-        arrays = [pending.arguments.arrays[name] for pending in self.launches for name in pending.variant.written]
+        arrays = [
+            pending.arguments.arrays[name] for pending in self.launches for name in pending.specialization.written
+        ]
         views = {(x.address, x.dtype, x.shape, x.strides): x for x in arrays if x._storage not in self._made and x.size}
         return list(views.values())

@@ -10,13 +10,16 @@ from contextlib import contextmanager
 from lanewise.sim.scheduler import Progress
 
 QUIET_SECONDS = 2.0
-_TERMINAL_SECONDS, _LOG_SECONDS = 0.25, 15.0  # between updates
+# Between updates.
+_TERMINAL_SECONDS = 0.25
+_LOG_SECONDS = 15.0
 
 
 @contextmanager
 def showing_progress(kernel: str) -> Iterator[Progress]:
     start = time.monotonic()
-    due, width = start + QUIET_SECONDS, 0
+    due = start + QUIET_SECONDS
+    width = 0
 
     def update(finished: int, blocks: int, trips: int) -> None:
         nonlocal due, width

@@ -22,11 +22,11 @@ from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.targets import DEFAULT_TARGET, Target, find_target
 from lanewise.runtime.arrays.array import Array, describe
 from lanewise.runtime.backends import cuda
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import Arguments
 from lanewise.runtime.launch.entry_points import watching
 from lanewise.runtime.watchers.progress import showing_progress
-from lanewise.sim.checker.dependent_launch import MOST_KEPT, Footprint, Grids, Neighbours
+from lanewise.sim.checker.dependent_launch import MOST_KEPT, DependentLaunch, Footprint, Neighbours
 from lanewise.sim.costs import Cost, Ledger
 from lanewise.sim.findings import Finding, HazardError
 from lanewise.sim.memory import HostArray
@@ -63,7 +63,8 @@ class _History:
         self._recent: dict[int, list[Footprint]] = {}
 
     def neighbours(self, launch: Launch, stream: int, arrays: Collection[Array]) -> Neighbours:
-        earlier, recent = self.overlapping.pop(stream, None), self._recent.get(stream, [])
+        earlier = self.overlapping.pop(stream, None)
+        recent = self._recent.get(stream, [])
         others = [footprint for other, found in self._recent.items() if other != stream for footprint in found]
         if not launch.pdl:
             return Neighbours(other_streams=others)
@@ -73,7 +74,7 @@ class _History:
         )
         return Neighbours(True, earlier or [], is_known, (*launch._constant_args, LOG), others)
 
-    def add(self, stream: int, grids: Grids) -> None:
+    def add(self, stream: int, grids: DependentLaunch) -> None:
         self.overlapping[stream] = grids.footprints()
         self._recent[stream] = [*grids.reached(), *self._recent.get(stream, ())][:MOST_KEPT]
 
@@ -207,7 +208,8 @@ def _downloaded(arrays: dict[str, Array], device: cuda.Device, stream: int) -> d
 
 def _index_at(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, byte: int) -> tuple[int, ...] | None:
     """The element at so many bytes from an array's lowest address."""
-    left, index = byte // itemsize, [0] * len(shape)
+    left = byte // itemsize
+    index = [0] * len(shape)
     for axis in sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])):
         steps = min(left // abs(strides[axis]), shape[axis] - 1) if strides[axis] else 0
         left -= steps * abs(strides[axis])
@@ -254,9 +256,9 @@ def _for_simulator(arrays: dict[str, Array], data: dict[str, Bytes], maps: Colle
     return found
 
 
-def _registers(variant: Variant) -> int | None:
+def _registers(specialization: Specialization) -> int | None:
     with suppress(UnavailableError):
-        return variant.build(warn=False).registers
+        return specialization.build(warn=False).registers
     return None
 
 
@@ -288,29 +290,35 @@ def _in_other_orders(
         _load(parts, final)
 
 
-def run_simulated(launch: Launch, variant: Variant, arguments: Arguments, gpu: cuda.Device | None, stream: int) -> None:
-    run, arrays = current_run(), arguments.arrays
+def run_simulated(
+    launch: Launch, specialization: Specialization, arguments: Arguments, gpu: cuda.Device | None, stream: int
+) -> None:
+    run = current_run()
+    arrays = arguments.arrays
     settings, history = (run._settings, run._history) if run else (_Settings(), _outside.history)
     data = _downloaded(arrays, gpu, stream) if gpu else {name: _in_place(array) for name, array in arrays.items()}
     hosted = _for_simulator(arrays, data, arguments.maps)
     values = [*(hosted.get(name, value) for name, value in arguments.values.items()), *arguments.sizes]
     start = functools.partial(
         Simulation,
-        variant.function,
-        variant.program,
+        specialization.function,
+        specialization.program,
         launch.grid,
         settings.seed,
         settings.max_steps,
         races=settings.races,
         neighbours=history.neighbours(launch, stream, arrays.values()),
-        registers=functools.partial(_registers, variant),
+        registers=functools.partial(_registers, specialization),
     )
     simulation = start(costs=settings.ledger)
-    changing = [hosted[name] for name in variant.written] if settings.races and variant.program.signals else []
+    changing = (
+        [hosted[name] for name in specialization.written] if settings.races and specialization.program.signals else []
+    )
     parts = [part for array in changing for part in (array.data, array.written) if part is not None]
-    initial, failure = [part.copy() for part in parts], None
+    initial = [part.copy() for part in parts]
+    failure = None
     try:
-        with showing_progress(variant.function.name) as progress:
+        with showing_progress(specialization.function.name) as progress:
             simulation.run(values, progress)
             if simulation.checker and simulation.checker.relied_on_order and not simulation.findings:
                 simulation.findings += _in_other_orders(start, values, parts, initial, progress)
@@ -322,10 +330,10 @@ def run_simulated(launch: Launch, variant: Variant, arguments: Arguments, gpu: c
         if run:
             run.findings += simulation.findings
         for observer in _observers:
-            observer(Outcome(variant.function.name, simulation.findings, failure is not None))
+            observer(Outcome(specialization.function.name, simulation.findings, failure is not None))
     if simulation.checker:
-        history.add(stream, simulation.checker.grids)
-    for name in variant.written:
+        history.add(stream, simulation.checker.dependent_launch)
+    for name in specialization.written:
         if gpu and arrays[name].size:
             gpu.upload(arrays[name]._span[0], data[name], stream)
     if settings.strict and simulation.findings:

@@ -35,7 +35,7 @@ def new_log(shape: LogShape, blocks: int, threads: int) -> Numbers:
 
 
 def with_log(arguments: Arguments, shape: LogShape, log: Array | None = None) -> Arguments:
-    """Those of the kernel's timed variant. Without a `log` they serve only to compile it."""
+    """Those of the kernel's timed specialization. Without a `log` they serve only to compile it."""
     more = classify(
         {LOG: NOTHING, LOG_SHAPE: Declared(is_const=True)}, (log or Array(None, 0, u64, (0,), (1,), None), shape)
     )

@@ -1,4 +1,4 @@
-"""`lw.timeline`: launches the timed variants of kernels that have spans, and keeps what those record."""
+"""`lw.timeline`: launches the timed specializations of kernels that have spans, and keeps what those record."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import numpy as np
 from lanewise.frontend.tracer.spans import Label, LogShape
 from lanewise.ir.nodes import Dim3, Function
 from lanewise.runtime.backends import cuda
-from lanewise.runtime.compilation.compiled import Variant
+from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.compilation.files import write_atomically
 from lanewise.runtime.launch.arguments import Arguments
 from lanewise.runtime.launch.entry_points import watching
@@ -25,10 +25,11 @@ from lanewise.runtime.watchers import span_logs, trace_events
 from lanewise.runtime.watchers.trace_events import Span
 
 MOST_SPANS = 1_000_000  # in a timeline, which make some 100 MB of JSON
-_MICROSECONDS, _STEPS = "microseconds", "steps"
+_MICROSECONDS = "microseconds"
+_STEPS = "steps"
 
 
-class VariantWithSpans(Variant):
+class SpecializationWithSpans(Specialization):
     def __init__(self, function: Function, still_valid: Callable[[], bool], labels: Sequence[Label]) -> None:
         super().__init__(function, still_valid)
         self.labels = labels
@@ -55,7 +56,8 @@ class Timer:
     """Fills a timeline. Threads that run in copies of one context share it."""
 
     def __init__(self, shape: LogShape) -> None:
-        self.shape, self.timeline = shape, Timeline()
+        self.shape = shape
+        self.timeline = Timeline()
         self._launches: list[dict[str, Any]] = []
         self._origin: int | None = None  # the shared clock's nanoseconds when the first span started
         self._steps = 0
@@ -64,7 +66,7 @@ class Timer:
     @contextmanager
     def timing(
         self,
-        variant: VariantWithSpans,
+        specialization: SpecializationWithSpans,
         arguments: Arguments,
         grid: Dim3,
         gpu: cuda.Device | None,
@@ -72,7 +74,8 @@ class Timer:
         simulated: bool,
     ) -> Iterator[Arguments]:
         """Gives the arguments with which the block is to make the launch, and waits for that to end."""
-        function, unit = variant.function, _STEPS if simulated else _MICROSECONDS
+        function = specialization.function
+        unit = _STEPS if simulated else _MICROSECONDS
         require_timeable(function)
         if gpu and gpu.is_capturing(stream):
             raise RuntimeError(f"lw.timeline waits for {function.name}, so it cannot be captured in a CUDA graph")
@@ -87,10 +90,12 @@ class Timer:
         else:
             yield arguments
         with self._lock:
-            self._keep(log, variant, math.prod(grid), None if simulated else gpu)
+            self._keep(log, specialization, math.prod(grid), None if simulated else gpu)
 
-    def _keep(self, log: Any, variant: VariantWithSpans, blocks: int, gpu: cuda.Device | None) -> None:
-        timeline, kernel, launch = self.timeline, variant.function.name, len(self._launches)
+    def _keep(self, log: Any, specialization: SpecializationWithSpans, blocks: int, gpu: cuda.Device | None) -> None:
+        timeline = self.timeline
+        kernel = specialization.function.name
+        launch = len(self._launches)
         records, dropped = span_logs.read(log, self.shape.capacity, MOST_SPANS - len(timeline.spans))
         timeline.dropped += dropped
         facts: dict[str, Any] = {"kernel": kernel, "device": gpu and gpu.name, "blocks": blocks}
@@ -105,14 +110,17 @@ class Timer:
             facts |= {"gigahertz": round(gigahertz, 4), "gigahertz_is_measured": bool(measured)}
             times = span_logs.in_nanoseconds(records, readings, gigahertz)
             self._origin = int(times.min()) if self._origin is None else self._origin
-            starts, durations = (times[0] - self._origin) / 1000, (times[1] - times[0]) / 1000
+            starts = (times[0] - self._origin) / 1000
+            durations = (times[1] - times[0]) / 1000
         else:
             times = span_logs.in_steps(records) + self._steps
-            starts, durations, self._steps = times[0], times[1] - times[0], int(times.max()) + 1
+            starts = times[0]
+            durations = times[1] - times[0]
+            self._steps = int(times.max()) + 1
         order = np.lexsort((records.start, records.warp, records.block))
         columns = records.label, records.block, records.warp, records.lane, starts, durations
         for label, block, *rest in zip(*(column[order].tolist() for column in columns), strict=True):
-            name, role = variant.labels[label]
+            name, role = specialization.labels[label]
             timeline.spans.append(Span(name, role, kernel, launch, self.shape.blocks[block], *rest))
 
     def write(self, path: Path) -> None:
@@ -163,7 +171,8 @@ def timeline(
         raise ValueError(f"blocks must count up from 0 or more, to at most 2^62, and not be empty; found {blocks!r}")
     if not isinstance(capacity, int | np.integer) or not 1 <= capacity <= MOST_SPANS:
         raise ValueError(f"capacity must be an integer from 1 to {MOST_SPANS:,}; found {capacity!r}")
-    destination, timer = None if path is None else _destination(path), Timer(LogShape(blocks, int(capacity)))
+    destination = None if path is None else _destination(path)
+    timer = Timer(LogShape(blocks, int(capacity)))
     with watching(active_timer, timer):
         yield timer.timeline
     if destination:

@@ -22,10 +22,16 @@ from lanewise.ir import passes
 from lanewise.ir.nodes import Array, Buffer, Function, Node, Op, static_place
 from lanewise.isa.record import Access, BarrierAccess, Form, Memory
 
-RAN, READ, WRITTEN = 0, 1, 2
-BLOCK, CLUSTER, GRID = 0, 1, 2  # how far apart two threads are, and how far a scope reaches
+RAN = 0
+READ = 1
+WRITTEN = 2
+# How far apart two threads are, and how far a scope reaches.
+BLOCK = 0
+CLUSTER = 1
+GRID = 2
 REACH = {"warp": BLOCK, "cta": BLOCK, "cluster": CLUSTER, "gpu": GRID, "sys": GRID}
-RELEASES, ACQUIRES = ("release", "acq_rel", "sc"), ("acquire", "acq_rel", "sc")
+RELEASES = ("release", "acq_rel", "sc")
+ACQUIRES = ("acquire", "acq_rel", "sc")
 MOST_MBARRIERS = 1024  # in one block
 
 
@@ -68,7 +74,8 @@ def memory_operands(op: Op) -> Iterator[tuple[Access, Node]]:
 
 class Columns:
     def __init__(self, function: Function) -> None:
-        self.function, self.threads = function, function.threads * function.cluster_size
+        self.function = function
+        self.threads = function.threads * function.cluster_size
         self.ops = list(function.body.walk())
         self.calls = [op for op in self.ops if op.kind == "call"]
         self.written = passes.written_parameters(function)
@@ -153,7 +160,9 @@ class Columns:
         for name, queue in self.queues.items():
             if name in generic:
                 sources.append((queue.writes, queue.team, [queue.reads, queue.writes]))
-        aliases, columns, planes = [], [], []
+        aliases = []
+        columns = []
+        planes = []
         for plane, team, served in sources:
             twin = self._plane(strength, team)
             aliases += [(each.start, twin.start, twin.width) for each in served]

@@ -11,17 +11,17 @@ from lanewise.ir.source import Location
 from lanewise.isa.nvidia.tcgen05_operands import QUEUE as TENSOR_QUEUE
 from lanewise.isa.record import BarrierAccess, Form, Register, Sync
 from lanewise.sim.checker.columns import RAN, REACH, READ, Columns, Queue
-from lanewise.sim.checker.dependent_launch import Grids, Neighbours
-from lanewise.sim.checker.epochs import WEAK, Stamps
+from lanewise.sim.checker.dependent_launch import DependentLaunch, Neighbours
+from lanewise.sim.checker.epochs import WEAK, Epochs
 from lanewise.sim.checker.lifetime import Lifetime
 from lanewise.sim.checker.phases import Phases
 from lanewise.sim.checker.races import Races
 from lanewise.sim.checker.registers import Registers
-from lanewise.sim.checker.release_acquire import Fences, Flags
+from lanewise.sim.checker.release_acquire import Fences, ReleaseAcquire
 from lanewise.sim.checker.reports import Reporter
-from lanewise.sim.checker.sync_barriers import Meeting, meet
+from lanewise.sim.checker.sync_barriers import SyncBarrier, meet
 from lanewise.sim.checker.tensor_order import TensorOrder
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.findings import Finding
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Memory, Touch
@@ -35,18 +35,23 @@ class Checker:
     def __init__(
         self, columns: Columns, lanes: Lanes, memory: Memory, findings: list[Finding], neighbours: Neighbours
     ) -> None:
-        self._columns, self._lanes, self._memory = columns, lanes, memory
-        self._stamps = Stamps(columns, len(lanes.first_slot))
-        self._clocks = clocks = Clocks(columns, lanes, self._stamps)
+        self._columns = columns
+        self._lanes = lanes
+        self._memory = memory
+        self._epochs = Epochs(columns, len(lanes.first_slot))
+        self._clocks = clocks = VectorClocks(columns, lanes, self._epochs)
         self._reporter = reporter = Reporter(lanes, clocks, findings)
-        self._races, self._fences = Races(lanes, clocks, reporter), Fences(lanes, clocks)
-        self._flags = Flags(lanes, clocks, self._fences)
+        self._races = Races(lanes, clocks, reporter)
+        self._fences = Fences(lanes, clocks)
+        self._release_acquire = ReleaseAcquire(lanes, clocks, self._fences)
         self._registers = Registers(lanes, memory, clocks, reporter)
-        self.grids = Grids(clocks, reporter, neighbours)
+        self.dependent_launch = DependentLaunch(clocks, reporter, neighbours)
         self.phases = Phases(lanes, clocks, self._fences, reporter)
         self.tensor_order = TensorOrder(lanes, clocks, reporter, self._tick)
         scopes = {sync.on for sync in columns.syncs}.intersection(_WHOLE)
-        self._meetings = {scope: Meeting(scope, lanes, clocks, self._fences, reporter) for scope in sorted(scopes)}
+        self._sync_barriers = {
+            scope: SyncBarrier(scope, lanes, clocks, self._fences, reporter) for scope in sorted(scopes)
+        }
         can_outlive = lanes.function.cluster_size > 1 or "shared" in columns.twins
         self._lifetime = Lifetime(lanes, clocks, reporter) if can_outlive else None
         self._commits = {name: np.zeros((lanes.count, q.depth), np.int32) for name, q in columns.queues.items()}
@@ -55,14 +60,14 @@ class Checker:
     @property
     def relied_on_order(self) -> bool:
         """Whether threads were ordered because a flag or an atomic was written before it was read."""
-        return self._flags.has_acquired or self._races.has_observed
+        return self._release_acquire.has_acquired or self._races.has_observed
 
     def _tick(self) -> None:
         self._clocks.collect()
-        if self._clocks.now < self._stamps.last_time:
+        if self._clocks.now < self._epochs.last_time:
             self._clocks.now += 1
         else:
-            message = f"the order of no more than {self._stamps.last_time:,} operations can be checked in this launch"
+            message = f"the order of no more than {self._epochs.last_time:,} operations can be checked in this launch"
             self._reporter.add("unchecked", message, (self._lanes.function.location,), "check a smaller problem")
 
     # Blocks
@@ -78,8 +83,8 @@ class Checker:
         self.phases.start(slots)
         self._fences.start(lanes)
         self._registers.start(lanes)
-        for meeting in self._meetings.values():
-            meeting.start(lanes)
+        for barrier in self._sync_barriers.values():
+            barrier.start(lanes)
         for commits in self._commits.values():
             commits[lanes] = 0
         if self._lifetime:
@@ -87,15 +92,16 @@ class Checker:
 
     def leave(self, lanes: Array, returned: Array, location: Location) -> None:
         self._tick()
-        for meeting in self._meetings.values():
-            meeting.leave(lanes, returned)
+        for barrier in self._sync_barriers.values():
+            barrier.leave(lanes, returned)
         if self._lifetime:
             self._lifetime.leave(lanes, location)
 
     # Accesses
 
     def touch(self, touch: Touch) -> None:
-        access, space = touch.access, touch.allocation.space
+        access = touch.access
+        space = touch.allocation.space
         if space == "local":
             if self._columns.queues:
                 self._tick()
@@ -103,9 +109,9 @@ class Checker:
             return
         if isinstance(access, BarrierAccess) and touch.verb != "write":
             return  # the model says what became of it
-        site = self._stamps.number(touch.op, touch.verb, access)
+        site = self._epochs.number(touch.op, touch.verb, access)
         if space == "global":
-            self.grids.touch(touch, site)
+            self.dependent_launch.touch(touch, site)
             if not self._races.watches(touch.allocation):
                 return
         if access is not None and access.completion == "mbarrier":
@@ -116,17 +122,17 @@ class Checker:
             self._columns.queues[access.completion] if access and access.completion else self._columns
         )
         self._access(
-            touch, site, self._clocks.stamp(touch.lanes, planes.reads if touch.verb == "read" else planes.writes, site)
+            touch, site, self._clocks.epoch(touch.lanes, planes.reads if touch.verb == "read" else planes.writes, site)
         )
 
-    def _access(self, touch: Touch, number: int, stamps: Array) -> None:
-        site = self._stamps.sites[number]
-        visit = self._races.visit(touch, site, stamps)
+    def _access(self, touch: Touch, number: int, epochs: Array) -> None:
+        site = self._epochs.sites[number]
+        visit = self._races.visit(touch, site, epochs)
         self._races.check(visit)
         if site.reach > WEAK and not site.completion:
-            self._flags.exchange(visit, self._races.origin(touch.allocation))
+            self._release_acquire.exchange(visit, self._races.origin(touch.allocation))
         if self._lifetime:
-            self._lifetime.touch(touch, number, stamps)
+            self._lifetime.touch(touch, number, epochs)
 
     # mbarriers
 
@@ -135,13 +141,14 @@ class Checker:
         self._tick()
         if (barriers := self.phases.find(touch)) is None:
             return None
-        number = self._stamps.number(touch.op, touch.verb, touch.access)
+        number = self._epochs.number(touch.op, touch.verb, touch.access)
         if touch.verb != "write":
-            site, stamps = self._stamps.sites[number], self._clocks.stamp(touch.lanes, self._columns.ran, number)
+            site = self._epochs.sites[number]
+            epochs = self._clocks.epoch(touch.lanes, self._columns.ran, number)
             self.phases.require_made(barriers, touch.lanes, site)
-            self._races.note(self._races.visit(touch, site, stamps))
+            self._races.note(self._races.visit(touch, site, epochs))
             if self._lifetime and not self._undelivered:
-                self._lifetime.touch(touch, number, stamps)
+                self._lifetime.touch(touch, number, epochs)
         return barriers, number
 
     def made(self, touch: Touch, live: bool) -> None:
@@ -152,13 +159,17 @@ class Checker:
         assert touch.access is not None
         if not (use := self._use(touch)):
             return
-        (barriers, site), access = use, touch.access
-        order, strength = access.order, RAN
+        barriers, site = use
+        access = touch.access
+        order = access.order
+        strength = RAN
         if counted := [a for a in touch.op.attrs["form"].accesses.values() if a.completion == "mbarrier"]:
-            order, strength = "", READ if counted[0].proxy == "generic" else RAN
+            order = ""
+            strength = READ if counted[0].proxy == "generic" else RAN
             self._deliver(touch, barriers)
         elif access.completion:
-            order, queue = "", self._columns.queues[access.completion]
+            order = ""
+            queue = self._columns.queues[access.completion]
             self.phases.hand_over(barriers, touch.lanes, [queue.reads.number, queue.writes.number])
             if access.completion == TENSOR_QUEUE:
                 self.phases.pass_on(barriers, touch.lanes)
@@ -173,16 +184,18 @@ class Checker:
         signalled[signal.lanes] = barriers
         at_home = signal.owners == self._lanes.slot[signal.lanes]
         signalled[signal.lanes[at_home]] = barriers[at_home]
-        each, touches, self._undelivered = self._columns.barriers, self._undelivered, []
+        each = self._columns.barriers
+        touches = self._undelivered
+        self._undelivered = []
         for touch in touches:
             counters = signalled[touch.lanes]
             if touch.verb != "read" and touch.owners is not None and not touch.op.attrs["form"].cta_group:
                 counters = touch.owners * each + counters % each
-            site = self._stamps.number(touch.op, touch.verb, touch.access)
-            actors = (self._clocks.cluster[touch.lanes] << self._stamps.cluster_shift) + self.phases.delivery_column(
+            site = self._epochs.number(touch.op, touch.verb, touch.access)
+            actors = (self._clocks.cluster[touch.lanes] << self._epochs.cluster_shift) + self.phases.delivery_column(
                 counters
             )
-            self._access(touch, site, actors + self._stamps.make(self._clocks.now, site))
+            self._access(touch, site, actors + self._epochs.make(self._clocks.now, site))
 
     def passed(self, touch: Touch) -> None:
         """The lanes have seen a phase's end."""
@@ -215,13 +228,13 @@ class Checker:
             elif sync.kind in ("commit", "drain"):
                 self._queue(sync, lanes)
             elif sync.on == "grid":
-                self.grids.wait(lanes) if sync.kind == "wait" else self.grids.trigger()
+                self.dependent_launch.wait(lanes) if sync.kind == "wait" else self.dependent_launch.trigger()
             elif sync.on == form.members:
                 if sync.kind == "arrive":
                     members = np.broadcast_to(values[list(form.operands).index(sync.on)], lanes.shape)
                     meet(self._clocks, lanes, self._lanes.warp[lanes], members)
             elif sync.on in _WHOLE and sync.kind == "arrive":
-                self._meetings[sync.on].arrive(sync, lanes, op.location, waits=form.until is not None)
+                self._sync_barriers[sync.on].arrive(sync, lanes, op.location, waits=form.until is not None)
             elif sync.kind == "wait" and not form.until and not form.polls:
                 message = "this declares a wait, but its model cannot hold a thread back"
                 self._reporter.add("unchecked", message, (op.location,), "use the nv instruction for this barrier")
@@ -240,7 +253,7 @@ class Checker:
         self._tick()
         for sync in form.syncs:
             if sync.kind == "wait" and sync.on in _WHOLE:
-                self._meetings[sync.on].wait(sync, lanes, op.location, arrived=len(form.syncs) > 1)
+                self._sync_barriers[sync.on].wait(sync, lanes, op.location, arrived=len(form.syncs) > 1)
             elif sync.kind == "wait" and isinstance(form.operands.get(sync.on), Register):
                 self.phases.pass_named(lanes)
 
@@ -259,7 +272,9 @@ class Checker:
     def _queue(self, sync: Sync, lanes: Array) -> None:
         if (queue := self._columns.queues.get(sync.on)) is None:
             return
-        commits, own = self._commits[sync.on], self._clocks.own  # the times of each lane's commits, the newest first
+        # The times of each lane's commits, the newest first.
+        commits = self._commits[sync.on]
+        own = self._clocks.own
         if sync.kind == "commit":
             commits[lanes, 1:] = commits[lanes, :-1]
             commits[lanes, 0] = self._clocks.now

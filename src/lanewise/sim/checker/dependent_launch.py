@@ -11,7 +11,7 @@ from lanewise.ir.nodes import Array
 from lanewise.ir.source import Location
 from lanewise.sim.checker.epochs import Site
 from lanewise.sim.checker.reports import Reporter, line_of
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.memory import Allocation, Touch
 
 MOST_KEPT = 256  # footprints
@@ -42,9 +42,11 @@ class Neighbours(NamedTuple):
     other_streams: Sequence[Footprint] = ()
 
 
-class Grids:
-    def __init__(self, clocks: Clocks, reporter: Reporter, neighbours: Neighbours) -> None:
-        self._clocks, self._reporter, self._neighbours = clocks, reporter, neighbours
+class DependentLaunch:
+    def __init__(self, clocks: VectorClocks, reporter: Reporter, neighbours: Neighbours) -> None:
+        self._clocks = clocks
+        self._reporter = reporter
+        self._neighbours = neighbours
         self._reached: dict[tuple[Allocation, int], tuple[int, int]] = {}
         self._has_waited = self._triggers = self._triggers_early = False
 
@@ -58,14 +60,17 @@ class Grids:
 
     def touch(self, touch: Touch, number: int) -> None:
         """`number` is the site's."""
-        low, high = touch.allocation.address + touch.low, touch.allocation.address + touch.high
+        low = touch.allocation.address + touch.low
+        high = touch.allocation.address + touch.high
         lowest, highest = self._reached.get((touch.allocation, number), (low, high))
         self._reached[touch.allocation, number] = min(low, lowest), max(high, highest)
         if self._neighbours.is_dependent:
-            self._hold_to_wait(touch, self._clocks.stamps.sites[number], low, high)
+            self._hold_to_wait(touch, self._clocks.epochs.sites[number], low, high)
 
     def _hold_to_wait(self, touch: Touch, site: Site, low: int, high: int) -> None:
-        neighbours, allocation, writes = self._neighbours, touch.allocation, touch.verb != "read"
+        neighbours = self._neighbours
+        allocation = touch.allocation
+        writes = touch.verb != "read"
         # A freed array's memory is soon another's. Whatever filled that one for reading came in between.
         rivals = [x for x in neighbours.earlier if x.meets(low, high, writes) and (writes or x.owner() is not None)]
         is_recycled = writes and allocation.is_new
@@ -101,7 +106,8 @@ class Grids:
             self._reporter.add("unchecked", message, (site.location,), _WAIT + promise)
 
     def reached(self) -> list[Footprint]:
-        name, sites = self._clocks.columns.function.name, self._clocks.stamps.sites
+        name = self._clocks.columns.function.name
+        sites = self._clocks.epochs.sites
         return [
             Footprint(low, high, sites[number].verb != "read", name, sites[number].location, allocation.owner)
             for (allocation, number), (low, high) in self._reached.items()

@@ -1,4 +1,4 @@
-"""A stamp is an int64 that says when an access was made, at which site, in which cluster and in which column.
+"""An epoch is an int64 that says when an access was made, at which site, in which cluster and in which column.
 
 The time is in the highest bits, and 0 is no access at all.
 """
@@ -55,7 +55,7 @@ class Site:
         return self.access is not None and self.access.proxy == "async"
 
 
-class Stamps:
+class Epochs:
     def __init__(self, columns: Columns, clusters: int) -> None:
         self._used = columns.used
         places = {(op.location, None) for op in columns.ops if op.kind in ("load", "store", "call")}
@@ -67,7 +67,8 @@ class Stamps:
         self.last_time = min(2 ** (63 - self._time_shift), 2**31) - 2
         self.identity = (1 << self._time_shift) - 1  # the mask of all but the time
         self.sites: list[Site] = []
-        self.reach, self.observes = np.zeros(most_sites, np.int64), np.zeros(most_sites, bool)
+        self.reach = np.zeros(most_sites, np.int64)
+        self.observes = np.zeros(most_sites, bool)
         self.in_async_proxy, self.is_remote_store = np.zeros((2, most_sites), bool)
         self.has_mismatches = False
         self._numbers: dict[Site, int] = {}
@@ -88,7 +89,8 @@ class Stamps:
             number = self._of_op[key] = self._numbers.setdefault(site, len(self.sites))
             if number == len(self.sites):
                 self.sites.append(site)
-                self.reach[number], self.observes[number] = site.reach, observes
+                self.reach[number] = site.reach
+                self.observes[number] = observes
                 self.in_async_proxy[number] = site.in_async_proxy
                 is_remote = any(node.dtype.name == "cluster" for node in op.operands)
                 self.is_remote_store[number] = is_remote and verb == "write" and not site.completion
@@ -105,22 +107,22 @@ class Stamps:
         """Adding an actor completes it."""
         return time << self._time_shift | site << self._site_shift
 
-    def time(self, stamps: Any) -> Any:
-        return stamps >> self._time_shift
+    def time(self, epochs: Any) -> Any:
+        return epochs >> self._time_shift
 
-    def site_number(self, stamps: Any) -> Any:
-        return (stamps & self.identity) >> self._site_shift
+    def site_number(self, epochs: Any) -> Any:
+        return (epochs & self.identity) >> self._site_shift
 
-    def site(self, stamp: Any) -> Site:
-        return self.sites[int(self.site_number(stamp))]
+    def site(self, epoch: Any) -> Site:
+        return self.sites[int(self.site_number(epoch))]
 
-    def cluster(self, stamps: Any) -> Any:
-        return (stamps & (1 << self._site_shift) - 1) >> self.cluster_shift
+    def cluster(self, epochs: Any) -> Any:
+        return (epochs & (1 << self._site_shift) - 1) >> self.cluster_shift
 
-    def column(self, stamps: Any) -> Any:
-        return stamps & (1 << self.cluster_shift) - 1
+    def column(self, epochs: Any) -> Any:
+        return epochs & (1 << self.cluster_shift) - 1
 
-    def firsts(self, stamps: Array) -> list[int]:
+    def firsts(self, epochs: Array) -> list[int]:
         """A position for each different site."""
-        found: list[int] = np.unique(self.site_number(stamps), return_index=True)[1].tolist()
+        found: list[int] = np.unique(self.site_number(epochs), return_index=True)[1].tolist()
         return found

@@ -27,7 +27,8 @@ def distinct(keys: Array) -> tuple[Array, Array]:
     It is quick where neighbours are mostly equal, as lanes are.
     """
     starts = run_starts(keys)
-    firsts, runs = starts.nonzero()[0], starts.cumsum() - 1
+    firsts = starts.nonzero()[0]
+    runs = starts.cumsum() - 1
     heads = keys[firsts]
     if len(heads) == 1 or (heads[1:] > heads[:-1]).all():
         return firsts, runs

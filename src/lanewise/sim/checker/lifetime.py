@@ -9,15 +9,18 @@ from lanewise.ir.source import Location
 from lanewise.sim.checker.epochs import Site
 from lanewise.sim.checker.keys import distinct, run_starts
 from lanewise.sim.checker.reports import Reporter, line_of, wait_advice
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Touch
 
 
 class Lifetime:
-    def __init__(self, lanes: Lanes, clocks: Clocks, reporter: Reporter) -> None:
-        self._lanes, self._clocks, self._stamps, self._reporter = lanes, clocks, clocks.stamps, reporter
-        self._uses = np.zeros((lanes.slots, clocks.columns.width), np.int64)  # the last stamp in each column
+    def __init__(self, lanes: Lanes, clocks: VectorClocks, reporter: Reporter) -> None:
+        self._lanes = lanes
+        self._clocks = clocks
+        self._epochs = clocks.epochs
+        self._reporter = reporter
+        self._uses = np.zeros((lanes.slots, clocks.columns.width), np.int64)  # the last epoch in each column
         self._at_exit = clocks.holder(lanes.slots)  # what the threads that have exited knew
         self._exits: dict[int, Location] = {}  # of the blocks that have ended
         self._names: dict[int, str] = {}  # of the buffer that each site reaches
@@ -27,28 +30,36 @@ class Lifetime:
         for slot in slots.tolist():
             self._exits.pop(slot, None)
 
-    def touch(self, touch: Touch, number: int, stamps: Array) -> None:
+    def touch(self, touch: Touch, number: int, epochs: Array) -> None:
         """`number` is the site's."""
-        clocks, columns, site = self._clocks, self._clocks.columns, self._stamps.sites[number]
+        clocks = self._clocks
+        columns = self._clocks.columns
+        site = self._epochs.sites[number]
         outlasts = site.completion == "mbarrier" or (site.in_async_proxy and not site.team)
         if touch.owners is None or not (outlasts or touch.is_remote):
             return
         firsts = run_starts(touch.lanes, touch.owners).nonzero()[0]
-        lanes, owners, stamps = touch.lanes[firsts], touch.owners[firsts], stamps[firsts]
+        lanes = touch.lanes[firsts]
+        owners = touch.owners[firsts]
+        epochs = epochs[firsts]
         remote = owners != self._lanes.slot[lanes]
         if not outlasts:
-            lanes, owners, remote = lanes[remote], owners[remote], remote[remote]
-            stamps = clocks.stamp(lanes, columns.ran, number)
+            lanes = lanes[remote]
+            owners = owners[remote]
+            remote = remote[remote]
+            epochs = clocks.epoch(lanes, columns.ran, number)
         self._names[number] = touch.allocation.name
-        self._uses[owners, self._stamps.column(stamps)] = stamps
+        self._uses[owners, self._epochs.column(epochs)] = epochs
         if not remote.any():
             return
-        lanes, owners, stamps = lanes[remote], owners[remote], stamps[remote]
+        lanes = lanes[remote]
+        owners = owners[remote]
+        epochs = epochs[remote]
         started = columns.started.start + owners % columns.function.cluster_size
         for first in clocks.unknown(lanes, started, np.ones(len(lanes), np.int64))[:1]:
             self._too_early(site, int(lanes[first]), int(owners[first]), touch.allocation.name)
         for owner in self._exits.keys() & owners.tolist() if self._exits else ():
-            self._too_late(int(stamps[owners == owner][0]), owner)
+            self._too_late(int(epochs[owners == owner][0]), owner)
 
     def leave(self, lanes: Array, location: Location) -> None:
         """After these lanes have stopped running."""
@@ -58,9 +69,9 @@ class Lifetime:
         ended = slots[~self._lanes.running.reshape(self._lanes.slots, -1)[slots].any(axis=1)]
         self._exits.update(dict.fromkeys(ended.tolist(), location))
         uses = self._uses[ended]
-        which, columns = (self._stamps.time(uses) > self._clocks.table[self._at_exit[ended]]).nonzero()
-        for first in self._stamps.firsts(stamps := uses[which, columns]):
-            self._too_late(int(stamps[first]), int(ended[which[first]]))
+        which, columns = (self._epochs.time(uses) > self._clocks.table[self._at_exit[ended]]).nonzero()
+        for first in self._epochs.firsts(epochs := uses[which, columns]):
+            self._too_late(int(epochs[first]), int(ended[which[first]]))
 
     def _too_early(self, site: Site, lane: int, owner: int, name: str) -> None:
         message = (
@@ -70,18 +81,19 @@ class Lifetime:
         fix = "pass lw.cluster.sync() first; a relaxed arrival and its wait will do"
         self._reporter.add("lifetime", message, (site.location, self._lanes.function.location), fix)
 
-    def _too_late(self, stamp: int, owner: int) -> None:
-        site, block = self._stamps.site(stamp), self._lanes.describe_slot(owner)
-        missing, fix = "no cluster barrier", "end the kernel with lw.cluster.sync(); a relaxed arrival will do"
-        if barrier := self._reporter.barrier_of(stamp):
-            missing, fix = (
-                "no wait for it",
-                f"wait for {barrier} before the end; in another block, then sync the cluster",
-            )
+    def _too_late(self, epoch: int, owner: int) -> None:
+        site = self._epochs.site(epoch)
+        block = self._lanes.describe_slot(owner)
+        missing = "no cluster barrier"
+        fix = "end the kernel with lw.cluster.sync(); a relaxed arrival will do"
+        if barrier := self._reporter.barrier_of(epoch):
+            missing = "no wait for it"
+            fix = f"wait for {barrier} before the end; in another block, then sync the cluster"
         elif site.completion:
-            missing, fix = "no wait for it", wait_advice(site.completion)
+            missing = "no wait for it"
+            fix = wait_advice(site.completion)
         message = (
-            f"{self._reporter.actor(stamp)} {self._reporter.verb(site)} {self._names[self._stamps.site_number(stamp)]} "
+            f"{self._reporter.actor(epoch)} {self._reporter.verb(site)} {self._names[self._epochs.site_number(epoch)]} "
             f"of {block} ({line_of(site.location)}), and that block exits with {missing} between them"
         )
         self._reporter.add("lifetime", message, (site.location, self._exits[owner]), fix)

@@ -19,7 +19,7 @@ from lanewise.sim.checker.epochs import Site
 from lanewise.sim.checker.keys import distinct
 from lanewise.sim.checker.release_acquire import Fences, Relay
 from lanewise.sim.checker.reports import Reporter, line_of
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Touch
 
@@ -29,9 +29,13 @@ _WAIT_BETWEEN = "have the arriving thread wait until the other side has taken th
 class Phases:
     """Every array has an entry for each barrier of each resident block. A block's numbered barriers come first."""
 
-    def __init__(self, lanes: Lanes, clocks: Clocks, fences: Fences, reporter: Reporter) -> None:
-        self._lanes, self._clocks, self._fences, self._reporter = lanes, clocks, fences, reporter
-        self._columns, self._stamps = clocks.columns, clocks.stamps
+    def __init__(self, lanes: Lanes, clocks: VectorClocks, fences: Fences, reporter: Reporter) -> None:
+        self._lanes = lanes
+        self._clocks = clocks
+        self._fences = fences
+        self._reporter = reporter
+        self._columns = clocks.columns
+        self._epochs = clocks.epochs
         self._each = self._columns.barriers
         self._in_cluster = self._each * lanes.function.cluster_size
         count = lanes.slots * self._each
@@ -41,10 +45,11 @@ class Phases:
         self._state = np.zeros((10, count), np.int64)
         self._made, self._published, self._last, self._end, self._end_before = self._state[:5]
         self.phase, self.expected, self.delivered, self._count, self._met_expectation = self._state[5:]
-        self._waits = np.zeros((count, lanes.function.threads), np.int64)  # the stamp of each thread's last wait
+        self._waits = np.zeros((count, lanes.function.threads), np.int64)  # the epoch of each thread's last wait
         self.has_untold_waits = np.zeros(lanes.count, bool)  # since the lane last converged with its warp
         self._numbers = np.full(lanes.function.bytes_in("shared") // 8 + 1, -1)  # of mbarriers, by address
-        self._awaited, self._inbox = np.full(lanes.count, -1), clocks.holder(lanes.count)
+        self._awaited = np.full(lanes.count, -1)
+        self._inbox = clocks.holder(lanes.count)
         self._relay = Relay(clocks, fences, count, BLOCK)
         reporter.barrier_names.update((number, f"barrier {number}") for number in range(self._columns.named))
 
@@ -58,7 +63,8 @@ class Phases:
     def find(self, touch: Touch) -> Array | None:
         """The mbarriers that a touch is of."""
         assert touch.owners is not None
-        words, names = (touch.offsets + touch.allocation.start) >> 3, self._reporter.barrier_names
+        words = (touch.offsets + touch.allocation.start) >> 3
+        names = self._reporter.barrier_names
         if (numbers := self._numbers[words]).min() < 0:
             for word in np.unique(words[numbers < 0]).tolist():
                 if len(names) == self._each:
@@ -72,7 +78,7 @@ class Phases:
         return barriers
 
     def last_signal(self, barrier: int) -> Site | None:
-        return self._stamps.site(self._last[barrier]) if self._last[barrier] else None
+        return self._epochs.site(self._last[barrier]) if self._last[barrier] else None
 
     def delivery_column(self, barriers: Array) -> Any:
         return self._columns.delivered + barriers % self._in_cluster
@@ -83,12 +89,12 @@ class Phases:
         return self._reporter.barrier_names[number] + block
 
     def _unaware(self, lanes: Array, barriers: Array, ends: Array) -> Array:
-        """The positions at which a lane does not know of a phase's end, which is a stamp."""
-        return self._clocks.unknown(lanes, self._columns.phases + barriers % self._in_cluster, self._stamps.time(ends))
+        """The positions at which a lane does not know of a phase's end, which is an epoch."""
+        return self._clocks.unknown(lanes, self._columns.phases + barriers % self._in_cluster, self._epochs.time(ends))
 
     def _fault(self, first: int, site: Site, message: str, fix: str) -> None:
         """`message` has places for the two lines."""
-        places = self._stamps.site(first).location, site.location
+        places = self._epochs.site(first).location, site.location
         self._reporter.add(
             "barrier", message.replace("{0}", line_of(places[0])).replace("{1}", line_of(places[1])), places, fix
         )
@@ -97,37 +103,42 @@ class Phases:
 
     def make(self, barriers: Array, lanes: Array, site: int, live: bool) -> None:
         if live and len(again := self._made[barriers].nonzero()[0]):
-            barrier, lane = barriers[again[0]], lanes[again[0]]
+            barrier = barriers[again[0]]
+            lane = lanes[again[0]]
             thread = self._reporter.thread(lane)
             message = f"{self._name(barrier)} is an mbarrier ({{0}}), and {thread} initialises it again ({{1}})"
             fix = "call nv.mbarrier_inval first, once all threads are done with it, or go on with its next phase"
-            self._fault(self._made[barrier], self._stamps.sites[site], message, fix)
+            self._fault(self._made[barrier], self._epochs.sites[site], message, fix)
         self._clear(barriers)
         if live:
-            self._made[barriers] = self._clocks.stamp(lanes, self._columns.writes, site)
+            self._made[barriers] = self._clocks.epoch(lanes, self._columns.writes, site)
 
     def publish(self, lanes: Array) -> None:
         """These lanes fence the mbarriers that they have made, which any synchronisation then carries."""
         barriers = ((self._made != 0) & (self._published == 0)).nonzero()[0]
-        ranks = self._columns.first_owner[self._stamps.column(self._made[barriers])]
+        ranks = self._columns.first_owner[self._epochs.column(self._made[barriers])]
         makers = barriers // self._in_cluster * self._columns.threads + ranks
         self._published[barriers[np.isin(makers, lanes)]] = self._clocks.now
 
     def require_made(self, barriers: Array, lanes: Array, site: Site) -> None:
-        made, columns = self._made[barriers], self._columns
-        doubts = self._clocks.unknown(lanes, self._stamps.column(made), self._stamps.time(made))
+        made = self._made[barriers]
+        columns = self._columns
+        doubts = self._clocks.unknown(lanes, self._epochs.column(made), self._epochs.time(made))
         if len(doubts):
-            barriers, lanes, made = barriers[doubts], lanes[doubts], made[doubts]
-            ran = self._stamps.column(made) - columns.writes.start + columns.ran.start
+            barriers = barriers[doubts]
+            lanes = lanes[doubts]
+            made = made[doubts]
+            ran = self._epochs.column(made) - columns.writes.start + columns.ran.start
             published = np.where(self._published[barriers], self._published[barriers], self._clocks.now + 1)
             for first in self._clocks.unknown(lanes, ran, published)[:1]:
-                stamp, lane = int(made[first]), int(lanes[first])
-                places = self._stamps.site(stamp).location, site.location
+                epoch = int(made[first])
+                lane = int(lanes[first])
+                places = self._epochs.site(epoch).location, site.location
                 message = (
-                    f"{self._reporter.actor(stamp)} initialises {self._name(barriers[first])} ({line_of(places[0])}) "
+                    f"{self._reporter.actor(epoch)} initialises {self._name(barriers[first])} ({line_of(places[0])}) "
                     f"and {self._reporter.thread(lane)} uses it ({line_of(places[1])}), "
                 )
-                if len(self._clocks.unknown(lanes[[first]], ran[[first]], self._stamps.time(made[[first]]))):
+                if len(self._clocks.unknown(lanes[[first]], ran[[first]], self._epochs.time(made[[first]]))):
                     scope = "lw.cluster.sync()" if self._clocks.distance(made, lanes)[first] else "lw.sync_threads()"
                     self._reporter.add("race", message + "with no barrier between them", places, f"put {scope} there")
                 else:
@@ -157,7 +168,7 @@ class Phases:
     def count(self, barriers: Array, lanes: Array, site: int, tx: Array, ends: Array) -> None:
         """After `release`. `ends` says which of the arrivals, or counts of bytes, end a phase."""
         self._require_seen(barriers, lanes, site, np.broadcast_to(tx, lanes.shape), ends)
-        self._last[barriers] = self._clocks.stamp(lanes, self._columns.ran, site)
+        self._last[barriers] = self._clocks.epoch(lanes, self._columns.ran, site)
         if tx.any():
             np.add.at(self.expected, barriers, np.maximum(tx, 0))
             np.add.at(self.delivered, barriers, np.maximum(-tx, 0))
@@ -167,13 +178,15 @@ class Phases:
     def hand_over(self, barriers: Array, lanes: Array, planes: list[int]) -> None:
         """The phase that is open will not end before these lanes' accesses in these planes of a queue are over."""
         source = self._clocks.source(lanes)
-        source.rows[:], source.own[:] = 0, 0
+        source.rows[:] = 0
+        source.own[:] = 0
         source.own[:, planes] = self._clocks.now
         self._clocks.pour(self._open, barriers, source)
 
     def pass_on(self, barriers: Array, lanes: Array) -> None:
         """A product that is over came after all that its thread had learnt, though not after its own accesses."""
-        clocks, source = self._clocks, self._clocks.source(lanes)
+        clocks = self._clocks
+        source = self._clocks.source(lanes)
         remote = barriers // self._each != self._lanes.slot[lanes]
         if remote.any():
             source.rows[remote] = clocks.weakened(source.rows[remote], READ)
@@ -186,7 +199,7 @@ class Phases:
         if not len(early) and len(lanes) > 1 and ends.any():  # a phase may also end among the lanes of one instruction
             last = len(lanes) - 1 - distinct(barriers[::-1])[0]
             early = last[np.bincount(distinct(barriers)[1], ends) > ends[last]]
-            earlier = self._clocks.stamp(lanes, self._columns.ran, site)
+            earlier = self._clocks.epoch(lanes, self._columns.ran, site)
         for first in early[:1]:
             if tx[first] < 0 and self._met_expectation[barriers[first]] and not self.expected[barriers[first]]:
                 self._surplus(int(barriers[first]), int(earlier[first]), site)
@@ -196,7 +209,7 @@ class Phases:
                 "arrives or counts bytes for the next ({1}), with no wait for the first phase between them; one side "
                 "can lap the other, or the barrier's count is too low"
             )
-            self._fault(earlier[first], self._stamps.sites[site], message, _WAIT_BETWEEN)
+            self._fault(earlier[first], self._epochs.sites[site], message, _WAIT_BETWEEN)
 
     def _surplus(self, barrier: int, ended: int, site: int) -> None:
         message = (
@@ -204,45 +217,50 @@ class Phases:
             "expected, and a copy then counts more on it ({1}), so expect_tx is too small"
         )
         fix = "expect the bytes of all the copies that the phase counts; a box counts whole, even where it overhangs"
-        self._fault(ended, self._stamps.sites[site], message, fix)
+        self._fault(ended, self._epochs.sites[site], message, fix)
 
-    def _end_phase(self, barriers: Array, stamps: Array) -> None:
-        clocks, columns = self._clocks, self._columns
+    def _end_phase(self, barriers: Array, epochs: Array) -> None:
+        clocks = self._clocks
+        columns = self._columns
         rows = self._open[barriers]  # just made, so nothing shares them yet
-        self._require_waited(barriers, rows, stamps)
+        self._require_waited(barriers, rows, epochs)
         clocks.table[rows, columns.phases + barriers % self._in_cluster] = clocks.now
         if columns.mbarriers:
             clocks.table[rows, self.delivery_column(barriers)] = clocks.now
         self._ended[barriers], self._ended_far[barriers] = rows, self._open_far[barriers]
-        self._end_before[barriers], self._end[barriers] = self._end[barriers], stamps
+        self._end_before[barriers] = self._end[barriers]
+        self._end[barriers] = epochs
         np.add.at(self.phase, barriers, 1)
         self._met_expectation[barriers] = self.expected[barriers]
         self.expected[barriers] = self.delivered[barriers] = self._waits[barriers] = 0
 
-    def _require_waited(self, barriers: Array, rows: Array, stamps: Array) -> None:
+    def _require_waited(self, barriers: Array, rows: Array, epochs: Array) -> None:
         """A team counts as one here if its later asynchronous work is known to be over."""
         which, waiters = self._waits[barriers].nonzero()
         if not len(which):
             return
-        columns, waits = self._columns, self._waits[barriers[which], waiters]
+        columns = self._columns
+        waits = self._waits[barriers[which], waiters]
         ranks = barriers[which] % self._in_cluster // self._each * self._lanes.function.threads + waiters
         late = np.arange(len(waits))
         teams = [queue.reads for queue in columns.queues.values() if queue.team > 1]
         for plane in (columns.ran, *teams):
             known = self._clocks.table[rows[which[late]], columns.owned[ranks[late], plane.number]]
-            if not len(late := late[known < self._stamps.time(waits[late])]):
+            if not len(late := late[known < self._epochs.time(waits[late])]):
                 return
-        wait, barrier = int(waits[late[0]]), which[late[0]]
+        wait = int(waits[late[0]])
+        barrier = which[late[0]]
         message = (
             f"{self._reporter.actor(wait)} waits for a phase of {self._name(barriers[barrier])} ({{0}}), and nothing "
             "keeps the next phase from ending first ({1}); the waiter would then be lapped, and wait for ever"
         )
-        self._fault(wait, self._stamps.site(stamps[barrier]), message, _WAIT_BETWEEN)
+        self._fault(wait, self._epochs.site(epochs[barrier]), message, _WAIT_BETWEEN)
 
     # Waits
 
     def passed(self, barriers: Array, lanes: Array, site: int, order: str, reach: int) -> None:
-        clocks, before = self._clocks, self._end_before[barriers]
+        clocks = self._clocks
+        before = self._end_before[barriers]
         for first in self._unaware(lanes, barriers, before)[:1]:
             phase = self.phase[barriers[first]] - 1
             message = (
@@ -250,8 +268,8 @@ class Phases:
                 f"but is not ordered after the end of phase {phase - 1} ({{0}}), before which that parity passes too"
             )
             fix = "wait for every phase in turn: use number u of a barrier has the parity u % 2"
-            self._fault(before[first], self._stamps.sites[site], message, fix)
-        self._waits[barriers, self._lanes.thread[lanes]] = clocks.stamp(lanes, self._columns.ran, site)
+            self._fault(before[first], self._epochs.sites[site], message, fix)
+        self._waits[barriers, self._lanes.thread[lanes]] = clocks.epoch(lanes, self._columns.ran, site)
         self.has_untold_waits[lanes] = True
         near = self._ended[barriers]
         if order not in ACQUIRES:
@@ -264,7 +282,8 @@ class Phases:
     # Numbered barriers
 
     def arrive_named(self, op: Op, lanes: Array, numbers: Array, counts: Array, ends: Array) -> None:
-        barriers, site = self._lanes.slot[lanes] * self._each + numbers, self._stamps.number(op, "update")
+        barriers = self._lanes.slot[lanes] * self._each + numbers
+        site = self._epochs.number(op, "update")
         awaited = self._count[barriers]
         self._count[barriers] = counts
         awaited = np.where(awaited, awaited, self._count[barriers])
@@ -273,9 +292,9 @@ class Phases:
                 f"{self._name(barriers[first])} awaits {awaited[first]} threads ({{0}}), but "
                 f"{self._reporter.thread(lanes[first])} arrives with a count of {counts[first]} ({{1}})"
             )
-            earlier = self._last[barriers[first]] or self._stamps.make(0, site)
+            earlier = self._last[barriers[first]] or self._epochs.make(0, site)
             self._fault(
-                earlier, self._stamps.sites[site], message, "give all arrivals the count of both sides together"
+                earlier, self._epochs.sites[site], message, "give all arrivals the count of both sides together"
             )
         if op.attrs["form"].until:
             self._awaited[lanes] = barriers

@@ -13,7 +13,7 @@ from lanewise.sim.checker.epochs import WEAK, Site
 from lanewise.sim.checker.keys import distinct, ends, matches, run_starts
 from lanewise.sim.checker.reports import Reporter, line_of
 from lanewise.sim.checker.shadow import WIDEST, Log, Shadow
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Allocation, Touch
 
@@ -21,7 +21,7 @@ _FEW_PAIRS = 1 << 14  # of lanes and logged accesses, which are then compared on
 
 
 class Visit(NamedTuple):
-    """An access by granules. `lanes` and `stamps` have an entry for each."""
+    """An access by granules. `lanes` and `epochs` have an entry for each."""
 
     touch: Touch
     site: Site
@@ -29,14 +29,17 @@ class Visit(NamedTuple):
     granules: Array
     each: int  # granules in one of the touch's runs
     lanes: Array
-    stamps: Array
+    epochs: Array
     low: int
     high: int
 
 
 class Races:
-    def __init__(self, lanes: Lanes, clocks: Clocks, reporter: Reporter) -> None:
-        self._lanes, self._clocks, self._stamps, self._reporter = lanes, clocks, clocks.stamps, reporter
+    def __init__(self, lanes: Lanes, clocks: VectorClocks, reporter: Reporter) -> None:
+        self._lanes = lanes
+        self._clocks = clocks
+        self._epochs = clocks.epochs
+        self._reporter = reporter
         self._shadows: dict[Allocation, tuple[Shadow, int]] = {}  # with where in it the allocation starts
         self._farthest = {"shared": CLUSTER if lanes.function.cluster_size > 1 else BLOCK, "global": GRID}
         self.has_observed = False
@@ -55,7 +58,7 @@ class Races:
         for group in groups:
             if written.intersection(group):
                 base = group[0].address // WIDEST * WIDEST
-                shadow = Shadow(max(array.address + array.nbytes for array in group) - base, 1, self._stamps)
+                shadow = Shadow(max(array.address + array.nbytes for array in group) - base, 1, self._epochs)
                 self._shadows.update((array, (shadow, array.address - base)) for array in group)
 
     def watches(self, allocation: Allocation) -> bool:
@@ -73,15 +76,17 @@ class Races:
             if allocation.space == "shared":
                 shadow.forget(slots)
 
-    def visit(self, touch: Touch, site: Site, stamps: Array) -> Visit:
+    def visit(self, touch: Touch, site: Site, epochs: Array) -> Visit:
         if touch.allocation not in self._shadows:
-            self._shadows[touch.allocation] = Shadow(touch.allocation.nbytes, self._lanes.slots, self._stamps), 0
+            self._shadows[touch.allocation] = Shadow(touch.allocation.nbytes, self._lanes.slots, self._epochs), 0
         shadow, start = self._shadows[touch.allocation]
-        offsets, lanes = touch.offsets + start if start else touch.offsets, touch.lanes
+        offsets = touch.offsets + start if start else touch.offsets
+        lanes = touch.lanes
         granules, each = shadow.granules(offsets, touch.owners, touch.nbytes)
         if each > 1:
-            lanes, stamps = lanes.repeat(each), stamps.repeat(each)
-        return Visit(touch, site, shadow, granules, each, lanes, stamps, start + touch.low, start + touch.high)
+            lanes = lanes.repeat(each)
+            epochs = epochs.repeat(each)
+        return Visit(touch, site, shadow, granules, each, lanes, epochs, start + touch.low, start + touch.high)
 
     def origin(self, allocation: Allocation) -> int:
         """Where it starts in its shadow."""
@@ -89,10 +94,12 @@ class Races:
 
     def note(self, visit: Visit) -> None:
         """Keep an access that only a plain write can conflict with."""
-        visit.shadow.reads.add(visit.granules, visit.stamps, visit.low, visit.high, visit.site.reach)
+        visit.shadow.reads.add(visit.granules, visit.epochs, visit.low, visit.high, visit.site.reach)
 
     def check(self, visit: Visit) -> None:
-        site, shadow, granules = visit.site, visit.shadow, visit.granules
+        site = visit.site
+        shadow = visit.shadow
+        granules = visit.granules
         written = shadow.writer[granules]
         if written.any():
             if site.completion or visit.each > 1:
@@ -106,7 +113,7 @@ class Races:
             self._against(visit, shadow.updates)
             self.note(visit)
         elif site.reach > WEAK:
-            shadow.updates.add(granules, visit.stamps, visit.low, visit.high, site.reach)
+            shadow.updates.add(granules, visit.epochs, visit.low, visit.high, site.reach)
             self._against(visit, shadow.updates)
             self._against(visit, shadow.reads)
         else:
@@ -115,18 +122,21 @@ class Races:
     def _hold_to_peers(self, visit: Visit, written: Array) -> None:
         """A fence of "shared" does not reach what its thread wrote in another block."""
         assert visit.touch.owners is not None
-        stamps, size = self._stamps, self._lanes.function.cluster_size
-        if not len(rows := stamps.is_remote_store[stamps.site_number(written)].nonzero()[0]):
+        epochs = self._epochs
+        size = self._lanes.function.cluster_size
+        if not len(rows := epochs.is_remote_store[epochs.site_number(written)].nonzero()[0]):
             return
-        written, owners = written[rows], visit.touch.owners[rows // visit.each]
+        written = written[rows]
+        owners = visit.touch.owners[rows // visit.each]
         writers = (
             owners
             - owners % size
-            + self._clocks.columns.first_owner[stamps.column(written)] // self._lanes.function.threads
+            + self._clocks.columns.first_owner[epochs.column(written)] // self._lanes.function.threads
         )
         fenced = np.maximum(self._own_fences[owners], self._peer_fences[writers])
-        for first in (fenced < stamps.time(written)).nonzero()[0][:1]:
-            earlier, name = stamps.site(written[first]).location, visit.touch.allocation.name
+        for first in (fenced < epochs.time(written)).nonzero()[0][:1]:
+            earlier = epochs.site(written[first]).location
+            name = visit.touch.allocation.name
             message = (
                 f"{self._reporter.actor(int(written[first]))} writes {name} of another block ({line_of(earlier)}), "
                 "but no proxy fence for that block's memory orders it before the asynchronous access "
@@ -136,24 +146,25 @@ class Races:
             self._reporter.add("missing-fence", message, (earlier, visit.site.location), fix)
 
     def _overwrite(self, visit: Visit) -> None:
-        shadow, granules = visit.shadow, visit.granules
+        shadow = visit.shadow
+        granules = visit.granules
         # The updates come first, since a read that has observed one vouches for it.
         self._against(visit, shadow.updates)
         shadow.updates.find(granules, visit.low, visit.high, remove=True)
         self._against(visit, shadow.reads, remove=True)
-        shadow.writer[granules] = visit.stamps
+        shadow.writer[granules] = visit.epochs
         if len(granules) > 1 and not (granules[1:] > granules[:-1]).all():
             rivals = shadow.claim(granules)[granules]
             if len(losers := (visit.lanes[rivals] != visit.lanes).nonzero()[0]):
-                self._report(visit, rivals[losers], visit.stamps[losers])
+                self._report(visit, rivals[losers], visit.epochs[losers])
 
     def _against(self, visit: Visit, log: Log, remove: bool = False) -> None:
         reach = min(log.narrowest, visit.site.reach)
-        if reach >= self._farthest[visit.touch.allocation.space] and not self._stamps.has_mismatches:
+        if reach >= self._farthest[visit.touch.allocation.space] and not self._epochs.has_mismatches:
             return
-        granules, stamps = log.find(visit.granules, visit.low, visit.high, remove)
+        granules, epochs = log.find(visit.granules, visit.low, visit.high, remove)
         for positions, found in self._pairs(visit, granules) if len(granules) else ():
-            self._hold(visit, positions, stamps[found])
+            self._hold(visit, positions, epochs[found])
 
     def _pairs(self, visit: Visit, granules: Array) -> Iterator[tuple[Array, Array | slice]]:
         """The positions of the visit and of `granules` that are in one granule."""
@@ -167,72 +178,76 @@ class Races:
         for ours, theirs in matches(visit.granules[positions], granules):
             yield positions[ours], theirs
 
-    def _unordered(self, visit: Visit, stamps: Array, lanes: Array) -> Array:
+    def _unordered(self, visit: Visit, epochs: Array, lanes: Array) -> Array:
         site = visit.site
         if not site.coherent:
-            return stamps.nonzero()[0]
+            return epochs.nonzero()[0]
         twins = self._clocks.columns.twins[visit.touch.allocation.space].of if site.in_async_proxy else None
-        return self._clocks.unordered(stamps, lanes, twins, site.team)
+        return self._clocks.unordered(epochs, lanes, twins, site.team)
 
-    def _hold(self, visit: Visit, positions: Array | None, stamps: Array) -> None:
-        """Report the stamps that are not ordered before the visit's accesses at `positions`."""
+    def _hold(self, visit: Visit, positions: Array | None, epochs: Array) -> None:
+        """Report the epochs that are not ordered before the visit's accesses at `positions`."""
         lanes = visit.lanes if positions is None else visit.lanes[positions]
         if positions is not None and visit.site.completion:
-            heads = run_starts(stamps, lanes).nonzero()[0]
-            if not len(self._unordered(visit, stamps[heads], lanes[heads])):
+            heads = run_starts(epochs, lanes).nonzero()[0]
+            if not len(self._unordered(visit, epochs[heads], lanes[heads])):
                 return
-        doubts = self._unordered(visit, stamps, lanes)
+        doubts = self._unordered(visit, epochs, lanes)
         if not len(doubts):
             return
-        stamps, positions = stamps[doubts], doubts if positions is None else positions[doubts]
-        reach = self._stamps.reach_towards(visit.site)[self._stamps.site_number(stamps)]
-        faulty = self._clocks.distance(stamps, visit.lanes[positions]) > np.minimum(reach, visit.site.reach)
+        epochs = epochs[doubts]
+        positions = doubts if positions is None else positions[doubts]
+        reach = self._epochs.reach_towards(visit.site)[self._epochs.site_number(epochs)]
+        faulty = self._clocks.distance(epochs, visit.lanes[positions]) > np.minimum(reach, visit.site.reach)
         if (atomic := (faulty & (reach > WEAK) & visit.site.coherent).nonzero()[0]).size:
-            faulty[atomic] = ~(observed := self._observed(visit, positions[atomic], stamps[atomic]))
+            faulty[atomic] = ~(observed := self._observed(visit, positions[atomic], epochs[atomic]))
             self.has_observed |= bool(observed.any())
-        self._report(visit, positions[faulty], stamps[faulty])
+        self._report(visit, positions[faulty], epochs[faulty])
 
-    def _observed(self, visit: Visit, positions: Array, stamps: Array) -> Array:
+    def _observed(self, visit: Visit, positions: Array, epochs: Array) -> Array:
         """Which of these atomic writes a thread has seen, by an atomic read that is ordered before the visit.
 
         That is how the last block may reset a counter with a plain store.
         """
         firsts, which = distinct(positions)
-        granules, lanes = visit.granules[positions[firsts]], visit.lanes[positions[firsts]]
+        granules = visit.granules[positions[firsts]]
+        lanes = visit.lanes[positions[firsts]]
         latest = np.zeros(len(firsts), np.int64)
         for log in (visit.shadow.reads, visit.shadow.updates):
             places, reads = log.find(granules, visit.low, visit.high)
-            looked = self._stamps.observes[self._stamps.site_number(reads)] & (
-                self._stamps.time(reads) < self._clocks.now
+            looked = self._epochs.observes[self._epochs.site_number(reads)] & (
+                self._epochs.time(reads) < self._clocks.now
             )
-            places, reads = places[looked], reads[looked]
+            places = places[looked]
+            reads = reads[looked]
             for ours, theirs in matches(granules, places):
                 turns = self._turn(reads[theirs])
                 turns[self._unordered(visit, reads[theirs], lanes[ours])] = 0
                 np.maximum.at(latest, ours, turns)
-        writes = np.array([site.verb != "read" for site in self._stamps.sites])[self._stamps.site_number(stamps)]
-        seen: Array = writes & (self._turn(stamps) <= latest[which])
+        writes = np.array([site.verb != "read" for site in self._epochs.sites])[self._epochs.site_number(epochs)]
+        seen: Array = writes & (self._turn(epochs) <= latest[which])
         return seen
 
-    def _turn(self, stamps: Array) -> Array:
+    def _turn(self, epochs: Array) -> Array:
         """The order in which the accesses reached memory: by time, and within an instruction by lane."""
-        rank = self._clocks.columns.first_owner[self._stamps.column(stamps)]
-        lane = self._lanes.first_slot[self._stamps.cluster(stamps)] * self._lanes.function.threads + rank
-        turns: Array = self._stamps.time(stamps) * self._lanes.count + lane
+        rank = self._clocks.columns.first_owner[self._epochs.column(epochs)]
+        lane = self._lanes.first_slot[self._epochs.cluster(epochs)] * self._lanes.function.threads + rank
+        turns: Array = self._epochs.time(epochs) * self._lanes.count + lane
         return turns
 
-    def _report(self, visit: Visit, positions: Array, stamps: Array) -> None:
+    def _report(self, visit: Visit, positions: Array, epochs: Array) -> None:
         """For each earlier site, the two threads that are farthest apart: what orders those orders the rest."""
-        if not len(stamps):
+        if not len(epochs):
             return
-        touch, lanes = visit.touch, visit.lanes[positions]
-        owners = lanes - self._clocks.rank[lanes] + self._clocks.columns.first_owner[self._stamps.column(stamps)]
-        apart = 2 * self._clocks.distance(stamps, lanes) + (self._lanes.warp[owners] != self._lanes.warp[lanes])
+        touch = visit.touch
+        lanes = visit.lanes[positions]
+        owners = lanes - self._clocks.rank[lanes] + self._clocks.columns.first_owner[self._epochs.column(epochs)]
+        apart = 2 * self._clocks.distance(epochs, lanes) + (self._lanes.warp[owners] != self._lanes.warp[lanes])
         order = np.argsort(-apart, kind="stable")
-        for first in order[self._stamps.firsts(stamps[order])]:
+        for first in order[self._epochs.firsts(epochs[order])]:
             run, part = divmod(int(positions[first]), visit.each)
             lane = int(touch.lanes[run])
             element = touch.allocation.element(int(touch.offsets[run]) + part * touch.nbytes // visit.each)
             if touch.owners is not None and touch.owners[run] != self._lanes.slot[lane]:
                 element += f" of {self._lanes.describe_slot(touch.owners[run])}"
-            self._reporter.conflict(int(stamps[first]), visit.site, lane, element, int(apart[first]))
+            self._reporter.conflict(int(epochs[first]), visit.site, lane, element, int(apart[first]))

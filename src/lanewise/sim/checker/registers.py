@@ -11,7 +11,7 @@ from lanewise.ir.nodes import Array, Buffer, Op, static_place
 from lanewise.isa.record import Access
 from lanewise.sim.checker.columns import memory_operands
 from lanewise.sim.checker.reports import Reporter, line_of, wait_advice
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Allocation, Memory, Touch
 
@@ -20,7 +20,7 @@ _FENCE = "call nv.wgmma_fence() after the last other use of these registers, and
 
 @dataclass(eq=False)
 class _Operand:
-    """Adjacent registers, and the stamps of each lane's last asynchronous and last ordinary access to them."""
+    """Adjacent registers, and the epochs of each lane's last asynchronous and last ordinary access to them."""
 
     allocation: Allocation
     start: int
@@ -38,8 +38,10 @@ class _Operand:
 
 
 class Registers:
-    def __init__(self, lanes: Lanes, memory: Memory, clocks: Clocks, reporter: Reporter) -> None:
-        self._clocks, self._stamps, self._reporter = clocks, clocks.stamps, reporter
+    def __init__(self, lanes: Lanes, memory: Memory, clocks: VectorClocks, reporter: Reporter) -> None:
+        self._clocks = clocks
+        self._epochs = clocks.epochs
+        self._reporter = reporter
         self._fenced = np.zeros(lanes.count, np.int64)
         self._of_op: dict[Op, list[_Operand]] = defaultdict(list)
         self._in: dict[Allocation, list[_Operand]] = defaultdict(list)
@@ -62,7 +64,7 @@ class Registers:
                 operand.issued[lanes] = operand.touched[lanes] = 0
 
     def fence(self, lanes: Array) -> None:
-        self._fenced[lanes] = self._stamps.make(self._clocks.now)
+        self._fenced[lanes] = self._epochs.make(self._clocks.now)
 
     def touch(self, touch: Touch) -> None:
         for operand in self._in.get(touch.allocation, ()):
@@ -70,13 +72,15 @@ class Registers:
             is_issue = touch.access is not None and touch.access.completion
             if conflicts and not is_issue and touch.low < operand.end and operand.start < touch.high:
                 inside = (touch.offsets < operand.end) & (touch.offsets + touch.nbytes > operand.start)
-                lanes, site = touch.lanes[inside], self._stamps.number(touch.op, touch.verb)
+                lanes = touch.lanes[inside]
+                site = self._epochs.number(touch.op, touch.verb)
                 self._require_over(operand, lanes, site, max(touch.low, operand.start))
-                operand.touched[lanes] = self._stamps.make(self._clocks.now, site)
+                operand.touched[lanes] = self._epochs.make(self._clocks.now, site)
 
     def issue(self, op: Op, lanes: Array) -> None:
         for operand in self._of_op.get(op, ()):
-            site, latest = self._stamps.number(op, "write" if operand.writes else "read"), operand.touched[lanes]
+            site = self._epochs.number(op, "write" if operand.writes else "read")
+            latest = operand.touched[lanes]
             for other in self._in[operand.allocation]:
                 in_chain = other is operand and operand.access.chain
                 overlaps = other.start < operand.end and operand.start < other.end
@@ -86,14 +90,16 @@ class Registers:
                     latest = np.maximum(latest, other.issued[lanes])
             if operand.access.proxy == "async" and (unfenced := latest >= self._fenced[lanes]).any():
                 self._report_unfenced(operand, op, int(lanes[unfenced][0]), int(latest[unfenced][0]))
-            operand.issued[lanes] = self._stamps.make(self._clocks.now, site)
+            operand.issued[lanes] = self._epochs.make(self._clocks.now, site)
 
     def _require_over(self, operand: _Operand, lanes: Array, site: int, byte: int) -> None:
-        name, issued = str(operand.access.completion), operand.issued[lanes]
+        name = str(operand.access.completion)
+        issued = operand.issued[lanes]
         queue = self._clocks.columns.queues[name]
         plane = queue.writes if operand.writes else queue.reads
-        if (pending := self._stamps.time(issued) > self._clocks.own[lanes, plane.number]).any():
-            first, second = self._stamps.site(issued[pending][0]), self._stamps.sites[site]
+        if (pending := self._epochs.time(issued) > self._clocks.own[lanes, plane.number]).any():
+            first = self._epochs.site(issued[pending][0])
+            second = self._epochs.sites[site]
             message = (
                 f"a {name} {self._reporter.verb(first)} {operand.allocation.element(byte)} ({line_of(first.location)}) "
                 f"and {self._reporter.thread(lanes[pending][0])} {self._reporter.verb(second)} it "
@@ -101,14 +107,15 @@ class Registers:
             )
             self._reporter.add("in-flight", message, (first.location, second.location), wait_advice(name))
 
-    def _report_unfenced(self, operand: _Operand, op: Op, lane: int, stamp: int) -> None:
-        thread, element = self._reporter.thread(lane), operand.allocation.element(operand.start)
+    def _report_unfenced(self, operand: _Operand, op: Op, lane: int, epoch: int) -> None:
+        thread = self._reporter.thread(lane)
+        element = operand.allocation.element(operand.start)
         name = operand.access.completion
-        if not stamp:
+        if not epoch:
             message = f"{thread} starts its first {name}, on {element}, with no fence before it"
             self._reporter.add("missing-fence", message, (op.location,), _FENCE)
             return
-        first = self._stamps.site(stamp)
+        first = self._epochs.site(epoch)
         message = (
             f"{thread} {self._reporter.verb(first)} {element} ({line_of(first.location)}) and hands it to a {name} "
             f"({line_of(op.location)}), with no fence between them"

@@ -18,12 +18,12 @@ from lanewise.sim.checker.columns import ACQUIRES, GRID, REACH, RELEASES
 from lanewise.sim.checker.keys import distinct
 from lanewise.sim.checker.races import Visit
 from lanewise.sim.checker.shadow import Shadow
-from lanewise.sim.checker.vector_clocks import UNKNOWN, Clocks, Known, Source
+from lanewise.sim.checker.vector_clocks import UNKNOWN, Known, Source, VectorClocks
 from lanewise.sim.lanes import Lanes
 
 
 class Fences:
-    def __init__(self, lanes: Lanes, clocks: Clocks) -> None:
+    def __init__(self, lanes: Lanes, clocks: VectorClocks) -> None:
         self._clocks = clocks
         fences = [sync for sync in clocks.columns.syncs if sync.kind == "fence" and not sync.on]
         self.kept = {
@@ -73,10 +73,11 @@ class Fences:
 class Relay:
     """Takes what fences keep through `size` barriers that reach so far."""
 
-    def __init__(self, clocks: Clocks, fences: Fences, size: int, reach: int) -> None:
+    def __init__(self, clocks: VectorClocks, fences: Fences, size: int, reach: int) -> None:
         nothing = np.broadcast_to(np.int32(0), clocks.own.shape)
         held = [*fences.kept.items(), *((far, (rows, nothing)) for far, rows in fences.found.items())]
-        self._clocks, self._parts = clocks, [(clocks.holder(size), *part) for far, part in held if far >= reach]
+        self._clocks = clocks
+        self._parts = [(clocks.holder(size), *part) for far, part in held if far >= reach]
 
     def clear(self, places: Array) -> None:
         for pools, _, _ in self._parts:
@@ -97,9 +98,11 @@ class _Released(NamedTuple):
     known: dict[tuple[int, int], Known]  # by reach, and the block, the cluster or the grid that this then means
 
 
-class Flags:
-    def __init__(self, lanes: Lanes, clocks: Clocks, fences: Fences) -> None:
-        self._lanes, self._clocks, self._fences = lanes, clocks, fences
+class ReleaseAcquire:
+    def __init__(self, lanes: Lanes, clocks: VectorClocks, fences: Fences) -> None:
+        self._lanes = lanes
+        self._clocks = clocks
+        self._fences = fences
         self.has_acquired = False
         self._locations: dict[Shadow, dict[int, _Released]] = {}
         strong = [
@@ -111,9 +114,12 @@ class Flags:
 
     def exchange(self, visit: Visit, origin: int) -> None:
         """For an access that is not weak. `origin` is where its allocation starts in the shadow."""
-        touch, site, clocks = visit.touch, visit.site, self._clocks
+        touch = visit.touch
+        site = visit.site
+        clocks = self._clocks
         assert site.access is not None
-        order, lanes = site.access.order, touch.lanes
+        order = site.access.order
+        lanes = touch.lanes
         locations = self._locations.setdefault(visit.shadow, {})
         releases = self._fences.released(lanes, order, site.reach) if site.verb != "read" and self._reaches else []
         acquires = site.verb != "write" and (site.observes or order in ACQUIRES)

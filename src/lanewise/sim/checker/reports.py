@@ -10,7 +10,7 @@ from lanewise.ir.source import Location
 from lanewise.isa.record import BarrierAccess
 from lanewise.sim.checker.columns import BLOCK, CLUSTER, space_of
 from lanewise.sim.checker.epochs import WEAK, Site
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.findings import Finding
 from lanewise.sim.lanes import Lanes
 
@@ -46,9 +46,12 @@ def wait_advice(queue: str | None) -> str:
 
 
 class Reporter:
-    def __init__(self, lanes: Lanes, clocks: Clocks, findings: list[Finding]) -> None:
-        self._lanes, self._clocks, self._findings = lanes, clocks, findings
-        self._columns, self._stamps = clocks.columns, clocks.stamps
+    def __init__(self, lanes: Lanes, clocks: VectorClocks, findings: list[Finding]) -> None:
+        self._lanes = lanes
+        self._clocks = clocks
+        self._findings = findings
+        self._columns = clocks.columns
+        self._epochs = clocks.epochs
         # For each pair of lines, how far apart its finding's threads are, and where that is in the list.
         self._reported: dict[tuple[str, frozenset[tuple[str, int]]], tuple[int, int]] = {}
         self.barrier_names: dict[int, str] = {}  # by their numbers within a block
@@ -61,25 +64,26 @@ class Reporter:
         if place == len(self._findings):
             self._findings.append(finding)
         elif apart > before and self._findings[place].kind == kind:
-            self._reported[key], self._findings[place] = (apart, place), finding
+            self._reported[key] = (apart, place)
+            self._findings[place] = finding
 
     def thread(self, lane: int) -> str:
         return self._lanes.describe(lane)
 
-    def barrier_of(self, stamp: int) -> str | None:
-        """The barrier that counts the stamp's bytes, if one does."""
+    def barrier_of(self, epoch: int) -> str | None:
+        """The barrier that counts the epoch's bytes, if one does."""
         columns = self._columns
-        place = self._stamps.column(stamp) - columns.delivered
+        place = self._epochs.column(epoch) - columns.delivered
         if not columns.mbarriers or not 0 <= place < columns.barriers * columns.function.cluster_size:
             return None
-        block = self._lanes.describe_block(self._stamps.cluster(stamp), place // columns.barriers)
+        block = self._lanes.describe_block(self._epochs.cluster(epoch), place // columns.barriers)
         return f"{self.barrier_names[place % columns.barriers]} of {block}"
 
-    def actor(self, stamp: int) -> str:
-        if barrier := self.barrier_of(stamp):
+    def actor(self, epoch: int) -> str:
+        if barrier := self.barrier_of(epoch):
             return f"a copy that is counted on {barrier}"
-        rank = int(self._columns.first_owner[self._stamps.column(stamp)])
-        return self.through(self._stamps.site(stamp), self._lanes.describe_thread(self._stamps.cluster(stamp), rank))
+        rank = int(self._columns.first_owner[self._epochs.column(epoch)])
+        return self.through(self._epochs.site(epoch), self._lanes.describe_thread(self._epochs.cluster(epoch), rank))
 
     @staticmethod
     def through(site: Site, thread: str) -> str:
@@ -93,23 +97,27 @@ class Reporter:
             return "initialises or invalidates" if site.verb == "write" else "uses"
         return _VERBS[site.verb]
 
-    def conflict(self, stamp: int, site: Site, lane: int, element: str, apart: int = 0) -> None:
-        """`lane` has come to `element` at `site`, and does not know that the stamp's access is over."""
-        earlier = self._stamps.site(stamp)
-        kind, missing, fix = self._diagnose(stamp, earlier, site, lane)
-        first = f"{self.actor(stamp)} {self.verb(earlier)} {element} ({line_of(earlier.location)})"
+    def conflict(self, epoch: int, site: Site, lane: int, element: str, apart: int = 0) -> None:
+        """`lane` has come to `element` at `site`, and does not know that the epoch's access is over."""
+        earlier = self._epochs.site(epoch)
+        kind, missing, fix = self._diagnose(epoch, earlier, site, lane)
+        first = f"{self.actor(epoch)} {self.verb(earlier)} {element} ({line_of(earlier.location)})"
         second = f"{self.through(site, self.thread(lane))} {self.verb(site)} it ({line_of(site.location)})"
         self.add(kind, f"{first} and {second}, {missing}", (earlier.location, site.location), fix, apart)
 
-    def _diagnose(self, stamp: int, earlier: Site, later: Site, lane: int) -> tuple[str, str, str]:
-        clocks, columns = self._clocks, self._columns
-        stamps, lanes = np.array([stamp]), np.array([lane])
-        time, column = self._stamps.time(stamp), self._stamps.column(stamp)
-        distance, rank = int(clocks.distance(stamps, lanes)[0]), int(columns.first_owner[column])
+    def _diagnose(self, epoch: int, earlier: Site, later: Site, lane: int) -> tuple[str, str, str]:
+        clocks = self._clocks
+        columns = self._columns
+        epochs = np.array([epoch])
+        lanes = np.array([lane])
+        time = self._epochs.time(epoch)
+        column = self._epochs.column(epoch)
+        distance = int(clocks.distance(epochs, lanes)[0])
+        rank = int(columns.first_owner[column])
         missing, fix = _SYNCS[distance]
         if not later.coherent:
             return "race", "through a cache that may hold an older value whatever comes between", "leave out nc=True"
-        if later.in_async_proxy and not len(clocks.unordered(stamps, lanes, team=later.team)):
+        if later.in_async_proxy and not len(clocks.unordered(epochs, lanes, team=later.team)):
             assert later.access is not None
             fix = (
                 f'call nv.fence_proxy_async("{space_of(later.access)}") in each thread that {self.verb(earlier)} it, '
@@ -118,7 +126,7 @@ class Reporter:
             return "missing-fence", "but no proxy fence orders the ordinary access before the asynchronous one", fix
         if time == clocks.now and earlier == later and earlier.reach == WEAK:
             return "race", "in the same instruction", "give each thread its own element, or let one of them write"
-        if barrier := self.barrier_of(stamp):
+        if barrier := self.barrier_of(epoch):
             missing = "but no wait for that phase of the barrier comes between them"
             return "in-flight", missing, f"first wait for {barrier}, or sync with a thread that has"
         owner = lane - int(clocks.rank[lane]) + rank
@@ -142,8 +150,6 @@ class Reporter:
                 missing = "and what orders the two threads does not order their memory accesses"
                 return "race", missing, f"make the arrival a release and the wait an acquire, both with scope={scope}"
         if distance == BLOCK and self._lanes.warp[owner] == self._lanes.warp[lane] and not later.team:
-            missing, fix = (
-                "no barrier",
-                "put lw.sync_warp() between them: running in step, shuffles and elect order nothing",
-            )
+            missing = "no barrier"
+            fix = "put lw.sync_warp() between them: running in step, shuffles and elect order nothing"
         return "race", f"with {missing} between them", fix

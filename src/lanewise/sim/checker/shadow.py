@@ -16,19 +16,22 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.sim.checker.columns import GRID
-from lanewise.sim.checker.epochs import Stamps
+from lanewise.sim.checker.epochs import Epochs
 from lanewise.sim.checker.keys import run_starts, spread
 
 WIDEST = 128  # bytes in a granule
-_PAGE_BITS, _PAGED_FROM = 12, 1 << 26
-_MOST_SCANNED, _MOST_KEPT = 96, 512  # entries, before they are sorted into one
+_PAGE_BITS = 12
+_PAGED_FROM = 1 << 26
+# Entries, before they are sorted into one.
+_MOST_SCANNED = 96
+_MOST_KEPT = 512
 _EMPTY = np.zeros(0, np.int64)
 
 
 @dataclass(slots=True)
 class _Entry:
     granules: Array
-    stamps: Array
+    epochs: Array
     low: int  # the bytes that it lies within, in any block's copy of the buffer
     high: int
 
@@ -36,8 +39,8 @@ class _Entry:
 class Log:
     """The latest accesses as they came, and the older ones sorted by granule, with only each actor's newest."""
 
-    def __init__(self, size: int, stamps: Stamps) -> None:
-        self._stamps = stamps
+    def __init__(self, size: int, epochs: Epochs) -> None:
+        self._epochs = epochs
         self._marks = np.zeros(size, np.uint8)  # 1 where a granule has entries
         self._recent: dict[Hashable, _Entry] = {}
         self._older = _Entry(_EMPTY, _EMPTY, 0, 0)
@@ -45,32 +48,36 @@ class Log:
         self._length = 0  # of the recent entries together
         self.narrowest = GRID  # reach of any access that it has had
 
-    def add(self, granules: Array, stamps: Array, low: int, high: int, reach: int) -> None:
+    def add(self, granules: Array, epochs: Array, low: int, high: int, reach: int) -> None:
         self.narrowest = min(self.narrowest, reach)
         self._marks[granules] = 1
-        identity = self._stamps.identity
-        key = int(stamps[0]) & identity, int(granules[0]), int(granules[-1]), len(granules)
+        identity = self._epochs.identity
+        key = int(epochs[0]) & identity, int(granules[0]), int(granules[-1]), len(granules)
         if old := self._recent.get(key):  # a loop mostly repeats its accesses exactly
-            if np.array_equal(old.granules, granules) and not ((old.stamps ^ stamps) & identity).any():
-                old.stamps = stamps
+            if np.array_equal(old.granules, granules) and not ((old.epochs ^ epochs) & identity).any():
+                old.epochs = epochs
                 return
             self._recent[next(self._keys)] = old
-        self._recent[key] = _Entry(granules, stamps, low, high)
+        self._recent[key] = _Entry(granules, epochs, low, high)
         self._length += len(granules)
-        if len(self._recent) > _MOST_KEPT or self._length > len(self._older.stamps) + 8 * len(self._marks) + (1 << 21):
+        if len(self._recent) > _MOST_KEPT or self._length > len(self._older.epochs) + 8 * len(self._marks) + (1 << 21):
             self._sort()
 
     def _sort(self) -> None:
         entries = [self._older, *self._recent.values()]
-        granules, stamps = np.concatenate([e.granules for e in entries]), np.concatenate([e.stamps for e in entries])
-        granules, stamps = granules[stamps != 0], stamps[stamps != 0]
-        identities = stamps & self._stamps.identity
-        order = np.lexsort((-stamps, identities, granules))
+        granules = np.concatenate([e.granules for e in entries])
+        epochs = np.concatenate([e.epochs for e in entries])
+        granules = granules[epochs != 0]
+        epochs = epochs[epochs != 0]
+        identities = epochs & self._epochs.identity
+        order = np.lexsort((-epochs, identities, granules))
         order = order[run_starts(granules[order], identities[order])]
-        self._older, self._recent, self._length = _Entry(granules[order], stamps[order], 0, 0), {}, 0
+        self._older = _Entry(granules[order], epochs[order], 0, 0)
+        self._recent = {}
+        self._length = 0
 
     def find(self, granules: Array, low: int, high: int, remove: bool = False) -> tuple[Array, Array]:
-        """The granule and the stamp of each access to any of these."""
+        """The granule and the epoch of each access to any of these."""
         wanted = granules[self._marks[granules] != 0]
         if not len(wanted):
             return _EMPTY, _EMPTY
@@ -79,39 +86,42 @@ class Log:
             self._sort()
             near = []
         self._marks[wanted] = 2
-        places, stamps = [_EMPTY], [_EMPTY]
+        places = [_EMPTY]
+        epochs = [_EMPTY]
         for key, entry in near:
             hit = self._marks[entry.granules] == 2
             if count := int(np.count_nonzero(hit)):
                 is_whole = count == len(hit)
                 places.append(entry.granules if is_whole else entry.granules[hit])
-                stamps.append(entry.stamps if is_whole else entry.stamps[hit])
+                epochs.append(entry.epochs if is_whole else entry.epochs[hit])
                 if remove:
                     self._length -= count
                     if is_whole:
                         del self._recent[key]
                     else:
-                        entry.granules, entry.stamps = entry.granules[~hit], entry.stamps[~hit]
+                        entry.granules = entry.granules[~hit]
+                        entry.epochs = entry.epochs[~hit]
         self._marks[wanted] = not remove
         if len((older := self._older).granules):
             wanted = wanted if remove else np.unique(wanted)
             starts = older.granules.searchsorted(wanted)
             found = spread(starts, older.granules.searchsorted(wanted, "right") - starts)[1]
-            found = found[older.stamps[found] != 0]
+            found = found[older.epochs[found] != 0]
             places.append(older.granules[found])
-            stamps.append(older.stamps[found])
+            epochs.append(older.epochs[found])
             if remove:
-                older.stamps[found] = 0
-        return np.concatenate(places), np.concatenate(stamps)
+                older.epochs[found] = 0
+        return np.concatenate(places), np.concatenate(epochs)
 
     def split(self, parts: int) -> None:
         self._marks = self._marks.repeat(parts)
         self._length *= parts
         for entry in (self._older, *self._recent.values()):
             entry.granules = (entry.granules[:, None] * parts + np.arange(parts)).reshape(-1)
-            entry.stamps = entry.stamps.repeat(parts)
+            entry.epochs = entry.epochs.repeat(parts)
         order = np.argsort(self._older.granules, kind="stable")
-        self._older.granules, self._older.stamps = self._older.granules[order], self._older.stamps[order]
+        self._older.granules = self._older.granules[order]
+        self._older.epochs = self._older.epochs[order]
 
     def grow(self, size: int) -> None:
         self._marks = _grown(self._marks, size)
@@ -126,15 +136,19 @@ def _grown(array: Array, size: int) -> Array:
 class Shadow:
     """Of `copies` arrays of `nbytes`: one in global memory, or one for each resident block."""
 
-    def __init__(self, nbytes: int, copies: int, stamps: Stamps) -> None:
-        self._stride, self._copies = -(-nbytes // WIDEST) * WIDEST, copies
-        self._pages, self._pages_used = None, 0
+    def __init__(self, nbytes: int, copies: int, epochs: Epochs) -> None:
+        self._stride = -(-nbytes // WIDEST) * WIDEST
+        self._copies = copies
+        self._pages = None
+        self._pages_used = 0
         if copies == 1 and nbytes > _PAGED_FROM:  # so that a huge array costs only where it is touched
-            self._pages, self._stride = np.zeros((nbytes >> _PAGE_BITS) + 1, np.int64), 0
+            self._pages = np.zeros((nbytes >> _PAGE_BITS) + 1, np.int64)
+            self._stride = 0
         self._shift = WIDEST.bit_length() - 1
         size = self._stride * copies >> self._shift
         self.writer = np.zeros(size, np.int64)
-        self.reads, self.updates = Log(size, stamps), Log(size, stamps)
+        self.reads = Log(size, epochs)
+        self.updates = Log(size, epochs)
         self._claims = _EMPTY
 
     def granules(self, offsets: Array, owners: Array | None, nbytes: int) -> tuple[Array, int]:
@@ -149,7 +163,8 @@ class Shadow:
             self.updates.split(1 << finer)
         if owners is not None:
             offsets = offsets + owners * self._stride
-        granules, count = offsets >> self._shift, nbytes >> self._shift
+        granules = offsets >> self._shift
+        count = nbytes >> self._shift
         if count > 1:
             granules = (granules[:, None] + np.arange(count)).reshape(-1)
         return granules if self._pages is None else self._paged(self._pages, granules), count

@@ -11,23 +11,28 @@ from lanewise.sim.checker.columns import ACQUIRES, RAN, REACH, RELEASES, WRITTEN
 from lanewise.sim.checker.keys import distinct
 from lanewise.sim.checker.release_acquire import Fences, Relay
 from lanewise.sim.checker.reports import Reporter, line_of
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 
 _POOLS = 4  # three uses can be open, as a lane may arrive again and exit before another has passed
 _NEVER = np.iinfo(np.int64).max
 
 
-class Meeting:
+class SyncBarrier:
     """The barrier of one scope. Its uses go round a few pools, since one lane can be ahead of another."""
 
-    def __init__(self, scope: str, lanes: Lanes, clocks: Clocks, fences: Fences, reporter: Reporter) -> None:
-        self._scope, self._lanes, self._clocks, self._fences, self._reporter = scope, lanes, clocks, fences, reporter
+    def __init__(self, scope: str, lanes: Lanes, clocks: VectorClocks, fences: Fences, reporter: Reporter) -> None:
+        self._scope = scope
+        self._lanes = lanes
+        self._clocks = clocks
+        self._fences = fences
+        self._reporter = reporter
         self._group = {"warp": lanes.warp, "cta": lanes.slot, "cluster": lanes.slot // lanes.function.cluster_size}[
             scope
         ]
         groups = int(self._group[-1]) + 1
-        self._pools, self._uses = clocks.holder(_POOLS * groups), np.zeros(_POOLS * groups, np.int64)
+        self._pools = clocks.holder(_POOLS * groups)
+        self._uses = np.zeros(_POOLS * groups, np.int64)
         self._relay = Relay(clocks, fences, _POOLS * groups, REACH[scope])
         self._arrivals = np.zeros(lanes.count, np.int64)
         self._open = np.full(lanes.count, -1)  # of a barrier in two halves: the arrival that awaits its wait
@@ -60,7 +65,8 @@ class Meeting:
                 )
                 self._reporter.add("barrier", message, (first, location), "follow each arrival with its wait")
             self._open[lanes] = self._places.setdefault(location, len(self._places))
-        places, reach = self._count(lanes), REACH[sync.scope]
+        places = self._count(lanes)
+        reach = REACH[sync.scope]
         if sync.order in RELEASES:
             self._relay.give(places, lanes)
         else:
@@ -71,7 +77,8 @@ class Meeting:
 
     def wait(self, sync: Sync, lanes: Array, location: Location, arrived: bool) -> None:
         """`arrived` if the same instruction has released all that the lanes know."""
-        groups, arrivals = self._group[lanes], self._arrivals[lanes]
+        groups = self._group[lanes]
+        arrivals = self._arrivals[lanes]
         places = _POOLS * groups + (arrivals & _POOLS - 1)
         rows = self._pools[places]
         self._relay.take(places, lanes)
@@ -99,13 +106,14 @@ class Meeting:
         if self._scope == "cluster" and self._lanes.function.cluster_size > 1:
             self._clocks.pour(self._pools, self._count(lanes), self._clocks.source(lanes), RAN)
         elif self._scope == "cta" and len(lanes := lanes[~returned]):
-            groups, arrivals = self._group[lanes], self._arrivals[lanes]
+            groups = self._group[lanes]
+            arrivals = self._arrivals[lanes]
             np.minimum.at(self._skipped, groups, arrivals)
             fewest = (arrivals == self._skipped[groups]).nonzero()[0][::-1]
             self._skipper[groups[fewest]] = lanes[fewest]
 
 
-def meet(clocks: Clocks, lanes: Array, warps: Array, members: Array, strength: int = WRITTEN) -> None:
+def meet(clocks: VectorClocks, lanes: Array, warps: Array, members: Array, strength: int = WRITTEN) -> None:
     """The lanes of each mask of members, which are all here, tell one another what they know."""
     masks = np.unique(members, return_inverse=True)[1]
     firsts, which = distinct(warps * len(lanes) + masks)

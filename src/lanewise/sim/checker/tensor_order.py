@@ -22,11 +22,13 @@ from lanewise.ir.nodes import Array, Op
 from lanewise.isa.machine import Area
 from lanewise.isa.nvidia.tcgen05_operands import BAND, WARP
 from lanewise.sim.checker.reports import Reporter, line_of
-from lanewise.sim.checker.vector_clocks import Clocks
+from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 
 _NEVER = np.iinfo(np.int32).max
-_COMMITTED, _AWAITED = ("mma", "cp"), ("ld", "st")  # the other operations are over at once
+# The other operations are over at once.
+_COMMITTED = ("mma", "cp")
+_AWAITED = ("ld", "st")
 _BEFORE, _AFTER = (f'nv.tcgen05_fence(when="{side}_thread_sync")' for side in ("before", "after"))
 
 
@@ -43,11 +45,13 @@ class _Use:
     is_superseded: bool = False
 
     def meets(self, other: _Use) -> bool:
-        mine, theirs = self.area, other.area
+        mine = self.area
+        theirs = other.area
         return bool(self.bands & other.bands) and -mine.columns < mine.column - theirs.column < theirs.columns
 
     def covers(self, other: _Use) -> bool:
-        mine, theirs = self.area, other.area
+        mine = self.area
+        theirs = other.area
         return not other.bands & ~self.bands and 0 <= theirs.column - mine.column <= mine.columns - theirs.columns
 
     def repeats(self, other: _Use) -> bool:
@@ -59,8 +63,11 @@ class _Use:
 
 
 class TensorOrder:
-    def __init__(self, lanes: Lanes, clocks: Clocks, reporter: Reporter, tick: Callable[[], None]) -> None:
-        self._lanes, self._clocks, self._reporter, self._tick = lanes, clocks, reporter, tick
+    def __init__(self, lanes: Lanes, clocks: VectorClocks, reporter: Reporter, tick: Callable[[], None]) -> None:
+        self._lanes = lanes
+        self._clocks = clocks
+        self._reporter = reporter
+        self._tick = tick
         self._uses: dict[int, list[_Use]] = defaultdict(list)  # by the slot whose memory it is
         self._unreleased: dict[int, list[_Use]] = defaultdict(list)  # by the warp that issues them
         self._commits: dict[int, dict[int, list[int]]] = defaultdict(dict)  # the times, by lane and by phase column
@@ -100,7 +107,8 @@ class TensorOrder:
     def access(self, op: Op, lane: int, slot: int, area: Area, writes: bool) -> None:
         """`lane` is the thread that issues it, or the first of the warp."""
         self._tick()
-        lanes, now = lane + np.arange(WARP if area.operation in (*_AWAITED, "dealloc") else 1), self._clocks.now
+        lanes = lane + np.arange(WARP if area.operation in (*_AWAITED, "dealloc") else 1)
+        now = self._clocks.now
         is_async = area.operation in _COMMITTED + _AWAITED
         bands = sum(1 << first // BAND for first in area.lanes[::BAND].tolist())
         use = _Use(op, area, bands, writes, lanes, now, np.full(len(lanes), _NEVER if is_async else now))
@@ -120,7 +128,8 @@ class TensorOrder:
 
     def _reached(self, use: _Use, times: Array, later: _Use, rows: Array) -> bool:
         """Whether the rows know that the use's threads got as far as `times`. Those of `later` need not be told."""
-        clocks, others = self._clocks, (use.lanes < later.lanes[0]) | (use.lanes > later.lanes[-1])
+        clocks = self._clocks
+        others = (use.lanes < later.lanes[0]) | (use.lanes > later.lanes[-1])
         columns = clocks.columns.owned[clocks.rank[use.lanes[others]], clocks.columns.ran.number]
         return bool((clocks.table[rows[:, None], columns] >= times[others]).all())
 
@@ -137,24 +146,30 @@ class TensorOrder:
         return bool(seen.all())
 
     def _hold(self, use: _Use, later: _Use) -> None:
-        operation, rows = use.area.operation, self._clocks.row[later.lanes]
+        operation = use.area.operation
+        rows = self._clocks.row[later.lanes]
         needs_fence = operation != "alloc" and later.area.operation != "dealloc"
         if self._is_known(use, later, self._fenced[later.lanes] if needs_fence else rows):
             return
         if self._is_known(use, later, rows):
-            kind, missing = "missing-fence", "no tcgen05 fence follows the synchronisation between them"
+            kind = "missing-fence"
+            missing = "no tcgen05 fence follows the synchronisation between them"
             fix = f"call {_AFTER} after the wait or the barrier, in the threads that make the second access"
         elif operation in _AWAITED and not use.is_awaited:
-            kind, missing = "in-flight", f"no wait for the tcgen05.{operation} comes between them"
+            kind = "in-flight"
+            missing = f"no wait for the tcgen05.{operation} comes between them"
             fix = f'call nv.tcgen05_wait("{operation}") after the first'
         elif operation in _COMMITTED and not later.follows(use):
-            kind, missing = "in-flight", "no wait for a commit of the first comes between them"
+            kind = "in-flight"
+            missing = "no wait for a commit of the first comes between them"
             fix = f"have its thread call nv.tcgen05_commit(barrier); wait for that barrier, and call {_AFTER}"
         elif self._reached(use, np.full(len(use.lanes), use.time), later, rows):
-            kind, missing = "missing-fence", "no tcgen05 fence comes before the synchronisation between them"
+            kind = "missing-fence"
+            missing = "no tcgen05 fence comes before the synchronisation between them"
             fix = f"call {_BEFORE} in every thread that makes the first access, after its wait and before the barrier"
         else:
-            kind, missing = "race", "no barrier comes between them"
+            kind = "race"
+            missing = "no barrier comes between them"
             fix = f"put {_BEFORE}, a barrier and {_AFTER} between them; one thread alone issues a product or a copy"
         first, second = (
             f"a tcgen05.{x.area.operation} of {self._reporter.thread(int(x.lanes[0]))} "

@@ -13,7 +13,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array
 from lanewise.sim.checker.columns import WRITTEN, Columns, Plane
-from lanewise.sim.checker.epochs import Stamps
+from lanewise.sim.checker.epochs import Epochs
 from lanewise.sim.checker.keys import distinct, matches, run_starts
 from lanewise.sim.lanes import Lanes
 
@@ -45,11 +45,13 @@ class Known(NamedTuple):
             return self
         if self is UNKNOWN:
             return other
-        settled, recent = _union(self.settled, other.settled), _union(self.recent, other.recent)
+        settled = _union(self.settled, other.settled)
+        recent = _union(self.recent, other.recent)
         return Known(_union(settled, recent)) if len(recent) > _MOST_RECENT else Known(settled, recent)
 
     def of(self, cluster: int) -> Array | None:
-        old, new = self.settled.get(cluster), self.recent.get(cluster)
+        old = self.settled.get(cluster)
+        new = self.recent.get(cluster)
         return new if old is None else old if new is None else np.maximum(old, new)
 
 
@@ -67,9 +69,11 @@ class Source(NamedTuple):
         return Source(self.lanes[chosen], self.rows[chosen], self.own[chosen])
 
 
-class Clocks:
-    def __init__(self, columns: Columns, lanes: Lanes, stamps: Stamps) -> None:
-        self.columns, self.stamps, self.now = columns, stamps, 1
+class VectorClocks:
+    def __init__(self, columns: Columns, lanes: Lanes, epochs: Epochs) -> None:
+        self.columns = columns
+        self.epochs = epochs
+        self.now = 1
         self._lanes = lanes
         self.rank = np.arange(lanes.count) % columns.threads  # in the cluster
         self.cluster = np.zeros(lanes.count, np.int64)
@@ -88,13 +92,14 @@ class Clocks:
         return self._held[-1]
 
     def start(self, lanes: Array, clusters: Array) -> None:
-        self.row[lanes], self.own[lanes, self.columns.immediate :] = 0, 0
+        self.row[lanes] = 0
+        self.own[lanes, self.columns.immediate :] = 0
         self.cluster[lanes] = clusters
 
-    def stamp(self, lanes: Array, plane: Plane, site: int) -> Any:
+    def epoch(self, lanes: Array, plane: Plane, site: int) -> Any:
         """For accesses that these lanes make now."""
         actors = self.columns.owned[:, plane.number][self.rank[lanes]]
-        return (self.cluster[lanes] << self.stamps.cluster_shift) + actors + self.stamps.make(self.now, site)
+        return (self.cluster[lanes] << self.epochs.cluster_shift) + actors + self.epochs.make(self.now, site)
 
     # Rows
 
@@ -105,16 +110,20 @@ class Clocks:
             live[0] = True
             for rows in self._held:
                 live[rows] = True
-            self._free, self._allowance = (~live).nonzero()[0], max(int(live.sum()), 32)
+            self._free = (~live).nonzero()[0]
+            self._allowance = max(int(live.sum()), 32)
             self._abroad = {row: known for row, known in self._abroad.items() if live[row]}
 
     def add(self, clocks: Array) -> Array:
-        count, size = len(clocks), len(self.table)
+        count = len(clocks)
+        size = len(self.table)
         if count > len(self._free):
             grown = np.zeros((2 * size + count, self.columns.width), np.int32)
             grown[:size] = self.table
-            self.table, self._free = grown, np.concatenate([self._free, np.arange(size, len(grown))])
-        rows, self._free = self._free[:count], self._free[count:]
+            self.table = grown
+            self._free = np.concatenate([self._free, np.arange(size, len(grown))])
+        rows = self._free[:count]
+        self._free = self._free[count:]
         self.table[rows] = clocks
         self._allowance -= count
         return rows
@@ -133,7 +142,8 @@ class Clocks:
     def joined(self, some: Array, others: Array) -> Array:
         """Rows that know what either of each pair does."""
         firsts, numbers = distinct(some * len(self.table) + others)
-        some, others = some[firsts], others[firsts]
+        some = some[firsts]
+        others = others[firsts]
         if not some.any() or not others.any():
             found: Array = (some + others)[numbers]
             return found
@@ -153,7 +163,8 @@ class Clocks:
     def pooled(self, pools: Array, which: Array, source: Source, strength: int = WRITTEN) -> Array:
         """New rows: each of `pools`, with what its lanes tell it. `which` numbers each lane's pool, and omits none."""
         firsts, _ = distinct(which * len(self.table) + source.rows)
-        targets, rows = which[firsts], source.rows[firsts]
+        targets = which[firsts]
+        rows = source.rows[firsts]
         if len(targets) == len(pools):
             clocks = self.table[rows]
         else:
@@ -220,14 +231,17 @@ class Clocks:
         """The positions at which a lane does not know its cluster's column up to that time."""
         doubts: Array = (self.table.reshape(-1)[self.row[lanes] * self.columns.width + columns] < times).nonzero()[0]
         if len(doubts):
-            lanes, columns, times = lanes[doubts], columns[doubts], times[doubts]
-            planes, count = self.columns.plane_of[columns], self.own.shape[1]
+            lanes = lanes[doubts]
+            columns = columns[doubts]
+            times = times[doubts]
+            planes = self.columns.plane_of[columns]
+            count = self.own.shape[1]
             is_own = self.columns.owned.take(self.rank[lanes] * count + planes) == columns
             doubts = doubts[~is_own | (self.own.take(lanes * count + planes) < times)]
         return doubts
 
-    def unordered(self, stamps: Array, lanes: Array, twins: Array | None = None, team: int = 0) -> Array:
-        """The positions at which a stamp's access is not known to be over.
+    def unordered(self, epochs: Array, lanes: Array, twins: Array | None = None, team: int = 0) -> Array:
+        """The positions at which an epoch's access is not known to be over.
 
         With `twins` the lanes look through the async proxy. With `team`, each stands for that many, who must all know.
         """
@@ -236,18 +250,20 @@ class Clocks:
             starts = run_starts(self.row[everyone], np.arange(len(everyone)) // team)
             members = (starts | np.roll(starts, -1)).nonzero()[0]  # the two ends of each run stand for it
             found = [
-                ours[self.unordered(stamps[ours], everyone[members[theirs]], twins)]
+                ours[self.unordered(epochs[ours], everyone[members[theirs]], twins)]
                 for ours, theirs in matches(lanes, everyone[members - members % team])
             ]
             return np.unique(np.concatenate(found))
-        columns, times = self.stamps.column(stamps), self.stamps.time(stamps)
+        columns = self.epochs.column(epochs)
+        times = self.epochs.time(epochs)
         if twins is not None:
-            columns = np.where(self.stamps.in_async_proxy[self.stamps.site_number(stamps)], columns, twins[columns])
-        clusters = self.stamps.cluster(stamps)
+            columns = np.where(self.epochs.in_async_proxy[self.epochs.site_number(epochs)], columns, twins[columns])
+        clusters = self.epochs.cluster(epochs)
         abroad = (clusters != self.cluster[lanes]) & (times > 0)
         if not abroad.any():
             return self.unknown(lanes, columns, times)
-        home, away = (~abroad).nonzero()[0], abroad.nonzero()[0]
+        home = (~abroad).nonzero()[0]
+        away = abroad.nonzero()[0]
         away = away[self._known_abroad(self.row[lanes[away]], clusters[away], columns[away]) < times[away]]
         return np.sort(np.concatenate([home[self.unknown(lanes[home], columns[home], times[home])], away]))
 
@@ -261,8 +277,8 @@ class Clocks:
                     times[part] = clock[columns[part]]
         return times
 
-    def distance(self, stamps: Array, lanes: Array) -> Any:
-        """Between the threads that made the stamps and these lanes: BLOCK, CLUSTER or GRID."""
+    def distance(self, epochs: Array, lanes: Array) -> Any:
+        """Between the threads that made the epochs and these lanes: BLOCK, CLUSTER or GRID."""
         threads = self._lanes.function.threads
-        apart = self.columns.first_owner[self.stamps.column(stamps)] // threads != self.rank[lanes] // threads
-        return np.where(self.stamps.cluster(stamps) != self.cluster[lanes], 2, apart)
+        apart = self.columns.first_owner[self.epochs.column(epochs)] // threads != self.rank[lanes] // threads
+        return np.where(self.epochs.cluster(epochs) != self.cluster[lanes], 2, apart)

@@ -22,7 +22,8 @@ def _in_order(layout: Layout) -> Any:
 
 def _staged(stage: Any, box: Box) -> Tensor:
     """The shared side of a copy, once it is known to be laid out as the engine has the box."""
-    shape, swizzle = box.shape, box.map.swizzle
+    shape = box.shape
+    swizzle = box.map.swizzle
     fix = f"allocate it as lw.shared(lw.{box.dtype}, {shape}" + f", swizzle={swizzle}" * bool(swizzle) + ")"
     if not isinstance(stage, Tensor) or stage.space == "global" or stage.dtype is not box.dtype:
         raise CompileError(

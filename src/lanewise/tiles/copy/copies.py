@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from lanewise.frontend.intrinsics.functions import maximum, minimum, where
-from lanewise.frontend.scalars.values import known, settle
+from lanewise.frontend.scalars.values import fold_constant, known
 from lanewise.frontend.tensors import runs
 from lanewise.frontend.tensors.runs import Edge, Elements, Mask
 from lanewise.frontend.tensors.tensor import Tensor, converted
@@ -95,7 +95,10 @@ def _copy_async(src: Tensor, dst: Tensor, mask: Any, fill: Any) -> None:
         raise CompileError(f"cp.async copies from global to shared memory, unconverted; found {src!r} and {dst!r}")
     if fill is not None and (not isinstance(fill, int | float) or repr(float(fill)) != "0.0"):
         raise CompileError(f"cp.async can fill only with zeros; found fill={fill!r}")
-    source, target, flags, itemsize = Elements(src), Elements(dst), Mask(mask, dst.shape), dst.dtype.itemsize
+    source = Elements(src)
+    target = Elements(dst)
+    flags = Mask(mask, dst.shape)
+    itemsize = dst.dtype.itemsize
     src_edges, dst_edges = ([Edge(limit) for limit in view._limits] for view in (src, dst))
     for run in runs.plan([target, source], [flags, *dst_edges])[0]:
         while run:
@@ -109,11 +112,13 @@ def _copy_async(src: Tensor, dst: Tensor, mask: Any, fill: Any) -> None:
                     "and under one flag",
                     "give each thread a longer run, promise its alignment with lw.assume, or leave out `using`",
                 )
-            piece, run = run[: size // itemsize], run[size // itemsize :]
+            piece = run[: size // itemsize]
+            run = run[size // itemsize :]
             count = _bytes_inside(src_edges, piece, itemsize)
-            flag, wanted = flags.flag(piece[0]), runs.flag_of(dst_edges, piece[0])
+            flag = flags.flag(piece[0])
+            wanted = runs.flag_of(dst_edges, piece[0])
             count, wanted = (count, wanted & flag) if fill is None else (where(flag, count, 0), wanted)
-            _start(to, start, size, settle(count), wanted)
+            _start(to, start, size, fold_constant(count), wanted)
 
 
 def _bytes_inside(edges: list[Edge], piece: list[int], itemsize: int) -> Any:

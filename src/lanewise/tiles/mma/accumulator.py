@@ -16,19 +16,19 @@ from lanewise.isa.nvidia.tcgen05_mma import tcgen05_mma
 from lanewise.isa.nvidia.wgmma import wgmma_mma_async
 from lanewise.layout import Layout
 from lanewise.tiles.groups import Group
-from lanewise.tiles.mma.backend import Engine
-from lanewise.tiles.mma.mfma import ScaledWaves, Waves
-from lanewise.tiles.mma.mma_sync import _Warps
-from lanewise.tiles.mma.tcgen05 import TensorCores
-from lanewise.tiles.mma.wgmma import _Warpgroups
+from lanewise.tiles.mma.backend import MmaBackend
+from lanewise.tiles.mma.mfma import Mfma, ScaledMfma
+from lanewise.tiles.mma.mma_sync import MmaSync
+from lanewise.tiles.mma.tcgen05 import Tcgen05
+from lanewise.tiles.mma.wgmma import Wgmma
 from lanewise.tiles.tile.core import Tile
 
-ENGINES: dict[Any, Any] = {  # by the instruction that `using` names
-    mma_sync: _Warps,
-    wgmma_mma_async: _Warpgroups,
-    tcgen05_mma: TensorCores,
-    mfma: Waves,
-    mfma_scale: ScaledWaves,
+BACKENDS: dict[Any, Any] = {  # by the instruction that `using` names
+    mma_sync: MmaSync,
+    wgmma_mma_async: Wgmma,
+    tcgen05_mma: Tcgen05,
+    mfma: Mfma,
+    mfma_scale: ScaledMfma,
 }
 
 
@@ -60,35 +60,35 @@ class Accumulator(Fixed):
         """(M, N)."""
         self.inputs = tuple(map(as_dtype, inputs if isinstance(inputs, tuple) else (inputs, inputs)))
         """The types of the two operands."""
-        if using not in ENGINES:
-            raise CompileError(f"using must be one of {', '.join(map(repr, ENGINES))}; found {using!r}")
+        if using not in BACKENDS:
+            raise CompileError(f"using must be one of {', '.join(map(repr, BACKENDS))}; found {using!r}")
         options = {name: value for name, value in options.items() if value is not None}
-        if unknown := [name for name in options if name not in ENGINES[using].options]:
+        if unknown := [name for name in options if name not in BACKENDS[using].options]:
             raise CompileError(f"an accumulator using {using!r} has no option `{unknown[0]}`", "leave it out")
         fewest = 4 if using in (tcgen05_mma, mfma_scale) else 8
         if [fewest <= x.bits <= 32 for x in self.inputs] != [True, True]:
             raise CompileError(f"inputs must be a type of {fewest} to 32 bits, or a pair of them; found {inputs!r}")
         if not isinstance(group, Group) or group.blocks > 1 or len(self.shape) != 2:
             raise CompileError(f"an accumulator takes a group within a block and (M, N); found {group!r} and {shape}")
-        self._engine: Engine = ENGINES[using](self, **options)
-        self.cells = self._engine.allocate(self, at)
+        self._backend: MmaBackend = BACKENDS[using](self, **options)
+        self.cells = self._backend.allocate(self, at)
         """The calling thread's sums as a `lw.local` array, or for tcgen05 their tensor memory."""
-        self.layout: Layout = self._engine.layout("c", self.shape)
+        self.layout: Layout = self._backend.layout("c", self.shape)
         """The layout of the tile that `load` gives."""
 
     def a_layout(self, k: int) -> Layout:
         """The layout that a tile of the shape (M, k) needs to be the first operand."""
-        found: Layout = self._engine.layout("a", (self.shape[0], operator.index(k)))
+        found: Layout = self._backend.layout("a", (self.shape[0], operator.index(k)))
         return found
 
     def b_layout(self, k: int) -> Layout:
         """The layout that a tile of the shape (k, N) needs to be the second operand."""
-        found: Layout = self._engine.layout("b", (operator.index(k), self.shape[1]))
+        found: Layout = self._backend.layout("b", (operator.index(k), self.shape[1]))
         return found
 
     def load(self) -> Tile:
         """The sums. After a wgmma, wait for it first."""
-        return self._engine.load(self)
+        return self._backend.load(self)
 
     def store(self, value: Any) -> None:
         """Replace the sums by a number, or by a tile that broadcasts to them."""
@@ -97,7 +97,7 @@ class Accumulator(Fixed):
                 f"an accumulator's store sets its sums, from a number or a tile; found {value!r}",
                 "to write the sums to memory, call acc.load().store(view)",
             )
-        self._engine.store(self, value)
+        self._backend.store(self, value)
 
     def __repr__(self) -> str:
         return f"an accumulator of {self.dtype}{list(self.shape)}"
@@ -122,8 +122,11 @@ def mma(
     """
     if not isinstance(acc, Accumulator) or not all(isinstance(x, Tensor | Tile) and x.ndim == 2 for x in (a, b)):
         raise CompileError(f"mma takes an accumulator and two matrices; found {acc!r}, {a!r} and {b!r}")
-    (m, k), (depth, n), multiple = map(known, a.shape), map(known, b.shape), acc._engine.depth
-    columns, (a_packing, b_packing) = acc.shape[1] // acc._engine.b_parts, acc._engine.packing
+    m, k = map(known, a.shape)
+    depth, n = map(known, b.shape)
+    multiple = acc._backend.depth
+    columns = acc.shape[1] // acc._backend.b_parts
+    a_packing, b_packing = acc._backend.packing
     if (m, n) != (acc.shape[0], columns) or not k or k % multiple or depth != k * a_packing // b_packing:
         b_rows = "K" if a_packing == b_packing else "2 K" if a_packing > b_packing else "K / 2"
         raise CompileError(
@@ -133,9 +136,9 @@ def mma(
         )
     if [a.dtype, b.dtype] != (stored := [u8 if x is e2m1 else x for x in acc.inputs]):
         raise CompileError(f"{acc!r} takes {stored[0]} and {stored[1]}; found {a.dtype} and {b.dtype}")
-    if acc._engine.is_collective:
+    if acc._backend.is_collective:
         acc.group._require_active()
     if scales is None:
-        acc._engine.multiply(acc, a, b, truth(accumulate), fence)
+        acc._backend.multiply(acc, a, b, truth(accumulate), fence)
     else:
-        acc._engine.multiply_scaled(acc, a, b, truth(accumulate), scales)
+        acc._backend.multiply_scaled(acc, a, b, truth(accumulate), scales)

@@ -9,15 +9,15 @@ from lanewise.frontend.tensors.allocation import local
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.source import CompileError
 from lanewise.layout import Layout
-from lanewise.tiles.distribution import spread_of
+from lanewise.tiles.distribution import distribution_of
 from lanewise.tiles.tile.core import Tile
 
 if TYPE_CHECKING:
     from lanewise.tiles.mma.accumulator import Accumulator
 
 
-class Engine(ABC):
-    """Made as `Engine(acc, **options)`, once `acc` has its group, dtype, shape and inputs.
+class MmaBackend(ABC):
+    """Made as `MmaBackend(acc, **options)`, once `acc` has its group, dtype, shape and inputs.
 
     The sums are in registers, unless an engine replaces `allocate`, `load` and `store`.
     """
@@ -40,7 +40,8 @@ class Engine(ABC):
         raise CompileError(f"the instruction of {acc!r} takes no scales")
 
     def allocate(self, acc: Accumulator, at: Any) -> Tensor:
-        count, dtype = self.layout("c", acc.shape)[1].size, acc.dtype
+        count = self.layout("c", acc.shape)[1].size
+        dtype = acc.dtype
         fits = isinstance(at, Tensor) and (at.space, at.dtype, at.ndim) == ("local", dtype, 1) and len(at) >= count
         if at is not None and not fits:
             raise CompileError(f"at must be a lw.local array of at least {count} {dtype}; found {at!r}")
@@ -51,15 +52,15 @@ class Engine(ABC):
         return Tile(acc.cells.load(), acc.layout, acc.group)
 
     def store(self, acc: Accumulator, value: Any) -> None:
-        spread = spread_of(acc.layout, acc.group.size)
+        spread = distribution_of(acc.layout, acc.group.size)
         acc.cells.store(value._arranged(spread, acc.group) if isinstance(value, Tile) else value)
 
 
 def operand_registers(acc: Accumulator, name: str, operand: Any, layout: Layout, pieces: int) -> list[Any]:
     """An operand's registers under `layout`, cut into equal pieces."""
     tile = operand if isinstance(operand, Tile) else acc.group.load(operand, layout)
-    spread = spread_of(layout, acc.group.size)
-    if tile._spread.picks(spread) is None:
+    spread = distribution_of(layout, acc.group.size)
+    if tile._distribution.picks(spread) is None:
         raise CompileError(
             f"{name} has the layout {tile.layout}, but the instruction needs {layout}",
             f"convert it with lw.convert_layout({name}, acc.{name}_layout(k))",

@@ -15,19 +15,21 @@ from lanewise.ir.types import e2m1, e8m0, f32, i32, u32
 from lanewise.isa.cdna.matrices import KINDS, SCALED_FORMATS, SCALED_ITEMS, SIDES, mfma, mfma_scale, shape_of
 from lanewise.isa.cdna.record import WAVE
 from lanewise.layout import Layout, mfma_layout
-from lanewise.tiles.mma.backend import Engine, operand_registers
+from lanewise.tiles.mma.backend import MmaBackend, operand_registers
 
 if TYPE_CHECKING:
     from lanewise.tiles.mma.accumulator import Accumulator
 
 
-class Waves(Engine):
+class Mfma(MmaBackend):
     """Each wave multiplies what it holds in registers. Unless `atom` says, by the largest instruction that fits."""
 
     options = ("atom", "warps")
 
     def __init__(self, acc: Accumulator, atom: Any = None, warps: tuple[int, int] | None = None) -> None:
-        target, count, (m, n) = current().target, acc.group.size // WAVE, acc.shape
+        target = current().target
+        count = acc.group.size // WAVE
+        m, n = acc.shape
         inputs = " and ".join(dict.fromkeys(map(str, acc.inputs)))
         atoms = [shape_of(side, items) for side in SIDES for items in self._items(acc)]
         if not atoms:
@@ -46,7 +48,8 @@ class Waves(Engine):
                 f"{acc.group!r} cannot share a product of the shape {acc.shape}" + f" as {warps} waves" * bool(warps),
                 f"give each whole wave a multiple of {side} × {side}",
             )
-        (self.atom, self.warps), self.inputs = found, acc.inputs
+        self.atom, self.warps = found
+        self.inputs = acc.inputs
         self.depth = self.atom[2]
 
     def _items(self, acc: Accumulator) -> list[int]:
@@ -64,10 +67,12 @@ class Waves(Engine):
     def _add(self, acc: Accumulator, operands: dict[str, Any], accumulate: Any, issue: Callable[..., Any]) -> None:
         """`operands` are "a" and "b", and perhaps more whose names begin so, which are cut up in the same way."""
         counts = [n // (self.atom[0] * warps) for n, warps in zip(acc.shape, self.warps, strict=True)]
-        steps, places = operands["a"].shape[1] // self.depth, acc.cells.reshape(math.prod(counts), -1)
+        steps = operands["a"].shape[1] // self.depth
+        places = acc.cells.reshape(math.prod(counts), -1)
 
         def fragments(name: str, step: int) -> list[Any]:
-            is_b, (rows, columns) = name[0] == "b", operands[name].shape
+            is_b = name[0] == "b"
+            rows, columns = operands[name].shape
             shape, index = ((rows // steps, columns), (step, 0)) if is_b else ((rows, columns // steps), (0, step))
             return operand_registers(
                 acc, name, operands[name].tile(shape, index), self.layout(name, shape), counts[is_b]
@@ -83,7 +88,7 @@ class Waves(Engine):
             cells.store(c)
 
 
-class ScaledWaves(Waves):
+class ScaledMfma(Mfma):
     """An operand of e2m1 comes as bytes, each with two that are adjacent along K."""
 
     def __init__(self, acc: Accumulator, **options: Any) -> None:
@@ -97,7 +102,8 @@ class ScaledWaves(Waves):
         )
 
     def layout(self, operand: str, shape: tuple[int, int]) -> Layout:
-        (side, _, depth), is_scale = self.atom, operand.endswith("_scale")
+        side, _, depth = self.atom
+        is_scale = operand.endswith("_scale")
         atom = side, side, depth // (SCALED_ITEMS if is_scale else self.packing[operand == "b"])
         found: Layout = mfma_layout(operand[0], shape, atom, 8, self.warps)
         return found

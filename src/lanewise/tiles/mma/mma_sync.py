@@ -10,20 +10,23 @@ from lanewise.ir.source import CompileError
 from lanewise.isa.nvidia.mma import mma_sync
 from lanewise.layout import Layout, mma_layout
 from lanewise.tiles import groups
-from lanewise.tiles.mma.backend import Engine, operand_registers
+from lanewise.tiles.mma.backend import MmaBackend, operand_registers
 
 if TYPE_CHECKING:
     from lanewise.tiles.mma.accumulator import Accumulator
 
 
-class _Warps(Engine):
+class MmaSync(MmaBackend):
     """`mma.sync`: each warp multiplies what it holds in registers."""
 
     options = ("warps",)
 
     def __init__(self, acc: Accumulator, warps: tuple[int, int] | None = None) -> None:
-        group, shape, bits = acc.group, acc.shape, acc.inputs[0].bits
-        count, (m, n) = group.size // groups.warp.size, shape
+        group = acc.group
+        shape = acc.shape
+        bits = acc.inputs[0].bits
+        count = group.size // groups.warp.size
+        m, n = shape
         splits = [(i, count // i) for i in range(count, 0, -1) if count % i == 0]
         splits = [(i, j) for i, j in splits if m % (16 * i) == 0 and n % (8 * j) == 0 and warps in (None, (i, j))]
         if group.size % groups.warp.size or not splits:
@@ -32,15 +35,18 @@ class _Warps(Engine):
                 "give each whole warp a multiple of 16 × 8",
             )
         self.warps = min(splits, key=lambda split: m // split[0] + n // split[1])  # loads the least
-        self.bits, self.depth = bits, (256 if current().target.matches("sm_80+") else 128) // bits
+        self.bits = bits
+        self.depth = (256 if current().target.matches("sm_80+") else 128) // bits
 
     def layout(self, operand: str, shape: tuple[int, int]) -> Layout:
         found: Layout = mma_layout(operand, shape, self.bits, self.warps)
         return found
 
     def multiply(self, acc: Accumulator, a: Any, b: Any, accumulate: Any, fence: bool) -> None:
-        (m, n), k = acc.shape, self.depth
-        down, across = m // (16 * self.warps[0]), n // (8 * self.warps[1])
+        m, n = acc.shape
+        k = self.depth
+        down = m // (16 * self.warps[0])
+        across = n // (8 * self.warps[1])
         sums = [cells.load(mask=accumulate) for cells in acc.cells.reshape(-1, 4)]
         for step in range(a.shape[1] // k):
             rows = operand_registers(acc, "a", a.tile((m, k), (0, step)), acc.a_layout(k), down)

@@ -16,7 +16,7 @@ from lanewise.isa.nvidia.tcgen05_mma import tcgen05_mma
 from lanewise.isa.nvidia.tcgen05_operands import BAND, LANES, WARP
 from lanewise.layout import Layout
 from lanewise.tiles import descriptors
-from lanewise.tiles.mma.backend import Engine
+from lanewise.tiles.mma.backend import MmaBackend
 from lanewise.tiles.tile.core import Tile
 from lanewise.tiles.tmem.moves import byte_offsets
 from lanewise.tiles.tmem.tensor_memory import LANE_BYTES, WORD, TensorMemory
@@ -27,13 +27,14 @@ if TYPE_CHECKING:
 _WIDEST = 256
 
 
-class TensorCores(Engine):
+class Tcgen05(MmaBackend):
     """In a pair, an accumulator is one block's rows, `a` has the same, and `b` has that block's half of N."""
 
     is_collective = False
 
     def __init__(self, acc: Accumulator) -> None:
-        self.depth, self._group = K_BYTES // acc.inputs[0].itemsize, acc.group
+        self.depth = K_BYTES // acc.inputs[0].itemsize
+        self._group = acc.group
 
     def allocate(self, acc: Accumulator, at: Any) -> Tensor:
         if not isinstance(at, TensorMemory) or acc.dtype.bits not in (16, 32):
@@ -41,7 +42,8 @@ class TensorCores(Engine):
                 f"tcgen05 keeps sums of 16 or 32 bits in tensor memory; found {acc.dtype} and at={at!r}",
                 "pass at=memory, inside `with lw.tensor_memory(group, columns) as memory`",
             )
-        (m, n), self.b_parts = acc.shape, at.cta_group
+        m, n = acc.shape
+        self.b_parts = at.cta_group
         cells: Any = at.view(u32 if acc.dtype is f16 else acc.dtype)  # an f16 sum has a column to itself
         self._is_folded = (self.b_parts, m) == (2, LANES // 2)
         if self._is_folded and n % 2 == 0 and cells.shape != acc.shape:
@@ -62,10 +64,12 @@ class TensorCores(Engine):
     def _require_blocks(self, name: str, matrix: TensorMemory, width: int, is_folded: bool = False) -> None:
         row, column = np.indices((self._rows, width))
         if is_folded:
-            row, column = row + column // (width // 2) * self._rows, column % (width // 2)
+            row = row + column // (width // 2) * self._rows
+            column = column % (width // 2)
         elif self._rows < LANES:
             row = row // BAND * WARP + row % BAND
-        offsets, (m, n) = byte_offsets(matrix), matrix.shape
+        offsets = byte_offsets(matrix)
+        m, n = matrix.shape
         if m % self._rows == 0 and n % width == 0:
             blocks = offsets.reshape(-1, self._rows, n // width, width).swapaxes(1, 2)
             if (blocks - blocks[:, :, :1, :1] == row * LANE_BYTES + column * matrix.dtype.itemsize).all():
@@ -88,7 +92,7 @@ class TensorCores(Engine):
     def store(self, acc: Accumulator, value: Any) -> None:
         sums = acc.group.full(0 if isinstance(value, Tile) else value, acc.dtype, acc.layout)
         if isinstance(value, Tile):
-            sums = Tile(acc.dtype(value._arranged(sums._spread, acc.group)), sums._spread, acc.group)
+            sums = Tile(acc.dtype(value._arranged(sums._distribution, acc.group)), sums._distribution, acc.group)
         (sums.view(u16) if acc.dtype is f16 else sums).store(acc.cells)
 
     def _scaling(self, acc: Accumulator, scales: Any, steps: int) -> Any:
@@ -105,7 +109,8 @@ class TensorCores(Engine):
             raise CompileError(f"{count} scales do not suit {steps} instructions along K of {self._width} columns each")
 
         def modifiers(i: int, j: int, k: int) -> dict[str, Any]:
-            places, ids = [], []
+            places = []
+            ids = []
             for side, rows, index in zip(each, (self._rows, self._width), (i, j), strict=True):
                 part = side.tile((rows, per_step), (index, k))
                 quarter, row, byte = np.indices(part.shape)
@@ -127,8 +132,12 @@ class TensorCores(Engine):
             raise CompileError(
                 f"tcgen05 reads b from shared memory, and a from that or tensor memory; found {a!r}, {b!r}"
             )
-        (m, n), rows, width, steps = acc.shape, self._rows, self._width, a.shape[1] // self.depth
-        right, left = descriptors.describe("b", b.T, width // self.b_parts, "tcgen05"), None
+        m, n = acc.shape
+        rows = self._rows
+        width = self._width
+        steps = a.shape[1] // self.depth
+        right = descriptors.describe("b", b.T, width // self.b_parts, "tcgen05")
+        left = None
         if a.space == "shared":
             left = descriptors.describe("a", a, rows, "tcgen05")
         else:

@@ -13,20 +13,24 @@ from lanewise.isa.nvidia import wgmma
 from lanewise.isa.nvidia.wgmma import wgmma_mma_async
 from lanewise.layout import Layout, wgmma_layout
 from lanewise.tiles import descriptors
-from lanewise.tiles.mma.backend import Engine, operand_registers
+from lanewise.tiles.mma.backend import MmaBackend, operand_registers
 
 if TYPE_CHECKING:
     from lanewise.tiles.mma.accumulator import Accumulator
 
-_WARPGROUP, _WGMMA_ROWS = 128, 64
+_WARPGROUP = 128
+_WGMMA_ROWS = 64
 
 
-class _Warpgroups(Engine):
+class Wgmma(MmaBackend):
     """wgmma: each warpgroup takes 64 rows at a time, and reads `b` and perhaps `a` from shared memory."""
 
     def __init__(self, acc: Accumulator) -> None:
-        group, shape, bits = acc.group, acc.shape, acc.inputs[0].bits
-        self.count, (m, n) = group.size // _WARPGROUP, shape
+        group = acc.group
+        shape = acc.shape
+        bits = acc.inputs[0].bits
+        self.count = group.size // _WARPGROUP
+        m, n = shape
         if group.size % _WARPGROUP or group._first % _WARPGROUP:
             raise CompileError(
                 f"wgmma needs whole warpgroups, which it stacks along M; found {group!r}",
@@ -35,18 +39,21 @@ class _Warpgroups(Engine):
         if m % (_WGMMA_ROWS * self.count) or n % 8:
             raise CompileError(f"{group!r} needs a multiple of {_WGMMA_ROWS * self.count} × 8; found {shape}")
         self.width = next(x for x in range(256, 0, -8) if n % x == 0)
-        self.bits, self.depth = bits, 256 // bits
+        self.bits = bits
+        self.depth = 256 // bits
 
     def layout(self, operand: str, shape: tuple[int, int]) -> Layout:
         found: Layout = wgmma_layout(operand, shape, self.bits, (self.count, 1), n=self.width)
         return found
 
     def multiply(self, acc: Accumulator, a: Any, b: Any, accumulate: Any, fence: bool) -> None:
-        (m, n), steps = acc.shape, a.shape[1] // self.depth
+        m, n = acc.shape
+        steps = a.shape[1] // self.depth
         down = m // (_WGMMA_ROWS * self.count)
         if not (isinstance(b, Tensor) and b.space == "shared"):
             raise CompileError(f"wgmma reads b from shared memory; found {b!r}")
-        right, left = descriptors.describe("b", b.T, self.width), []
+        right = descriptors.describe("b", b.T, self.width)
+        left = []
         if isinstance(a, Tensor) and a.space == "shared":
             own = acc.group.split(_WARPGROUP).index % self.count
             for i in range(down):

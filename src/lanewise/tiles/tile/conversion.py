@@ -19,7 +19,7 @@ from lanewise.tiles import groups
 from lanewise.tiles.distribution import (
     Digit,
     Digits,
-    Spread,
+    Distribution,
     count,
     positions,
     source,
@@ -30,7 +30,7 @@ from lanewise.tiles.distribution import (
 from lanewise.tiles.groups import Group
 from lanewise.tiles.scratch import carve
 from lanewise.tiles.tile import transfers
-from lanewise.tiles.tile.core import Tile, spread_for
+from lanewise.tiles.tile.core import Tile, distribution_for
 
 _LINE = 128  # bytes: one word from each bank
 _SHUFFLES_PER_VALUE = 3  # beyond which a store and a load, with their two barriers, cost less
@@ -46,13 +46,17 @@ def _bits(digits: Digits) -> list[Digit]:
     return found
 
 
-def _trades(old: Spread, new: Spread, lanes: int) -> tuple[list[tuple[int, list[int], list[int]]], Spread]:
+def _trades(
+    old: Distribution, new: Distribution, lanes: int
+) -> tuple[list[tuple[int, list[int], list[int]]], Distribution]:
     """Swap each bit of the lane that should be a bit of the value with one that should be a bit of the lane.
 
     A swap shuffles half the registers; without it, every lane would fetch both of the values that it might need.
     This gives each swap's lane bit and its two halves of the values, and the spread after them all.
     """
-    threads, values, swaps = _bits(old.threads), _bits(old.values), []
+    threads = _bits(old.threads)
+    values = _bits(old.values)
+    swaps = []
     lane_bits = [place for place in range(lanes) if is_power_of_two(place)]
     own, wanted = (
         {d: place for place, d in with_places(bits) if d.step and d.extent == 2 and place in lane_bits}
@@ -61,11 +65,12 @@ def _trades(old: Spread, new: Spread, lanes: int) -> tuple[list[tuple[int, list[
     for digit, bit in own.items():
         arriving = sorted((d for d in values if d in wanted), key=lambda d: wanted[d] != bit)
         if arriving and digit in _bits(new.values):
-            i, j = threads.index(digit), values.index(arriving[0])
+            i = threads.index(digit)
+            j = values.index(arriving[0])
             low = positions(values, [k != j for k in range(len(values))])
             swaps.append((bit, low, [position + count(values[:j]) for position in low]))
             threads[i], values[j] = values[j], threads[i]
-    return swaps, Spread(tuple(threads), tuple(values), old.shape)
+    return swaps, Distribution(tuple(threads), tuple(values), old.shape)
 
 
 def _swap(regs: Any, bit: int, low: list[int], high: list[int], group: Group) -> Any:
@@ -87,7 +92,7 @@ class Fetch(NamedTuple):
         return sorted(set().union(*self.choices.values()))
 
 
-def _fetches(old: Spread, new: Spread) -> list[Fetch]:
+def _fetches(old: Distribution, new: Distribution) -> list[Fetch]:
     threads, values, inside = sources(old, new)
     found: dict[tuple[bytes, bool], Fetch] = {}
     for value, column in enumerate(threads.T):
@@ -97,9 +102,10 @@ def _fetches(old: Spread, new: Spread) -> list[Fetch]:
     return list(found.values())
 
 
-def _fetch(regs: Any, fetches: list[Fetch], old: Spread, new: Spread, group: Group) -> Any:
+def _fetch(regs: Any, fetches: list[Fetch], old: Distribution, new: Distribution, group: Group) -> Any:
     """A lane sends every value that any lane may want of it, and the receiver selects."""
-    held, found = new.held(), {}
+    held = new.held()
+    found = {}
     width = groups.warp.size if isinstance(group.members, int) else group.size
     for fetch in fetches:
         needed = fetch.needed
@@ -125,8 +131,9 @@ def _against_conflicts(stage: Tensor) -> Tensor:
     return replace(stage, _swizzling=Swizzling(Swizzle(3, 4, shift), 16, _LINE << shift))
 
 
-def _through_scratch(tile: Tile, new: Spread, scratch: Any) -> Any:
-    group, purpose = tile.group, f"converting from the layout {tile.layout} to {new.layout}"
+def _through_scratch(tile: Tile, new: Distribution, scratch: Any) -> Any:
+    group = tile.group
+    purpose = f"converting from the layout {tile.layout} to {new.layout}"
     if scratch is not None and not isinstance(scratch, Tensor):
         raise CompileError(f"scratch must be a lw.shared array; found {scratch!r}")
     if tile.dtype is e2m1:  # which has no place of its own in memory
@@ -139,8 +146,8 @@ def _through_scratch(tile: Tile, new: Spread, scratch: Any) -> Any:
     return Tile(transfers.load(stage, new, group, True, 0), new, group)
 
 
-def _target(tile: Tile, layout: Layout | Tile) -> Spread:
-    new = spread_for(layout, tile.group, tile.ndim)
+def _target(tile: Tile, layout: Layout | Tile) -> Distribution:
+    new = distribution_for(layout, tile.group, tile.ndim)
     missing = new.ndim - tile.ndim
     if missing < 0 or any(n > most for n, most in zip(tile.shape, new.extents[missing:], strict=True)):
         raise CompileError(f"the layout {new.layout} covers the shape {new.extents}, which does not hold {tile!r}")
@@ -155,7 +162,9 @@ def convert_layout(tile: Tile, layout: Layout | Tile, *, scratch: Tensor | None 
     """
     if not isinstance(tile, Tile):
         raise CompileError(f"convert_layout takes a tile; found {tile!r}")
-    old, new, group = tile._spread, _target(tile, layout), tile.group
+    old = tile._distribution
+    new = _target(tile, layout)
+    group = tile.group
     if (picks := old.picks(new)) is not None:
         return Tile(tile.regs[picks], new, group)
     if free:

@@ -33,7 +33,15 @@ from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, f32, i32
 from lanewise.layout import Layout, blocked
-from lanewise.tiles.distribution import Spread, broadcast_shape, common, coordinates, count, spread_of, stays_within
+from lanewise.tiles.distribution import (
+    Distribution,
+    broadcast_shape,
+    common,
+    coordinates,
+    count,
+    distribution_of,
+    stays_within,
+)
 from lanewise.tiles.groups import Group
 from lanewise.tiles.scratch import Mailbox, advice
 from lanewise.tiles.tile import reductions, reshaping, transfers
@@ -55,7 +63,7 @@ class Tile(Composite):
     Arithmetic broadcasts as in NumPy, and never moves a value from one thread to another.
     """
 
-    _spread: Spread  # ahead of the registers, so that paths which join with two layouts are told of those
+    _distribution: Distribution  # ahead of the registers, so that paths which join with two layouts are told of those
     group: Group
     """The threads that hold it."""
     regs: Vector
@@ -63,24 +71,24 @@ class Tile(Composite):
 
     __array_ufunc__ = None
 
-    def __init__(self, regs: Vector, layout: Layout | Tile | Spread, group: Group) -> None:
+    def __init__(self, regs: Vector, layout: Layout | Tile | Distribution, group: Group) -> None:
         if not isinstance(group, Group) or not isinstance(regs, Vector):
             raise CompileError(f"a tile is made of a vector, a layout and a group; found {regs!r} and {group!r}")
-        spread = layout if isinstance(layout, Spread) else spread_for(layout, group, 1)
+        spread = layout if isinstance(layout, Distribution) else distribution_for(layout, group, 1)
         if len(regs) != count(spread.values):
             raise CompileError(f"the layout {spread.layout} has {count(spread.values)} values; found {regs!r}")
-        for name, value in (("regs", regs), ("_spread", spread), ("group", group)):
+        for name, value in (("regs", regs), ("_distribution", spread), ("group", group)):
             object.__setattr__(self, name, value)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The extent of each axis."""
-        return self._spread.shape
+        return self._distribution.shape
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._spread.ndim
+        return self._distribution.ndim
 
     @property
     def size(self) -> int:
@@ -90,10 +98,10 @@ class Tile(Composite):
     @property
     def layout(self) -> Layout:
         """The (thread, value) layout that gives each register's coordinates."""
-        return self._spread.layout
+        return self._distribution.layout
 
     def __repr__(self) -> str:
-        return f"a tile of {self.dtype} with {self._spread}"
+        return f"a tile of {self.dtype} with {self._distribution}"
 
     # Elementwise operations
 
@@ -101,43 +109,43 @@ class Tile(Composite):
         if self.group is not group and self.group != group:
             raise CompileError(f"a tile of {self.group!r} does not combine with one of {group!r}")
 
-    def _arranged(self, spread: Spread, group: Group) -> Any:
+    def _arranged(self, spread: Distribution, group: Group) -> Any:
         """The registers that this tile has when it is broadcast to `spread`."""
         self._require_group(group)
-        if self._spread == spread:
+        if self._distribution == spread:
             return self.regs
         sizes = zip(reversed(self.shape), reversed(spread.shape), strict=False)
         if self.ndim > spread.ndim or any(own not in (1, n) for own, n in sizes):
             raise CompileError(f"{self!r} does not broadcast to the shape {spread.shape}")
-        picks = self._spread.picks(spread)
+        picks = self._distribution.picks(spread)
         if picks is None:
             hint = _KEEPDIMS * (self.ndim < spread.ndim)
             raise CompileError(
                 "these layouts give the same elements to different threads:\n"
-                f"    wanted: {spread}\n    found:  {self._spread}",
+                f"    wanted: {spread}\n    found:  {self._distribution}",
                 f"{hint}replace the tile found by {self._conversion_to(spread)}",
             )
         return self.regs[picks]
 
-    def _conversion_to(self, spread: Spread) -> str:
+    def _conversion_to(self, spread: Distribution) -> str:
         """The call that lets this tile broadcast to `spread`."""
         arguments = f"tile, {spread.layout!r}"
-        if not stays_within(self._spread, spread.sliced_to(self.shape), self.group._lanes):
+        if not stays_within(self._distribution, spread.sliced_to(self.shape), self.group._lanes):
             arguments += f", {advice(self.group, self.dtype, self.size)}"
         return f"lw.convert_layout({arguments})"
 
-    def _meeting(self, tiles: Sequence[Tile]) -> Spread:
+    def _meeting(self, tiles: Sequence[Tile]) -> Distribution:
         """The spread of an elementwise result."""
-        spreads = [tile._spread for tile in tiles]
-        if all(spread == self._spread for spread in spreads):
-            return self._spread
+        spreads = [tile._distribution for tile in tiles]
+        if all(spread == self._distribution for spread in spreads):
+            return self._distribution
         shape = broadcast_shape(spreads)
         if shape is not None and (found := common(spreads, shape)):
             return found
         listed = "".join(f"\n    {spread}" for spread in spreads)
         if shape is None:
             raise CompileError(f"these tiles do not broadcast together:{listed}", "add axes, as in tile[:, None]")
-        whole = replace(spread_of(blocked(shape, self.group.size), self.group.size), shape=shape)
+        whole = replace(distribution_of(blocked(shape, self.group.size), self.group.size), shape=shape)
         hint = _KEEPDIMS * (len({spread.ndim for spread in spreads}) > 1)
         raise CompileError(
             f"no thread holds all the pairs of elements that broadcasting these tiles needs:{listed}",
@@ -229,14 +237,16 @@ class Tile(Composite):
     def coords(self, axis: int) -> Tile:
         """A tile of each element's index along `axis`."""
         axis = modes.axis_number(axis, self.ndim)
-        first = coordinates(self._spread.threads, self.group.rank, self.ndim)[axis]
-        return Tile(i32(vector(place[axis] for place in self._spread.held()) + first), self._spread, self.group)
+        first = coordinates(self._distribution.threads, self.group.rank, self.ndim)[axis]
+        return Tile(
+            i32(vector(place[axis] for place in self._distribution.held()) + first), self._distribution, self.group
+        )
 
     def store(self, view: Tensor, *, mask: Any = True) -> None:
         """Convert and write each element once, inside the view's edge and where `mask` holds."""
         if not isinstance(view, Tensor):
             raise CompileError(f"a tile is stored to a tensor; found {view!r}")
-        spread = self._spread.of_rank(max(self.ndim, view.ndim))
+        spread = self._distribution.of_rank(max(self.ndim, view.ndim))
         sizes = zip(view.shape, spread.shape, strict=False)
         if view.ndim < self.ndim or any(known(n) not in (None, own) for n, own in sizes):
             raise CompileError(
@@ -246,19 +256,19 @@ class Tile(Composite):
 
     # New indices for the same registers
 
-    def _as(self, spread: Spread, picks: list[int] | None = None) -> Tile:
+    def _as(self, spread: Distribution, picks: list[int] | None = None) -> Tile:
         return Tile(self.regs if picks is None else self.regs[picks], spread, self.group)
 
     def reshape(self, *shape: Any) -> Tile:
         """The same elements in row-major order. One extent may be -1."""
         extents = modes.complete(as_tuple(shape[0]) if len(shape) == 1 else shape, self.size, self)
-        return self._as(reshaping.reshape(self._spread, static_shape(extents)))
+        return self._as(reshaping.reshape(self._distribution, static_shape(extents)))
 
     def permute(self, *order: int) -> Tile:
         """Axis `i` of the result is axis `order[i]` of this tile."""
         axes = modes.permutation(order, self.ndim)
         return self._as(
-            self._spread.relabelled([axes.index(i) for i in range(self.ndim)], [self.shape[i] for i in axes])
+            self._distribution.relabelled([axes.index(i) for i in range(self.ndim)], [self.shape[i] for i in axes])
         )
 
     @property
@@ -273,7 +283,7 @@ class Tile(Composite):
             raise CompileError("a tile takes only `:` and None as indices", "take a window with .tile(shape, index)")
         sizes = iter(self.shape)
         axes = [axis for axis, item in enumerate(items) if item is not None]
-        return self._as(self._spread.relabelled(axes, [1 if item is None else next(sizes) for item in items]))
+        return self._as(self._distribution.relabelled(axes, [1 if item is None else next(sizes) for item in items]))
 
     def tile(self, shape: Shape, index: Shape) -> Tile:
         """Window number `index` of those of `shape`, which cut the last axes. One that overhangs is cut short."""
@@ -284,19 +294,19 @@ class Tile(Composite):
         whole = self.ndim - len(extents)
         if whole < 0 or len(places) != len(extents):
             raise CompileError(f"{self!r} has no window of shape {extents} with the index {places}")
-        return self._as(*reshaping.window(self._spread, self.shape[:whole] + extents, (0,) * whole + places))
+        return self._as(*reshaping.window(self._distribution, self.shape[:whole] + extents, (0,) * whole + places))
 
     def split(self) -> tuple[Tile, Tile]:
         """The two halves along a last axis of 2."""
         if self.shape[-1:] != (2,):
             raise CompileError(f"split needs a last axis of 2; found {self!r}", "reshape it first")
         halves = self.tile(1, 0), self.tile(1, 1)
-        spread = halves[0]._spread.relabelled([*range(self.ndim - 1), None], self.shape[:-1])
+        spread = halves[0]._distribution.relabelled([*range(self.ndim - 1), None], self.shape[:-1])
         return halves[0]._as(spread), halves[1]._as(spread)
 
     def take(self, order: Layout, axis: int) -> Tile:
         """Element `i` along `axis` is this tile's element `order(i)`. A shorter order repeats along the axis."""
-        return self._as(reshaping.take(self._spread, order, modes.axis_number(axis, self.ndim)))
+        return self._as(reshaping.take(self._distribution, order, modes.axis_number(axis, self.ndim)))
 
     # Reductions. With no axis left, the result is a scalar.
 
@@ -338,26 +348,26 @@ def _if_or_zero(condition: Value, action: Callable[[], Value]) -> Value:
     return Value(op.add_result(Node(result.dtype)))
 
 
-def _operand(item: Any, spread: Spread, group: Group) -> Any:
+def _operand(item: Any, spread: Distribution, group: Group) -> Any:
     if isinstance(item, Vector) and len(item) != count(spread.values):
         raise CompileError(f"a mask or a fill is a scalar, a tile or a vector like its .regs; found {item!r}")
     return item._arranged(spread, group) if isinstance(item, Tile) else item
 
 
-def _mask(mask: Any, spread: Spread, group: Group) -> Any:
+def _mask(mask: Any, spread: Distribution, group: Group) -> Any:
     return as_flags(_operand(mask, spread, group), "a mask")
 
 
-def spread_for(layout: Layout | Tile, group: Group, ndim: int) -> Spread:
+def distribution_for(layout: Layout | Tile, group: Group, ndim: int) -> Distribution:
     if isinstance(layout, Tile) and layout.group != group:
         raise CompileError(f"a tile of {layout.group!r} gives no layout for {group!r}")
-    return layout._spread if isinstance(layout, Tile) else spread_of(layout, group.size, ndim)
+    return layout._distribution if isinstance(layout, Tile) else distribution_of(layout, group.size, ndim)
 
 
 def load(group: Group, view: View, layout: Layout | Tile | None, mask: Any, fill: Any) -> Tile:
     if not isinstance(view, View):
         raise CompileError(f"a tile is loaded from a tensor; found {view!r}")
-    spread = transfers.coalesced(view, group.size) if layout is None else spread_for(layout, group, view.ndim)
+    spread = transfers.coalesced(view, group.size) if layout is None else distribution_for(layout, group, view.ndim)
     spread = transfers.fitted(spread, view)
     regs = transfers.load(view, spread, group, _mask(mask, spread, group), _operand(fill, spread, group))
     return Tile(regs, spread, group)
@@ -368,7 +378,7 @@ def full(group: Group, value: Any, dtype: DType, layout: Layout | Tile | Shape) 
         raise CompileError(f"full takes a number, a type such as lw.f32, and a shape or a layout; found {value!r}")
     dtype = as_dtype(dtype)
     if isinstance(layout, Layout | Tile):
-        spread = spread_for(layout, group, 1)
+        spread = distribution_for(layout, group, 1)
     else:
         spread = transfers.for_shape(static_shape(layout), dtype, group.size)
     return Tile(wrap(coerce(dtype(value), dtype, count(spread.values))), spread, group)
@@ -378,8 +388,9 @@ def join(a: Tile, b: Tile) -> Tile:
     """Two tiles of one shape, along a new last axis."""
     if not (isinstance(a, Tile) and isinstance(b, Tile) and a.shape == b.shape):
         raise CompileError(f"join takes two tiles of one shape; found {a!r} and {b!r}")
-    n, both = len(a.regs), vector([a.regs, b._arranged(a._spread, a.group)])
-    return Tile(both[[i + half for i in range(n) for half in (0, n)]], reshaping.joined(a._spread), a.group)
+    n = len(a.regs)
+    both = vector([a.regs, b._arranged(a._distribution, a.group)])
+    return Tile(both[[i + half for i in range(n) for half in (0, n)]], reshaping.joined(a._distribution), a.group)
 
 
 def reduce(
@@ -396,11 +407,13 @@ def reduce(
     `combine` is associative and commutative, and takes two scalars or vectors; for a tuple of tiles, two tuples.
     `identity` fills the places where a layout overhangs its tile. To leave the warp it needs `scratch`.
     """
-    many, parts = isinstance(tiles, tuple), as_tuple(tiles)
+    many = isinstance(tiles, tuple)
+    parts = as_tuple(tiles)
     if not parts or not all(isinstance(part, Tile) for part in parts):
         raise CompileError(f"reduce takes a tile or a tuple of tiles; found {tiles!r}")
     first = parts[0]
-    spread, group = first._spread, first.group
+    spread = first._distribution
+    group = first.group
     axes = {modes.axis_number(i, spread.ndim) for i in (range(spread.ndim) if axis is None else as_tuple(axis))}
     vectors = [part._arranged(spread, group) for part in parts]
     if overhanging := [i for i in sorted(axes) if spread.extents[i] > spread.shape[i]]:

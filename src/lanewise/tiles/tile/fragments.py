@@ -17,16 +17,17 @@ from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.trace import current
 from lanewise.frontend.tracer.interpreter import device
 from lanewise.isa.nvidia.matrix_moves import ldmatrix, stmatrix
-from lanewise.tiles.distribution import Digit, Digits, Spread, count, cut, merged
+from lanewise.tiles.distribution import Digit, Digits, Distribution, count, cut, merged
 
-_ROW_BYTES, _MOST_MATRICES = 16, 4
+_ROW_BYTES = 16
+_MOST_MATRICES = 4
 
 
 class Moves(NamedTuple):
     rows: list[Tensor]  # the one that this lane names, for each instruction
     matrices: int  # in each instruction
     trans: bool
-    spread: Spread  # with its values in the order of the instructions' registers
+    spread: Distribution  # with its values in the order of the instructions' registers
 
 
 def _divide(digits: Sequence[Digit], low: int) -> tuple[Digits, Digits] | None:
@@ -39,7 +40,9 @@ def _divide(digits: Sequence[Digit], low: int) -> tuple[Digits, Digits] | None:
     return ((), ()) if low == 1 else None
 
 
-def _arrange(spread: Spread, axis: int, per_word: int, trans: bool) -> tuple[Spread, Spread, int] | None:
+def _arrange(
+    spread: Distribution, axis: int, per_word: int, trans: bool
+) -> tuple[Distribution, Distribution, int] | None:
     """The spreads of the addresses and of the registers, for memory that is adjacent along `axis`."""
     warp = _divide(spread.threads, 32)
     lanes = warp and _divide(warp[0], 4)
@@ -47,17 +50,22 @@ def _arrange(spread: Spread, axis: int, per_word: int, trans: bool) -> tuple[Spr
     word = _divide(spread.values[at:], per_word)
     if not (warp and lanes and word):
         return None
-    (quad, eight), others = lanes, spread.values[:at] + word[1]
+    quad, eight = lanes
+    others = spread.values[:at] + word[1]
     along, across = (eight, word[0] + quad) if trans else (word[0] + quad, eight)
     n = math.gcd(count(others), _MOST_MATRICES)
     matrices = _divide(others, n)
     if merged(along) != (Digit(4 * per_word, axis, 1),) or not matrices or any(d.axis is None for d in across):
         return None
     threads = (*across, *matrices[0], Digit(_MOST_MATRICES // n), *warp[1])
-    return Spread(threads, along + matrices[1], spread.shape), Spread(spread.threads, word[0] + others, spread.shape), n
+    return (
+        Distribution(threads, along + matrices[1], spread.shape),
+        Distribution(spread.threads, word[0] + others, spread.shape),
+        n,
+    )
 
 
-def plan(view: Any, spread: Spread, share: Callable[[Spread], Tensor], storing: bool) -> Moves | None:
+def plan(view: Any, spread: Distribution, share: Callable[[Distribution], Tensor], storing: bool) -> Moves | None:
     """`share` gives the calling thread's part of the view under a spread."""
     if not (isinstance(view, Tensor) and view.space == "shared" and view.dtype.is_float | view.dtype.is_integer):
         return None
@@ -74,7 +82,9 @@ def plan(view: Any, spread: Spread, share: Callable[[Spread], Tensor], storing: 
 
 
 def _rows(mine: Tensor) -> list[Tensor] | None:
-    elements, length, rows = Elements(mine), _ROW_BYTES // mine.dtype.itemsize, []
+    elements = Elements(mine)
+    length = _ROW_BYTES // mine.dtype.itemsize
+    rows = []
     for first in range(0, elements.count, length):
         run = range(first, first + length)
         row, piece = mine._pieces(elements, run)[0]
@@ -84,13 +94,13 @@ def _rows(mine: Tensor) -> list[Tensor] | None:
     return rows
 
 
-def load(moves: Moves, spread: Spread) -> Any:
+def load(moves: Moves, spread: Distribution) -> Any:
     words = vector(ldmatrix(row, moves.matrices, trans=moves.trans) for row in moves.rows)
     return words.view(moves.rows[0].dtype)[moves.spread.picks(spread)]
 
 
 @device
-def store(moves: Moves, spread: Spread, regs: Any, writes: Any) -> None:
+def store(moves: Moves, spread: Distribution, regs: Any, writes: Any) -> None:
     ordered = moves.rows[0].dtype(regs[spread.picks(moves.spread)])
     length = len(ordered) // len(moves.rows)
     if writes:

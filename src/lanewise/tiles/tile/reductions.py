@@ -12,7 +12,7 @@ from lanewise.frontend.intrinsics.threads import shuffle_xor
 from lanewise.frontend.scalars.values import wrap
 from lanewise.ir.facts import alignment, is_power_of_two
 from lanewise.ir.types import DType, f32, i32, u32
-from lanewise.tiles.distribution import Digit, Spread, count, cut, positions, read, with_places
+from lanewise.tiles.distribution import Digit, Distribution, count, cut, positions, read, with_places
 from lanewise.tiles.groups import Group
 from lanewise.tiles.scratch import Mailbox, carve, publish
 
@@ -62,18 +62,21 @@ def _number(pairs: Sequence[tuple[Digit, Any]]) -> Any:
 
 
 def reduce(
-    vectors: Vectors, spread: Spread, group: Group, axes: Collection[int], combine: Combine, scratch: Any
-) -> tuple[Vectors, Spread]:
+    vectors: Vectors, spread: Distribution, group: Group, axes: Collection[int], combine: Combine, scratch: Any
+) -> tuple[Vectors, Distribution]:
     """Every thread gets the results for the elements that it held. The axes stay, with an extent of 1."""
     keeps = [digit.axis is not None and digit.axis not in axes for digit in spread.values]
     folded = positions(spread.values, [digit.axis in axes for digit in spread.values])
     vectors = _fold(vectors, positions(spread.values, keeps), folded, combine)
     shape = [1 if axis in axes else n for axis, n in enumerate(spread.shape)]
-    left = Spread(spread.threads, tuple(d for d, kept in zip(spread.values, keeps, strict=True) if kept), spread.shape)
+    left = Distribution(
+        spread.threads, tuple(d for d, kept in zip(spread.values, keeps, strict=True) if kept), spread.shape
+    )
     result = left.relabelled([None if axis in axes else axis for axis in range(spread.ndim)], shape)
 
     # Split each reduced digit into the part that is bits of the lane's index, and the rest.
-    lanes, lane_bits = group._lanes, []
+    lanes = group._lanes
+    lane_bits = []
     roles: list[tuple[str, Digit]] = []
     for place, digit in with_places(spread.threads):
         if digit.axis not in axes:
@@ -95,7 +98,8 @@ def reduce(
         for name in ("repeats", "kept", "near", "far")
     }
     repeat, row, turn, column = (_number(pairs) for pairs in by_role.values())
-    rows, n = count(digit for digit, _ in by_role["kept"]), count(left.values)
+    rows = count(digit for digit, _ in by_role["kept"])
+    n = count(left.values)
     tables = carve(scratch, group, [(_as_words(v.dtype), (rows, n, partials)) for v in vectors], "this reduction")
     if isinstance(scratch, Mailbox):
         scratch._claim(group)

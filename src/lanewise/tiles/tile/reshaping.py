@@ -12,7 +12,17 @@ from typing import Any
 
 from lanewise.ir.source import CompileError
 from lanewise.layout import Layout
-from lanewise.tiles.distribution import Digit, Digits, Spread, count, cut, is_exact, merged, positions, with_places
+from lanewise.tiles.distribution import (
+    Digit,
+    Digits,
+    Distribution,
+    count,
+    cut,
+    is_exact,
+    merged,
+    positions,
+    with_places,
+)
 
 _CONVERT = "first give it a layout whose digits fit, with lw.convert_layout"
 
@@ -24,9 +34,11 @@ def _through(digits: Digits, axis: int, radix: Sequence[Digit]) -> Digits | None
         if digit.axis != axis:
             found.append(digit)
             continue
-        low, high = digit.step, digit.step * digit.extent
+        low = digit.step
+        high = digit.step * digit.extent
         for place, (extent, new_axis, step) in with_places(radix):
-            start, end = max(low, place), min(high, place * extent)
+            start = max(low, place)
+            end = min(high, place * extent)
             if start < end:
                 if start % place or start % low or end % start or high % end or place * extent % end:
                     return None
@@ -34,12 +46,12 @@ def _through(digits: Digits, axis: int, radix: Sequence[Digit]) -> Digits | None
     return tuple(found)
 
 
-def _reindexed(spread: Spread, axis: int, radix: Sequence[Digit], shape: tuple[int, ...]) -> Spread | None:
+def _reindexed(spread: Distribution, axis: int, radix: Sequence[Digit], shape: tuple[int, ...]) -> Distribution | None:
     threads, values = (_through(digits, axis, radix) for digits in (spread.threads, spread.values))
-    return None if threads is None or values is None else Spread(threads, values, shape)
+    return None if threads is None or values is None else Distribution(threads, values, shape)
 
 
-def reshape(spread: Spread, shape: tuple[int, ...]) -> Spread:
+def reshape(spread: Distribution, shape: tuple[int, ...]) -> Distribution:
     old, new = ([axis for axis, n in enumerate(sizes) if n > 1] for sizes in (spread.shape, shape))
     padded = [axis for axis, n in enumerate(spread.extents) if n > 1]
     if [spread.shape[axis] for axis in padded] == [shape[axis] for axis in new]:  # only axes of 1 come and go
@@ -51,19 +63,19 @@ def reshape(spread: Spread, shape: tuple[int, ...]) -> Spread:
         weights = [math.prod(spread.shape[axis + 1 :]) for axis in range(spread.ndim)]
         return tuple(d if d.axis is None else Digit(d.extent, 0, d.step * weights[d.axis]) for d in digits)
 
-    line = Spread(flat(spread.threads), flat(spread.values), (math.prod(shape),))
+    line = Distribution(flat(spread.threads), flat(spread.values), (math.prod(shape),))
     found = _reindexed(line, 0, [Digit(shape[axis], axis, 1) for axis in reversed(range(len(shape)))], shape)
     if found is None:
         raise CompileError(f"a tile with {spread} has no layout in the shape {shape}", _CONVERT)
     return found
 
 
-def take(spread: Spread, order: Any, axis: int) -> Spread:
+def take(spread: Distribution, order: Any, axis: int) -> Distribution:
     """Element `i` along the axis becomes the one that was `order(i)`."""
     leaves = order.leaves if isinstance(order, Layout) else ()
     moves = with_places([Digit(n, 0, stride) for n, stride in leaves if isinstance(n, int) and type(stride) is int])
     digits = tuple(digit for _, digit in moves)
-    if not leaves or len(moves) != len(leaves) or not is_exact(Spread((), digits, (count(digits),))):
+    if not leaves or len(moves) != len(leaves) or not is_exact(Distribution((), digits, (count(digits),))):
         raise CompileError(f"take needs a layout that permutes its indices; found {order}")
     extent = spread.extents[axis]
     if spread.shape[axis] % order.size:
@@ -75,7 +87,7 @@ def take(spread: Spread, order: Any, axis: int) -> Spread:
     return found
 
 
-def window(spread: Spread, shape: Sequence[int], index: Sequence[int]) -> tuple[Spread, list[int]]:
+def window(spread: Distribution, shape: Sequence[int], index: Sequence[int]) -> tuple[Distribution, list[int]]:
     """A window that lies in every thread's own registers."""
     if not all(0 <= i * n < whole for i, n, whole in zip(index, shape, spread.shape, strict=True)):
         raise CompileError(f"a tile of shape {spread.shape} has no window {tuple(index)} of shape {tuple(shape)}")
@@ -97,10 +109,10 @@ def window(spread: Spread, shape: Sequence[int], index: Sequence[int]) -> tuple[
     first = sum(starts[digit.axis or 0] // digit.step % digit.extent * place for place, digit in outer)
     inner = [not is_outer(digit) for digit in values]
     sizes = tuple(min(n, whole - start) for n, whole, start in zip(shape, spread.shape, starts, strict=True))
-    kept = Spread(spread.threads, tuple(digit for digit in values if not is_outer(digit)), sizes)
+    kept = Distribution(spread.threads, tuple(digit for digit in values if not is_outer(digit)), sizes)
     return kept, [first + position for position in positions(values, inner)]
 
 
-def joined(spread: Spread) -> Spread:
+def joined(spread: Distribution) -> Distribution:
     """With a last axis of 2, whose elements are adjacent values."""
     return replace(spread, values=(Digit(2, spread.ndim, 1), *spread.values), shape=(*spread.shape, 2))

@@ -18,7 +18,7 @@ from lanewise.ir.facts import alignment
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.layout import blocked
-from lanewise.tiles.distribution import Digit, Spread, as_mode, coordinates, count, spread_of
+from lanewise.tiles.distribution import Digit, Distribution, as_mode, coordinates, count, distribution_of
 from lanewise.tiles.groups import Group
 from lanewise.tiles.tile import fragments
 from lanewise.tiles.tmem import moves as tmem_moves
@@ -27,7 +27,7 @@ from lanewise.tiles.tmem.tensor_memory import TensorMemory
 WIDEST_ACCESS = 16
 
 
-def coalesced(view: View, threads: int) -> Spread:
+def coalesced(view: View, threads: int) -> Distribution:
     """Adjacent threads take adjacent runs of up to 16 bytes. It depends on no alignment, which may vary by launch."""
     if not all(isinstance(n, int) and n for n in view.shape) or not view.ndim:
         raise CompileError(
@@ -41,7 +41,7 @@ def coalesced(view: View, threads: int) -> Spread:
     return _in_runs(view.shape, view.dtype.itemsize if isinstance(view, Tensor) else 4, order, threads)
 
 
-def for_shape(shape: tuple[int, ...], dtype: DType, threads: int) -> Spread:
+def for_shape(shape: tuple[int, ...], dtype: DType, threads: int) -> Distribution:
     """The spread of a tile that is loaded from a row-major view."""
     if not shape:
         raise CompileError("a tile needs at least one axis", "use a scalar")
@@ -50,14 +50,14 @@ def for_shape(shape: tuple[int, ...], dtype: DType, threads: int) -> Spread:
     return spread if spread.shape == shape else spread.sliced_to(shape)
 
 
-def _in_runs(shape: tuple[int, ...], itemsize: int, order: list[int], threads: int) -> Spread:
+def _in_runs(shape: tuple[int, ...], itemsize: int, order: list[int], threads: int) -> Distribution:
     run = WIDEST_ACCESS // itemsize
     while run > 1 and (shape[order[0]] % run or run * threads > math.prod(shape)):
         run //= 2
-    return spread_of(blocked(shape, threads, vector=run, order=tuple(order)), threads, len(shape))
+    return distribution_of(blocked(shape, threads, vector=run, order=tuple(order)), threads, len(shape))
 
 
-def fitted(spread: Spread, view: Any) -> Spread:
+def fitted(spread: Distribution, view: Any) -> Distribution:
     """The spread in the view's shape. Along an axis that the view lacks, or sizes at run time, its own stays."""
     if not isinstance(view, View):
         raise CompileError(f"expected a tensor; found {view!r}")
@@ -74,14 +74,14 @@ def fitted(spread: Spread, view: Any) -> Spread:
     return spread if shape == spread.shape else spread.sliced_to(shape)
 
 
-def _broadcast(view: Any, spread: Spread) -> Any:
+def _broadcast(view: Any, spread: Distribution) -> Any:
     sizes = (1,) * (spread.ndim - view.ndim) + view.shape
     if view.ndim < spread.ndim or any(known(n) == 1 < own for n, own in zip(sizes, spread.shape, strict=True)):
         return view.broadcast_to([own if known(n) == 1 else n for n, own in zip(sizes, spread.shape, strict=True)])
     return view
 
 
-def share(view: Any, spread: Spread, group: Group) -> Any:
+def share(view: Any, spread: Distribution, group: Group) -> Any:
     """The calling thread's elements, in the order of its registers."""
     view = _broadcast(view, spread)
     if spread.shape != spread.extents:
@@ -103,14 +103,14 @@ class Piece(NamedTuple):
         return self.of(mask) if self.inside is True else self.of(mask) & self.inside
 
 
-def _pieces(view: Any, spread: Spread, group: Group) -> list[Piece]:
+def _pieces(view: Any, spread: Distribution, group: Group) -> list[Piece]:
     try:
         return [Piece(share(view, spread, group), list(range(count(spread.values))))]
     except NoStridesError:
         return _runs(_broadcast(view, spread), spread, group)
 
 
-def _runs(view: Any, spread: Spread, group: Group) -> list[Piece]:
+def _runs(view: Any, spread: Distribution, group: Group) -> list[Piece]:
     """Where a thread's elements have no strides in the view, each run of them gets its address from its coordinates."""
     view._require_within(spread.shape, "the tile")
     adjacent = (d for d in spread.values if d.step == 1 and known(view._modes[d.axis][0][1]) == 1)
@@ -118,7 +118,9 @@ def _runs(view: Any, spread: Spread, group: Group) -> list[Piece]:
     axis = digit.axis or 0
     extents = [known(own[axis][0][0]) or 1 for own in (view._modes, *(limit._modes for limit in view._limits))]
     length = alignment(math.gcd(digit.extent, known(view.shape[axis]) or 1, *extents))
-    first, held, pieces = coordinates(spread.threads, group.rank, spread.ndim), spread.held(), []
+    first = coordinates(spread.threads, group.rank, spread.ndim)
+    held = spread.held()
+    pieces = []
     runs: dict[tuple[int, ...], list[int]] = {}
     for value in sorted(range(len(held)), key=lambda value: held[value][axis]):
         place = list(held[value])
@@ -132,7 +134,7 @@ def _runs(view: Any, spread: Spread, group: Group) -> list[Piece]:
     return pieces
 
 
-def _matrix_moves(view: View, spread: Spread, group: Group, mask: Any, storing: bool) -> fragments.Moves | None:
+def _matrix_moves(view: View, spread: Distribution, group: Group, mask: Any, storing: bool) -> fragments.Moves | None:
     if mask is not True or group._lanes == 1 or not all(isinstance(n, int) for n in view.shape):
         return None
     try:
@@ -141,7 +143,7 @@ def _matrix_moves(view: View, spread: Spread, group: Group, mask: Any, storing: 
         return None
 
 
-def load(view: View, spread: Spread, group: Group, mask: Any, fill: Any) -> Any:
+def load(view: View, spread: Distribution, group: Group, mask: Any, fill: Any) -> Any:
     if isinstance(view, TensorMemory):
         return tmem_moves.load(view, spread, group, mask)
     group._require_active(view=view)
@@ -152,7 +154,7 @@ def load(view: View, spread: Spread, group: Group, mask: Any, fill: Any) -> Any:
     return vector(piece.view.load(mask=piece.mask(mask), fill=piece.of(fill)) for piece in pieces)[order]
 
 
-def store(regs: Vector, view: Tensor, spread: Spread, group: Group, mask: Any) -> None:
+def store(regs: Vector, view: Tensor, spread: Distribution, group: Group, mask: Any) -> None:
     if isinstance(view, TensorMemory):
         tmem_moves.store(regs, view, spread, group, mask)
         return

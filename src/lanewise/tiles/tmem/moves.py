@@ -24,7 +24,7 @@ from lanewise.isa.nvidia.tcgen05_operands import (
     fragment,
 )
 from lanewise.tiles import descriptors
-from lanewise.tiles.distribution import Digit, Spread, coordinates, count, cut, with_places
+from lanewise.tiles.distribution import Digit, Distribution, coordinates, count, cut, with_places
 from lanewise.tiles.groups import Group
 from lanewise.tiles.tmem.tensor_memory import LANE_BYTES, WORD, TensorMemory
 
@@ -42,7 +42,7 @@ def byte_offsets(view: Tensor) -> Array:
     return np.broadcast_to(view.layout(*np.indices(view.shape)) * view.dtype.itemsize, view.shape)
 
 
-def by_lanes(view: TensorMemory, size: int) -> Spread:
+def by_lanes(view: TensorMemory, size: int) -> Distribution:
     """A thread for each lane. Threads that are left over divide the columns."""
     _require_static(view)
     leaves = []
@@ -68,7 +68,7 @@ def by_lanes(view: TensorMemory, size: int) -> Spread:
     halves = [] if count(own) != BAND else take(2) if count(values) > 1 else [Digit(2)]  # both hold a lone column
     found = own + halves + [digit for stride, digit in lanes if stride >= WARP]
     found += take(size // count(found) if size % count(found) == 0 else 0)
-    return Spread(tuple(found), tuple(values), view.shape)
+    return Distribution(tuple(found), tuple(values), view.shape)
 
 
 class _Move(NamedTuple):
@@ -88,8 +88,10 @@ def _shape_for(steps: Array) -> dict[str, Any] | None:
     return None
 
 
-def _plan(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> list[_Move]:
-    offsets, warps, per_word = byte_offsets(view), group.size // WARP, max(WORD // view.dtype.itemsize, 1)
+def _plan(view: TensorMemory, spread: Distribution, group: Group, mask: Any) -> list[_Move]:
+    offsets = byte_offsets(view)
+    warps = group.size // WARP
+    per_word = max(WORD // view.dtype.itemsize, 1)
     error = CompileError(
         f"no tcgen05 instruction moves {spread} from or to {view!r}",
         "use view.layout_for(group), in which each warp has its own lanes and each thread whole columns",
@@ -100,7 +102,9 @@ def _plan(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> list[_
         raise error
     firsts = coordinates(spread.threads, np.arange(group.size)[:, None], view.ndim)
     table = offsets[tuple(first + held for first, held in zip(firsts, np.array(spread.held()).T, strict=True))]
-    own, by_thread, by_warp = table[0], table[:WARP, 0], table[::WARP, 0]
+    own = table[0]
+    by_thread = table[:WARP, 0]
+    by_warp = table[::WARP, 0]
     options = _shape_for(by_thread // WORD)
     if not options or len(own) % per_word or (table != (by_warp[:, None] + by_thread).reshape(-1, 1) + own).any():
         raise error
@@ -117,11 +121,14 @@ def _plan(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> list[_
     group._require_active()
     rank = (threads.warp_idx - group._first // WARP) % warps * WARP
     start = view.at(*coordinates(spread.threads, rank, view.ndim)).address
-    left, moves = dict(zip((own[order[:, 0]] // WORD).tolist(), order.tolist(), strict=True)), []
+    left = dict(zip((own[order[:, 0]] // WORD).tolist(), order.tolist(), strict=True))
+    moves = []
     if len(left) < len(order):
         raise error
     while left:
-        first, registers, each = min(left), MOST_REGISTERS, MOVE_SHAPES[options["shape"]][0]
+        first = min(left)
+        registers = MOST_REGISTERS
+        each = MOVE_SHAPES[options["shape"]][0]
         while True:
             lanes, columns = fragment(options["shape"], registers)
             if left.keys() >= set(words := (first + (lanes[0] << 16) + columns[0]).tolist()):
@@ -132,14 +139,14 @@ def _plan(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> list[_
     return moves
 
 
-def load(view: TensorMemory, spread: Spread, group: Group, mask: Any) -> Any:
+def load(view: TensorMemory, spread: Distribution, group: Group, mask: Any) -> Any:
     moves = _plan(view, spread, group, mask)
     words = vector([tcgen05.tcgen05_ld(move.address, count=move.repeats, **move.options) for move in moves])
     tcgen05.tcgen05_wait("ld")
     return words.view(view.dtype)[np.argsort([value for move in moves for value in move.values]).tolist()]
 
 
-def store(regs: Vector, view: TensorMemory, spread: Spread, group: Group, mask: Any) -> None:
+def store(regs: Vector, view: TensorMemory, spread: Distribution, group: Group, mask: Any) -> None:
     copies = [(place, digit.extent) for place, digit in with_places(spread.threads) if digit.axis is None]
     if copies not in ([], [(BAND, 2)]):  # the halves of a warp write as one instruction
         raise CompileError(f"a tile with {spread} has copies in several threads, which would all be stored")
@@ -154,7 +161,8 @@ def copy(src: Any, dst: TensorMemory) -> None:
     if not (isinstance(src, Tensor) and src.space == "shared" and src.dtype is dst.dtype):
         raise CompileError(f"tcgen05.cp copies to {dst!r} from shared memory of that type; found {src!r}")
     descriptors.require_placed("tcgen05", "the source", src)
-    places, itemsize = byte_offsets(dst).ravel(), dst.dtype.itemsize
+    places = byte_offsets(dst).ravel()
+    itemsize = dst.dtype.itemsize
     order = np.argsort(places)
     order = order.reshape(LANES, -1) if len(order) % LANES == 0 else order[None]
     columns = places[order[0]]
@@ -162,7 +170,8 @@ def copy(src: Any, dst: TensorMemory) -> None:
         raise CompileError(f"tcgen05.cp fills the same columns of all {LANES} lanes; found {dst!r}")
     table = byte_offsets(src.broadcast_to(dst.shape)).ravel()[order]
     for shape, (nbytes, rows) in COPY_SHAPES.items():
-        width, sources = nbytes // itemsize, table[np.unique(rows, return_index=True)[1]]
+        width = nbytes // itemsize
+        sources = table[np.unique(rows, return_index=True)[1]]
         if len(columns) % width or (sources[rows] != table).any():
             continue
         pieces = columns.reshape(-1, width)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from lanewise.frontend.intrinsics import threads
-from lanewise.frontend.scalars.values import Composite, Fixed, known, lift, settle
+from lanewise.frontend.scalars.values import Composite, Fixed, fold_constant, known, lift
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.allocation import shared
 from lanewise.frontend.tensors.modes import Modes, Terms
@@ -27,7 +27,8 @@ from lanewise.layout import Layout
 from lanewise.tiles import groups
 from lanewise.tiles.groups import Group
 
-WORD, LANE_BYTES = 4, 4 << 16
+WORD = 4
+LANE_BYTES = 4 << 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +55,7 @@ class TensorMemory(Tensor):
         return LANE_BYTES // self.dtype.itemsize
 
     def _moved(self, terms: Terms, new_modes: Modes, limits: tuple[Limit, ...]) -> TensorMemory:
-        skew = settle(self._skew + modes.total(terms) * self.dtype.itemsize)
+        skew = fold_constant(self._skew + modes.total(terms) * self.dtype.itemsize)
         return replace(self, _modes=new_modes, _limits=limits, _skew=skew)
 
     def _bounded(self, index: Any, extent: Any, axis: int) -> TensorMemory:
@@ -99,13 +100,16 @@ class TensorMemory(Tensor):
                 f"the shape {shape} cannot be cut into blocks of {block or (rows, columns)}",
                 "a block has 64 or 128 rows and whole columns, and divides the last two axes",
             )
-        lane, width, has_room = self._lane_stride, columns, rows < LANES
+        lane = self._lane_stride
+        width = columns
+        has_room = rows < LANES
         found: list[list[tuple[int, int]]] = [[] for _ in others]
         found += [[(BAND, lane), (4, WARP * lane)] if has_room else [(LANES, lane)], [(columns, 1)]]
         for axis, count in [(-2, m // rows), (-1, n // columns), *reversed(list(enumerate(others)))]:
             if has_room and count % 2 == 0:
                 found[axis].append((2, BAND * lane))
-                count, has_room = count // 2, False
+                count = count // 2
+                has_room = False
             found[axis].append((count, width))
             width *= count
         return self._laid_out(found, width)
@@ -118,7 +122,8 @@ class TensorMemory(Tensor):
                 f"scales are bytes, in multiples of {WARP} × {WORD}; found {self.dtype} and {shape}",
                 "view the memory as lw.e8m0 or lw.e4m3 first",
             )
-        (rows, count), lane = shape, self._lane_stride
+        rows, count = shape
+        lane = self._lane_stride
         pitch = rows // WARP * WORD
         found = [[(4, WARP * lane)], [(WARP, lane), (rows // WARP, WORD)], [(WORD, 1), (count // WORD, pitch)]]
         return self._laid_out(found, math.prod(shape) // WARP)
@@ -141,7 +146,10 @@ class tensor_memory(Fixed):
             raise CompileError(f"{group!r} cannot allocate tensor memory here", "pass lw.block")
         if pair and groups.cluster.blocks % 2:
             raise CompileError("pairs need a cluster of an even size", "launch with configure(grid, block, cluster=2)")
-        self._group, self._columns, self._is_last, self._cta_group = group, columns, last, 2 if pair else 1
+        self._group = group
+        self._columns = columns
+        self._is_last = last
+        self._cta_group = 2 if pair else 1
         self._slot = shared(u32, ())
 
     def _sync(self) -> None:
