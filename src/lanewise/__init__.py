@@ -92,12 +92,13 @@ from lanewise.ir.types import (
     u64,
 )
 from lanewise.isa.record import Access
-from lanewise.runtime.arrays.array import Array
+from lanewise.runtime.arrays.array import Array, ArrayLike
 from lanewise.runtime.arrays.tensor_map import TensorMap
 from lanewise.runtime.backends.cuda import DriverError
 from lanewise.runtime.compilation.compiled import Compiled, PerformanceWarning
 from lanewise.runtime.kernel import Kernel, Launch, kernel
-from lanewise.runtime.operators import empty, operator, with_custom_op
+from lanewise.runtime.new_arrays import empty, zeros
+from lanewise.runtime.operators import operator, with_custom_op
 from lanewise.runtime.tools.autotune import autotune
 from lanewise.runtime.tools.benchmark import benchmark
 from lanewise.runtime.tools.export import Exported, export
@@ -122,6 +123,7 @@ __all__ = [
     "Access",
     "Accumulator",
     "Array",
+    "ArrayLike",
     "Barrier",
     "CompileError",
     "Compiled",
@@ -247,6 +249,7 @@ __all__ = [
     "warps",
     "where",
     "with_custom_op",
+    "zeros",
 ]
 
 _children.join_parent()

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 KIB = 1024
 CDNA = "gfx942 gfx950"
 TENSOR_MEMORY = "sm_100a sm_103a sm_107a sm_110a"
+
+
+class Instruction(Protocol):
+    targets: str
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,10 @@ class Target:
             not self.is_amd and self.generation >= int(name[3:-1]) if name.endswith("+") else self.name == name
             for name in targets.split()
         )
+
+    def supports(self, instruction: Instruction) -> bool:
+        """Whether it has an instruction of `lanewise.nv` or `lanewise.amd`, in at least one of its forms."""
+        return self.matches(instruction.targets)
 
 
 def _cdna(generation: int, compute_units: int, shared_bytes: int) -> Target:

@@ -1,4 +1,4 @@
-"""`@lw.kernel`: specialising a function for its arguments, and launching it."""
+"""`@lw.kernel`: specializing a function for its arguments, and launching it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, SupportsIndex, cast, overload
+from typing import SupportsIndex, overload
 
 from lanewise.frontend.trace import tracing
 from lanewise.frontend.tracer.entry import trace_kernel
@@ -35,11 +35,12 @@ from lanewise.runtime.launch.entry_points import (
     Launchers,
     describes_its_arrays,
     kernel_entry_point,
-    kernel_launchers,
     remember,
 )
 from lanewise.runtime.launch.launcher import launch_attributes, make_launcher
 from lanewise.runtime.launch.recording import active_recording
+from lanewise.runtime.launch.shortcuts import kernel_launchers
+from lanewise.runtime.launch.structs import Flattened, is_within
 from lanewise.runtime.watchers.dry_run import DryRun, Pending
 from lanewise.runtime.watchers.simulation import current_run, run_simulated, target_for
 from lanewise.runtime.watchers.span_logs import with_log
@@ -51,7 +52,7 @@ _KEPT_PER_KEY = 4  # specializations that differ only in what their guards watch
 _observers: list[Callable[[Pending], None]] = []
 
 
-def _dim3(name: str, value: Any, lowest: int, limits: Dim3) -> Dim3:
+def _dim3(name: str, value: object, lowest: int, limits: Dim3) -> Dim3:
     try:
         sizes = [operator.index(n) for n in (value if isinstance(value, tuple | list) else (value,))]
     except TypeError:
@@ -65,7 +66,7 @@ def _dim3(name: str, value: Any, lowest: int, limits: Dim3) -> Dim3:
     return x, y, z
 
 
-def _is_integers(shape: Any) -> bool:
+def _is_integers(shape: object) -> bool:
     return all(map(_is_integers, shape)) if isinstance(shape, tuple) else isinstance(shape, numbers.Integral)
 
 
@@ -80,7 +81,7 @@ class Launch(Launchable):
         grid: Shape,
         block: Shape,
         cluster: Shape,
-        stream: Any,
+        stream: object,
         pdl: bool,
         constant_args: Collection[str],
     ) -> None:
@@ -99,7 +100,9 @@ class Launch(Launchable):
             raise ValueError(f"a block of {math.prod(self.block)} threads is over the limit of {limits.max_threads}")
         if any(n % c for n, c in zip(self.grid, self.cluster, strict=True)):
             raise ValueError(f"the grid {self.grid} must be a whole number of clusters of {self.cluster}")
-        if isinstance(constant_args, str) or not all(name in kernel._parameters for name in constant_args):
+        if isinstance(constant_args, str) or not all(
+            any(is_within(str(name), parameter) for parameter in kernel._parameters) for name in constant_args
+        ):
             raise ValueError(f"constant_args must be a list of {kernel.__name__}'s parameters; found {constant_args!r}")
         self._constant_args = constant_args
         self._stream = None if stream is None else streams.handle(stream)
@@ -115,7 +118,7 @@ class Launch(Launchable):
     def _is_too_wide_for_hip(self) -> bool:
         return any(blocks * threads >= 2**32 for blocks, threads in zip(self.grid, self.block, strict=True))
 
-    def compile(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Compiled:
+    def compile(self, *args: object, target: str | Target | None = None, **kwargs: object) -> Compiled:
         """Build for these arguments without running. With a `target`, host arrays will do, and no GPU is needed.
 
         Inside `lw.timeline` it builds the code that times the kernel's spans.
@@ -138,7 +141,7 @@ class Launch(Launchable):
             observer(Pending(self, specialization, arguments))
         return specialization
 
-    def _first_call(self, key: Hashable, given: tuple[Any, ...]) -> None:
+    def _first_call(self, key: Hashable, given: tuple[object, ...]) -> None:
         """Any call that no launcher repeats."""
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             torch.compiler.disable(self._first_call)(key, given)  # or it would trace its way through our compiler
@@ -146,7 +149,11 @@ class Launch(Launchable):
         kernel = self.kernel
         if tracing():
             raise CompileError(f"a kernel cannot launch {kernel.__name__}", "make it a @lw.device helper and call it")
-        arguments = classify(kernel._parameters, given)
+        call = Flattened(kernel._parameters, given)
+        arguments = classify(call)
+        for name in self._constant_args:
+            if name not in arguments.kinds:
+                raise ValueError(f"constant_args names {name}, which is not among {kernel.__name__}'s arguments")
         device = common_device(arguments.arrays)
         arrays = arguments.arrays
         specialization = self._select(arguments, target_for(device))
@@ -180,7 +187,7 @@ class Launch(Launchable):
             elif gpu is None or simulated:
                 self._run_once(specialization, arguments, gpu, stream, simulated)
             else:
-                self._run_and_remember(key, given, specialization, arguments, gpu, stream)
+                self._run_and_remember(key, call, specialization, arguments, gpu, stream)
 
     @contextmanager
     def _in_order(self, gpu: cuda.Device | None, arrays: Collection[Array], simulated: bool) -> Iterator[int]:
@@ -212,26 +219,25 @@ class Launch(Launchable):
         if gpu is None or simulated:
             run_simulated(self, specialization, arguments, gpu, stream)
         else:
-            self._run_by_launcher(specialization, arguments, tuple(arguments.values), gpu, lambda _: stream)
+            self._run_by_launcher(specialization, arguments, gpu, lambda _: stream)
 
     def _run_by_launcher(
         self,
         specialization: Specialization,
         arguments: Arguments,
-        parameters: tuple[str, ...],
         gpu: cuda.Device,
         current_stream: Callable[[int], int],
     ) -> Launcher:
         specialization.build()
-        launcher = make_launcher(specialization, gpu, parameters, arguments, current_stream)
-        if launcher(self, *map(arguments.values.get, parameters)) is MISS:
+        launcher = make_launcher(specialization, gpu, arguments, current_stream)
+        if launcher(self, *arguments.values.values()) is MISS:
             raise RuntimeError(f"something that {self.kernel.__name__} reads from Python changed during its launch")
         return launcher
 
     def _run_and_remember(
         self,
         key: Hashable,
-        given: tuple[Any, ...],
+        call: Flattened,
         specialization: Specialization,
         arguments: Arguments,
         gpu: cuda.Device,
@@ -240,22 +246,21 @@ class Launch(Launchable):
         kernel = self.kernel
         repeats = all_plain_torch(arguments.arrays)
         current_stream = streams.torch_stream() if repeats else lambda _: stream
-        launcher = self._run_by_launcher(specialization, arguments, kernel._run_time, gpu, current_stream)
+        launcher = self._run_by_launcher(specialization, arguments, gpu, current_stream)
         if recording := active_recording.get():
-            recording.note_launch(self, launcher, specialization, arguments, kernel._run_time)
+            recording.note_launch(self, launcher, specialization, arguments, call)
         if repeats and describes_its_arrays(key):
-            constants = [declared.is_const for declared in kernel._parameters.values()]
-            written = [i for i, name in enumerate(kernel._parameters) if name in specialization.written]
-            kernel._launchers.add(key, *kernel_launchers(launcher, self._key, given, constants, written))
+            launchers = kernel_launchers(launcher, self._key, call, list(arguments.values), specialization.written)
+            kernel._launchers.add(key, *launchers)
 
 
 # For the rest of the package, which exports, lists and tunes what users launch.
 
 
-def arguments_of(launch: Launch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+def arguments_of(launch: Launch, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments:
     bound = launch.kernel._signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    return classify(launch.kernel._parameters, tuple(bound.arguments.values()))
+    return classify(Flattened(launch.kernel._parameters, tuple(bound.arguments.values())))
 
 
 def specialization_of(
@@ -272,7 +277,7 @@ def specialization_of(
         raise ValueError(
             f"on {target.name}, grid × block is below 2^32 on each axis; found {launch.grid} × {launch.block}"
         )
-    return launch.kernel._specialise(arguments, target, launch.block, launch.cluster, wait_limit)
+    return launch.kernel._specialize(arguments, target, launch.block, launch.cluster, wait_limit)
 
 
 @contextmanager
@@ -292,7 +297,7 @@ class Kernel(Launchable):
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         max_registers: int | None,
         min_blocks: int | None,
         fuse: bool,
@@ -312,16 +317,14 @@ class Kernel(Launchable):
         self._wait_limit = None if wait_limit is None else watchdog.checked_limit("wait_limit", wait_limit)
         self._parameters = declarations(function)
         self._signature = inspect.signature(function, follow_wrapped=False)
-        self._run_time = tuple(name for name, declared in self._parameters.items() if not declared.is_const)
         self._specializations: dict[Hashable, list[Specialization]] = {}
         self._launchers = Launchers()
-        self._launches: dict[Any, Launch] = {}
+        self._launches: dict[object, Launch] = {}
         self._lock = threading.RLock()
 
     @functools.cached_property
     def _launch_type(self) -> type[Launch]:
-        constants = [name for name, declared in self._parameters.items() if declared.is_const]
-        call = kernel_entry_point(self._function, constants, self._launchers, Launch._first_call)
+        call = kernel_entry_point(self._function, self._parameters, self._launchers, Launch._first_call)
         return type("Launch", (Launch,), {"__call__": call})
 
     def configure(
@@ -330,7 +333,7 @@ class Kernel(Launchable):
         block: Shape,
         *,
         cluster: Shape = 1,
-        stream: Any = None,
+        stream: object = None,
         pdl: bool = False,
         constant_args: Collection[str] = (),
     ) -> Launch:
@@ -338,7 +341,8 @@ class Kernel(Launchable):
 
         `grid` counts blocks, also with clusters. `stream` is a PyTorch, CuPy or cuda.core stream, or its handle; by
         default the one that the arrays' library is using. `pdl` lets the kernel start before the previous one ends.
-        `constant_args` then names the arrays that no earlier kernel is writing, which it may read before its wait.
+        `constant_args` then names the arrays that no earlier kernel is writing, which it may read before its wait:
+        parameters, or paths into a struct such as "args.weight".
         """
         return self._launch_type(self, grid, block, cluster, stream, bool(pdl), constant_args)
 
@@ -352,10 +356,10 @@ class Kernel(Launchable):
             raise TypeError(f"launch with {self.__name__}[grid, block](...); found [{shape!r}]")
         launch = self.configure(*shape)
         if _is_integers(shape):  # a tensor of one element may change and keep its hash
-            remember(self._launches, cast(Hashable, shape), launch)
+            remember(self._launches, shape, launch)
         return launch
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: object, **kwargs: object) -> None:
         if tracing():
             raise CompileError(
                 f"{self.__name__} is a kernel, and cannot be called from one", "make it a @lw.device helper"
@@ -365,7 +369,7 @@ class Kernel(Launchable):
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
 
-    def _specialise(
+    def _specialize(
         self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float | None
     ) -> Specialization:
         if wait_limit is None:
@@ -398,7 +402,7 @@ class Kernel(Launchable):
 
 
 @overload
-def kernel(function: Callable[..., Any], /) -> Kernel: ...
+def kernel(function: Callable[..., object], /) -> Kernel: ...
 @overload
 def kernel(
     *,
@@ -406,16 +410,16 @@ def kernel(
     min_blocks: int | None = None,
     fuse_multiply_add: bool = True,
     wait_limit: float | None = None,
-) -> Callable[[Callable[..., Any]], Kernel]: ...
+) -> Callable[[Callable[..., object]], Kernel]: ...
 def kernel(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., object] | None = None,
     /,
     *,
     max_registers: int | None = None,
     min_blocks: int | None = None,
     fuse_multiply_add: bool = True,
     wait_limit: float | None = None,
-) -> Any:
+) -> Kernel | Callable[[Callable[..., object]], Kernel]:
     """Make a function a kernel. The assembler keeps within `max_registers` a thread, and fits `min_blocks` on an SM.
 
     With `fuse_multiply_add`, an f32 product whose one use is a sum is not rounded before it, here or in the simulator.
@@ -424,7 +428,7 @@ def kernel(
     its line. The default is LANEWISE_WAIT_LIMIT, and 0 is no limit.
     """
 
-    def decorate(function: Callable[..., Any]) -> Kernel:
+    def decorate(function: Callable[..., object]) -> Kernel:
         return Kernel(function, max_registers, min_blocks, fuse_multiply_add, wait_limit)
 
     return decorate if function is None else decorate(function)

@@ -463,9 +463,9 @@ def test_a_constant_that_cannot_be_watched_is_refused_at_the_line_that_reads_it(
     assert "read(value)" in linecache.getline(caught.value.file, caught.value.line)
 
 
-def test_a_tuple_of_arrays_is_not_sent_to_const():
-    with pytest.raises(TypeError, match="pass each array"):
-        storing(lambda: 0)[1, 1]((np.zeros(1), np.zeros(1)))
+def test_a_list_of_arrays_is_not_sent_to_const():
+    with pytest.raises(TypeError, match="is a list of arrays: pass a tuple"):
+        storing(lambda: 0)[1, 1]([np.zeros(1), np.zeros(1)])
 
 
 class Mode(enum.IntEnum):

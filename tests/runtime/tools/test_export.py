@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -239,3 +240,27 @@ def test_bad_requests_write_nothing(tmp_path):
     with pytest.raises(lw.CompileError, match="small_to_f32 takes i32"):
         lw.export(scale[2, 7], (Y, Y, 2.0), to=tmp_path)
     assert contents(tmp_path) == {own: b"// by hand"}
+
+
+def test_a_structs_fields_are_parameters_of_the_launcher(tmp_path):
+    class Scaled(NamedTuple):
+        x: lw.Tensor
+        factor: float
+        power: lw.Const
+
+    @lw.kernel
+    def packed(source: Scaled, results):
+        results[0][lw.thread_idx.x] = source.x[lw.thread_idx.x] ** source.power * source.factor
+
+    row = np.zeros(8, np.float32)
+    exported = lw.export(packed[1, 8], (Scaled(row, 2.0, 3), (row,)), to=tmp_path, targets="sm_86")
+    manifest = json.loads(exported.manifest.read_text())
+    assert manifest["parameters"] == ["source.x", "source.factor", "results[0]"]
+    assert manifest["constants"] == {"source.power": "3"}
+    body = """packed_module m; fake_parameters = "qfqii"; fake_image = 86; packed_load(&m, fatbin, bytes);
+        lanewise_f32_1d x = {1024, {8}, {1}}, y = {2048, {12}, {1}}; lanewise_grid grid = {1, 1, 1};
+        packed_launch(&m, grid, (CUstream)7, x, 0.5f, y);
+        x.strides[0] = 2; SAY(packed_launch(&m, grid, (CUstream)7, x, 0.5f, y));"""
+    *_, launched, refused = run_c(exported, body)
+    assert launched.endswith(": 1024 0.5 2048 8 12")
+    assert refused == "source.x.strides[0] must be 1"

@@ -8,7 +8,7 @@ import numbers
 import re
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType, FunctionType, UnionType
 from typing import Annotated, Any, NamedTuple
 
@@ -46,6 +46,9 @@ class Declared(NamedTuple):
     allows_number: bool = True
     allows_array: bool = True
     is_readable: bool = True
+    classes: tuple[str, ...] = ("tuple",)  # a tuple must be of a class with one of these names
+    items: tuple[Declared, ...] = ()  # of a plain tuple; they repeat if it is longer
+    length: int | None = None  # of a plain tuple
 
 
 NOTHING = Declared()
@@ -71,20 +74,33 @@ def declared(annotation: object, evaluate: Callable[[str], object]) -> Declared:
     if origin in (Tensor, Vector):
         dtype = as_dtype(parts[0])
         is_tensor = origin is Tensor
-        return Declared(f"lw.{origin.__name__}[{dtype}]", False, None if is_tensor else dtype, dtype, not is_tensor)
+        text = f"lw.{origin.__name__}[{dtype}]"
+        return Declared(
+            text, dtype=None if is_tensor else dtype, element=dtype, allows_number=not is_tensor, classes=()
+        )
     with contextlib.suppress(CompileError):
-        return Declared(str(dtype := as_dtype(annotation)), dtype=dtype, allows_array=False)
+        return Declared(str(dtype := as_dtype(annotation)), dtype=dtype, allows_array=False, classes=())
     is_general = (
         annotation is inspect.Parameter.empty or isinstance(annotation, typing.TypeVar) or origin is typing.Literal
     )
     is_general = is_general or any(annotation is kind for kind in _ANY_NUMBER)
-    return NOTHING if is_general else Declared(inspect.formatannotation(annotation), allows_number=False)
+    if is_general:
+        return NOTHING
+    other = Declared(inspect.formatannotation(annotation), allows_number=False)
+    kind = origin or annotation
+    if kind in (tuple, Sequence):
+        items = tuple(declared(part, evaluate) for part in parts if part is not ...)
+        return other._replace(items=items, length=len(parts) if kind is tuple and items and ... not in parts else None)
+    return other._replace(classes=(getattr(kind, "__qualname__", ""),))
 
 
 def _either(options: list[Declared]) -> Declared:
     text = " | ".join(x.text for x in options)
     for_numbers = {x.dtype for x in options if x.allows_number}
     elements = {x.element for x in options if x.allows_array}
+    for_tuples = [x for x in options if "tuple" in x.classes]
+    if len({x.items for x in for_tuples}) > 1:  # which of them a tuple's numbers should follow is not known
+        options = [x._replace(classes=()) if x in for_tuples else x for x in options]
     return Declared(
         text,
         is_const=any(x.is_const for x in options),
@@ -93,6 +109,9 @@ def _either(options: list[Declared]) -> Declared:
         allows_number=len(for_numbers) == 1,
         allows_array=bool(elements),
         is_readable=all(x.is_readable for x in options),
+        classes=tuple(name for x in options for name in x.classes),
+        items=for_tuples[0].items if for_tuples else (),
+        length=for_tuples[0].length if len(for_tuples) == 1 else None,
     )
 
 

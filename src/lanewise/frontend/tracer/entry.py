@@ -41,6 +41,11 @@ class ScalarType(NamedTuple):
     dtype: DType | None  # None for a Python float with no annotation, which the trace gives f32 or f64
 
 
+class StructType(NamedTuple):
+    kind: type
+    fields: tuple[str, ...]  # the paths under which they are listed, before it
+
+
 class Traced(NamedTuple):
     still_valid: Callable[[], bool]  # whether all that the kernel read from Python is as it was
     span_labels: list[Label]
@@ -49,7 +54,17 @@ class Traced(NamedTuple):
 RUN_TIME_KINDS = (TensorType, ScalarType, MapType)
 
 
-def _bind(trace: Trace, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def assembled(arguments: Mapping[str, object]) -> dict[str, object]:
+    """With a tuple in the place of each `StructType` and its fields."""
+    whole = dict(arguments)
+    for name, struct in arguments.items():
+        if isinstance(struct, StructType):
+            items = [whole.pop(field) for field in struct.fields]
+            whole[name] = tuple.__new__(struct.kind, items) if hasattr(struct.kind, "_fields") else tuple(items)
+    return whole
+
+
+def _bind(trace: Trace, arguments: Mapping[str, object]) -> dict[str, Any]:
     """Declare the parameters: each pointer, map or scalar; then the extents, and each tensor's strides other than 1."""
     sizes: list[Node] = []
     function = trace.function
@@ -78,7 +93,7 @@ def _bind(trace: Trace, arguments: Mapping[str, Any]) -> dict[str, Any]:
     function.parameters += sizes
     for node in function.parameters:
         node.region = function.body
-    return variables
+    return assembled(variables)
 
 
 @contextmanager
@@ -96,7 +111,9 @@ def _room_to_trace() -> Iterator[None]:
                 gc.enable()
 
 
-def _trace(body: DeviceFunction, function: Function, arguments: Mapping[str, Any], wide: bool, floats: DType) -> Trace:
+def _trace(
+    body: DeviceFunction, function: Function, arguments: Mapping[str, object], wide: bool, floats: DType
+) -> Trace:
     function.parameters = []
     function.body = Region()
     trace = Trace(function)
@@ -114,9 +131,9 @@ def _trace(body: DeviceFunction, function: Function, arguments: Mapping[str, Any
 
 
 def trace_kernel(
-    body: DeviceFunction, function: Function, arguments: Mapping[str, Any], wide: bool, fuse: bool
+    body: DeviceFunction, function: Function, arguments: Mapping[str, object], wide: bool, fuse: bool
 ) -> Traced:
-    """Fill in `function`. An argument that is not of the RUN_TIME_KINDS is a compile-time value."""
+    """Fill in `function`. An argument that is neither a struct nor of the RUN_TIME_KINDS is a compile-time value."""
     with _room_to_trace():
         trace = None
         with suppress(NeedsDoubles):
@@ -124,5 +141,5 @@ def trace_kernel(
         trace = trace or _trace(body, function, arguments, wide, f64)
         passes.optimise(function, fuse)
         verify(function)
-        constants = {name: kind for name, kind in arguments.items() if not isinstance(kind, RUN_TIME_KINDS)}
+        constants = assembled({name: None if isinstance(x, RUN_TIME_KINDS) else x for name, x in arguments.items()})
         return Traced(guard(body.function, constants, trace.annotations), list(trace.span_labels))

@@ -9,17 +9,35 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.types import BY_HOST_NAME, DType
-from lanewise.runtime.arrays import dlpack, torch_internals
+from lanewise.runtime.arrays import dlpack, torch_internals, views
+from lanewise.runtime.arrays.views import row_major
 from lanewise.runtime.backends import cuda, hip
 
 # The exact types whose launches are remembered; filled in once the caller has imported PyTorch.
 TORCH_TYPES: set[type] = set()
+
+
+class ArrayLike(Protocol):
+    """For annotations: an array of NumPy, PyTorch, CuPy, JAX or the like, or an `lw.Array`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its extent along each axis."""
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+
+    @property
+    def dtype(self) -> object:
+        """The type of its elements, as its library names it."""
 
 
 @dataclass(eq=False)
@@ -83,6 +101,38 @@ class Array:
             raise ValueError(f"shape {view.shape} with strides {view.strides} reaches outside the array")
         return view
 
+    def _viewed(self, geometry: views.Geometry) -> Array:
+        address = self.address + geometry.offset * self.dtype.itemsize
+        return replace(self, address=address, shape=geometry.shape, strides=geometry.strides)
+
+    def __getitem__(self, index: views.Index | tuple[views.Index, ...]) -> Array:
+        """A view by integers, slices, `None` and `...`, as in NumPy. A full index gives a view with no axes."""
+        return self._viewed(views.indexed(self.shape, self.strides, index if isinstance(index, tuple) else (index,)))
+
+    @property
+    def mT(self) -> Array:
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs two axes or more; the shape is {self.shape}")
+        return self.permute(*range(self.ndim - 2), -1, -2)
+
+    def permute(self, *axes: int) -> Array:
+        """A view whose axis `i` is this one's `axes[i]`."""
+        return self._viewed(views.permuted(self.shape, self.strides, axes))
+
+    def unsqueeze(self, axis: int) -> Array:
+        """A view with a new axis of one element, which is then its `axis`."""
+        return self[(slice(None),) * normalize_axis_index(axis, self.ndim + 1) + (None,)]
+
+    def broadcast_to(self, shape: Sequence[SupportsIndex]) -> Array:
+        """A view in which new leading axes, and those of one element, repeat."""
+        return self._viewed(views.broadcast(self.shape, self.strides, tuple(map(operator.index, shape))))
+
+    def reshape(self, *shape: SupportsIndex | Sequence[SupportsIndex]) -> Array:
+        """A view of the elements in the same row-major order. One extent may be -1. It raises rather than copy."""
+        extents = [n for part in shape for n in (part if isinstance(part, Sequence) else [part])]
+        return self._viewed(views.reshaped(self.shape, self.strides, tuple(map(operator.index, extents))))
+
     def overlaps(self, other: Array) -> bool:
         """Whether the two share a byte. Where that is too hard to decide, they count as sharing one."""
         if self.device != other.device or max(self._span[0], other._span[0]) >= min(self._span[1], other._span[1]):
@@ -108,10 +158,6 @@ class Array:
                 return True
             reach += (n - 1) * stride
         return False
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _dtype(name: str, found: str) -> DType:
@@ -264,9 +310,9 @@ def common_device(arrays: Mapping[str, Array]) -> int | None:
     return first.device
 
 
-def allocate(shape: tuple[int, ...], dtype: DType, like: Array) -> Array:
+def allocate(shape: tuple[int, ...], dtype: object, like: Array) -> Array:
     """A new row-major array of the same library and device as `like`."""
-    if dtype not in BY_HOST_NAME.values():
+    if not isinstance(dtype, DType) or dtype not in BY_HOST_NAME.values():
         raise TypeError(f"dtype must be a type that arrays can have, such as lw.f32; found {dtype!r}")
     source = like._source
     if is_torch(source):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from lanewise.runtime.arrays.array import Array, is_jax, is_torch
 from lanewise.runtime.arrays.dlpack import LEGACY_STREAM
+from lanewise.runtime.arrays.torch_internals import torch_stream as torch_stream
 
 
 def handle(stream: Any) -> int:
@@ -22,14 +21,6 @@ def handle(stream: Any) -> int:
     ):
         raise TypeError(f"stream must be a CUDA stream or its handle; found {stream!r}")
     return int(found)
-
-
-@functools.cache
-def torch_stream() -> Callable[[int], int]:
-    """From a device's index to PyTorch's current stream on it."""
-    torch = sys.modules["torch"]
-    fast: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return fast or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
 def in_use(arrays: Iterable[Array]) -> list[int]:

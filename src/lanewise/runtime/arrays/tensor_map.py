@@ -10,9 +10,11 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
+from lanewise.frontend.scalars.values import Scalar
+from lanewise.frontend.tensors.tensor_map import Box
 from lanewise.ir.types import DType
 from lanewise.isa.boxes import RUN, MapType
-from lanewise.runtime.arrays.array import TORCH_TYPES, Array, describe
+from lanewise.runtime.arrays.array import TORCH_TYPES, Array, ArrayLike, describe
 from lanewise.runtime.arrays.map_rules import INTERLEAVES, L2_PROMOTIONS, MOST_EXTENT, SWIZZLES, Fields
 from lanewise.runtime.backends import cuda
 
@@ -93,8 +95,8 @@ class MapLayout:
         dtype, shape, _ = self.array_layout
         if (row := shape[-1] * dtype.itemsize) % RUN:
             raise ValueError(
-                f"{kernel} stores through {name}, whose rows of {row} bytes are not a multiple of {RUN}, so the copy "
-                "engine would overwrite what follows them; map the padding too, or store from registers"
+                f"{kernel} stores through {name}, whose rows of {row} bytes are not a multiple of {RUN}, so TMA "
+                "would overwrite what follows them; map the padding too, or store from registers"
             )
 
     def encoded(self, address: int) -> bytes:
@@ -151,7 +153,7 @@ class TensorMap:
 
     def __init__(
         self,
-        array: Any,
+        array: ArrayLike,
         box: int | Sequence[int],
         *,
         swizzle: int | None = None,
@@ -163,10 +165,11 @@ class TensorMap:
         settings = (box, swizzle, element_strides, interleave, l2_promotion, fill)
         layout = None
         key: Hashable = None
+        source: Any = array
         if type(array) in TORCH_TYPES:
             try:
-                key = array.dtype, array.shape, array.stride(), array.device, array.is_neg(), settings
-                address = array.data_ptr()
+                key = source.dtype, source.shape, source.stride(), source.device, source.is_neg(), settings
+                address = source.data_ptr()
                 layout = _layouts.get(key)
             except (TypeError, RuntimeError):  # a list for a box, or a tensor with no storage
                 key = None
@@ -178,7 +181,7 @@ class TensorMap:
                 _remembered(key, layout)
         if address % layout.align:
             layout.check(address)
-        self._source = array
+        self._source = source
         self._layout = layout
         self._key = layout if type(array) in TORCH_TYPES else Array  # see `entry_points.describes_its_arrays`
 
@@ -201,6 +204,14 @@ class TensorMap:
     def swizzle(self) -> int | None:
         """In bytes. A box in shared memory has the same."""
         return self._layout.type.swizzle
+
+    def at(self, *index: Scalar) -> Box:
+        """In a kernel, the box whose first element is at `index`. It may overhang the array."""
+        raise TypeError("a tensor map has boxes only in a kernel that takes it as an argument")
+
+    def box(self, *index: Scalar) -> Box:
+        """In a kernel, the box at `index` of the array cut into boxes."""
+        return self.at(*index)
 
     def __repr__(self) -> str:
         return f"<tensor map of {self.dtype}{list(self.shape)} in boxes of {self.box_shape}>"

@@ -27,6 +27,13 @@ def tensor_guard(tensors: list[Any]) -> Callable[..., bool] | None:
         return None
 
 
+@functools.cache
+def torch_stream() -> Callable[[int], int]:
+    """From a device's index to PyTorch's current stream on it."""
+    fast: Callable[[int], int] | None = _private("_cuda_getCurrentRawStream")
+    return fast or (lambda device: sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+
 def _allocates_like(empty_strided: Any, tensor: Any) -> bool:
     """Whether the private allocator still takes the arguments that we know."""
     try:
@@ -95,6 +102,12 @@ def version_incrementer() -> Callable[[tuple[Any, ...]], None]:
 
 def may_have_tangents() -> bool:
     return getattr(sys.modules.get("torch.autograd.forward_ad"), "_current_level", 0) >= 0
+
+
+def no_tangents(name_of: Callable[[object], str]) -> str | None:
+    """An expression that is true only while no tensor can have a tangent. `name_of` names what it needs."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    return f"{name_of(forward_ad)}._current_level < 0" if hasattr(forward_ad, "_current_level") else None
 
 
 def has_tangent(tensor: Any) -> bool:

@@ -20,49 +20,51 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
+from lanewise.frontend.tracer.annotations import Declared
 from lanewise.frontend.tracer.keys import constant_key
 from lanewise.ir.source import CompileError, hide_library_frames
 from lanewise.ir.types import DType
 from lanewise.runtime.arrays.array import TORCH_TYPES, Array, is_array_type
 from lanewise.runtime.arrays.tensor_map import TensorMap
-from lanewise.runtime.arrays.torch_internals import interceptors, tensor_guard, version_incrementer
 from lanewise.runtime.launch.arguments import named_parameters
+from lanewise.runtime.launch.structs import fields, is_struct
 from lanewise.sim.findings import HazardError
 
+K = TypeVar("K")
 T = TypeVar("T")
 Launcher = Callable[..., Any]  # repeats a call whose checks have been made
 
 MISS = object()  # a launcher's answer when it no longer applies
 MOST_REMEMBERED = 4096
 
-_watched = ContextVar("watched", default=False)
+watched = ContextVar("watched", default=False)
 
 
 @contextmanager
 def watching(variable: ContextVar[T], watcher: T) -> Iterator[None]:
     """Set `variable` to a simulation, recording or timer. It must see every launch, so none is replayed meanwhile."""
     token = variable.set(watcher)
-    flag = _watched.set(True)
+    flag = watched.set(True)
     try:
         yield
     finally:
-        _watched.reset(flag)
+        watched.reset(flag)
         variable.reset(token)
 
 
-def remember(table: dict[Any, Any], key: Hashable, value: Any) -> None:
+def remember(table: dict[K, T], key: K, value: T) -> None:
     if len(table) >= MOST_REMEMBERED:
         table.clear()
     table[key] = value
 
 
-def _no_shortcut(*given: Any) -> object:
+def no_shortcut(*given: object) -> object:
     return MISS
 
 
@@ -71,16 +73,20 @@ class Launchers:
 
     def __init__(self) -> None:
         self.known: dict[Hashable, tuple[Launcher, Launcher]] = {}
-        self.shortcut: Launcher = _no_shortcut  # of the launcher that was used last
+        self.shortcut: Launcher = no_shortcut  # of the launcher that was used last
 
     def add(self, key: Hashable, launcher: Launcher, shortcut: Launcher) -> None:
         remember(self.known, key, (launcher, shortcut))
         self.shortcut = shortcut
 
 
-def describes_its_arrays(key: Any) -> bool:
+def describes_its_arrays(key: Hashable) -> bool:
     """Not so for an `Array`, nor in a process's first call, which comes before PyTorch's types are known."""
-    return key is not None and Array not in key and TORCH_TYPES.isdisjoint(key)
+    return key is not None and not _has_array_type(key)
+
+
+def _has_array_type(key: Hashable) -> bool:
+    return any(map(_has_array_type, key)) if type(key) is tuple else key is Array or key in TORCH_TYPES
 
 
 def listed(items: Iterable[str]) -> str:
@@ -93,19 +99,18 @@ def _compiled(text: str) -> CodeType:
     return compile(text, "<lanewise launcher>", "exec")
 
 
-def define(lines: list[str], names: dict[str, Any]) -> Launcher:
+def define(lines: list[str], names: dict[str, object]) -> Launcher:
     """The function that `lines` define, with `names` as its globals."""
     made: dict[str, Launcher] = {}
     exec(_compiled("\n".join(lines)), names, made)
     return made.popitem()[1]
 
 
-def _operator_key(value: Any) -> Hashable:
-    kind: Any = type(value)
+def _operator_key(value: object) -> Hashable:
+    kind: type = type(value)
     if kind is bool or (kind is float and value):
         return kind, value
-    key: Hashable = kind if is_array_type(kind) else constant_key(value)
-    return key
+    return kind if is_array_type(kind) else constant_key(value)
 
 
 def _layout_of(tensor: str) -> str:
@@ -113,67 +118,116 @@ def _layout_of(tensor: str) -> str:
 
 
 def _read_argument(name: str, otherwise: str, more: str = "", cases: Sequence[str] = ()) -> list[str]:
-    """Lines that set an argument's value and key. `otherwise` is the key of what neither is a tensor nor has a case."""
+    """Lines that set an argument's value and key. `otherwise` is the key of what is no tensor, struct or other case."""
     return [
         f"if _lw_type({name}) in _lw_torch:",
         f" _lw_value_{name} = {name}.data_ptr()",
         f" _lw_key_{name} = {_layout_of(name)}, _lw_value_{name} & 15, {name}.is_neg(), {more}",
         *cases,
+        f"elif _lw_isinstance({name}, _lw_tuple):",
+        f" _lw_value_{name}, _lw_key_{name} = _lw_readers_{name}[_lw_type({name}), _lw_len({name})]({name})",
         "else:",
         f" _lw_value_{name} = {name}",
         f" _lw_key_{name} = {otherwise}",
     ]
 
 
-def kernel_entry_point(function: Any, constants: Collection[str], launchers: Launchers, first: Launcher) -> Launcher:
+def _read_constant(name: str) -> list[str]:
+    is_own_key = f"_lw_type({name}) is _lw_int or {name} is None"
+    return [f"_lw_value_{name} = None", f"_lw_key_{name} = {name} if {is_own_key} else _lw_constant_key({name})"]
+
+
+def _read_for_kernel(name: str, declared: Declared) -> list[str]:
+    if declared.is_const:
+        return _read_constant(name)
+    is_map = [
+        f"elif _lw_type({name}) is _lw_map:",
+        f" _lw_key_{name} = _lw_value_{name} = {name}._key",
+        f" if _lw_key_{name} is not _lw_array:",
+        f"  _lw_value_{name} = {name}._source.data_ptr()",
+        f"  _lw_key_{name} = {name}._key, {_layout_of(f'{name}._source')}",
+    ]
+    return _read_argument(name, f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})", cases=is_map)
+
+
+def _read_for_operator(name: str, declared: Declared) -> list[str]:
+    """Whatever is neither an array nor annotated with a number's type counts as a constant."""
+    if declared.is_const:
+        return _read_constant(name)
+    otherwise = f"_lw_type({name})" if declared.dtype else f"None if {name} is None else _lw_operator_key({name})"
+    return _read_argument(name, otherwise, more=f"{name}.requires_grad")
+
+
+_Read = Callable[[str, Declared], list[str]]
+_HELPERS = {
+    "type": type,
+    "int": int,
+    "tuple": tuple,
+    "len": len,
+    "isinstance": isinstance,
+    "dtype": DType,
+    "map": TensorMap,
+    "array": Array,
+    "torch": TORCH_TYPES,
+    "constant_key": constant_key,
+    "operator_key": _operator_key,
+}
+
+
+def _reading(read: _Read, parameters: Mapping[str, Declared]) -> tuple[list[str], dict[str, object]]:
+    """Lines that set each parameter's value and key, and the globals that they use."""
+    lines = [line for name, declared in parameters.items() for line in read(name, declared)]
+    readers = {f"readers_{name}": _StructReaders(read, declared) for name, declared in parameters.items()}
+    return lines, {f"_lw_{name}": helper for name, helper in (_HELPERS | readers).items()}
+
+
+class _StructReaders(dict[tuple[type, int], Launcher]):
+    """For each class and length of tuple that a parameter has had, a function from it to its values and its key."""
+
+    def __init__(self, read: _Read, declared: Declared) -> None:
+        self._read = read
+        self._declared = declared
+
+    def __missing__(self, key: tuple[type, int]) -> Launcher:
+        if not is_struct(key[0], self._declared):
+            return lambda value: (None, constant_key(value))
+        items = {f"item{i}": declared for i, declared in enumerate(fields(*key, self._declared).values())}
+        reading, names = _reading(self._read, items)
+        values = listed(f"_lw_value_{name}" for name in items)
+        keys = listed(f"_lw_key_{name}" for name in items)
+        body = [f"({listed(items)}) = struct", *reading, f"return ({values}), (_lw_type(struct), {keys})"]
+        remember(self, key, reader := define(["def read(struct):", *(f" {line}" for line in body)], names))
+        return reader
+
+
+def kernel_entry_point(
+    function: FunctionType, parameters: Mapping[str, Declared], launchers: Launchers, first: Launcher
+) -> Launcher:
     """A method of `Launch`. A launcher gets the launch, each argument's address or number, and the arguments."""
-    names = list(named_parameters(function))
-    reading = []
-    for name in names:
-        if name in constants:
-            is_own_key = f"_lw_type({name}) is _lw_int or {name} is None"
-            reading.append(f"_lw_key_{name} = {name} if {is_own_key} else _lw_constant_key({name})")
-        else:
-            is_map = [
-                f"elif _lw_type({name}) is _lw_map:",
-                f" _lw_key_{name} = _lw_value_{name} = {name}._key",
-                f" if _lw_key_{name} is not _lw_array:",
-                f"  _lw_value_{name} = {name}._source.data_ptr()",
-                f"  _lw_key_{name} = {name}._key, {_layout_of(f'{name}._source')}",
-            ]
-            otherwise = f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})"
-            reading += _read_argument(name, otherwise, cases=is_map)
-    reading.append(f"_lw_key = (_lw_launch._key, {listed(f'_lw_key_{name}' for name in names)})")
-    passed = [f"_lw_value_{name}" for name in names if name not in constants]
-    return _entry_point(function, "_lw_launch, ", reading, [*passed, *names], launchers, first)
+    return _entry_point(function, parameters, _read_for_kernel, launchers, first, receiver="_lw_launch, ")
 
 
-def operator_entry_point(function: Any, launchers: Launchers, first: Launcher, traced: Launcher) -> Launcher:
-    """Every argument that is no array counts as a constant. A launcher gets the addresses, then the arguments.
-
-    `torch.compile` sees only a call of `traced`.
-    """
-    names = list(named_parameters(function))
-    reading = []
-    for name in names:
-        otherwise = f"None if {name} is None else _lw_operator_key({name})"
-        reading += _read_argument(name, otherwise, more=f"{name}.requires_grad")
-    reading.append(f"_lw_key = ({listed(f'_lw_key_{name}' for name in names)})")
-    return _entry_point(
-        function, "", reading, [*(f"_lw_value_{name}" for name in names), *names], launchers, first, traced
-    )
+def operator_entry_point(
+    function: FunctionType, parameters: Mapping[str, Declared], launchers: Launchers, first: Launcher, traced: Launcher
+) -> Launcher:
+    """A launcher gets the addresses, then the arguments. `torch.compile` sees only a call of `traced`."""
+    return _entry_point(function, parameters, _read_for_operator, launchers, first, traced=traced)
 
 
 def _entry_point(
-    function: Any,
-    receiver: str,
-    reading: list[str],
-    passed: list[str],
+    function: FunctionType,
+    declarations: Mapping[str, Declared],
+    read: _Read,
     launchers: Launchers,
     first: Launcher,
+    receiver: str = "",
     traced: Launcher | None = None,
 ) -> Launcher:
     parameters = named_parameters(function)
+    reading, names = _reading(read, declarations)
+    keys = listed(f"_lw_key_{name}" for name in parameters)
+    reading.append(f"_lw_key = (_lw_launch._key, {keys})" if receiver else f"_lw_key = ({keys})")
+    passed = [*(f"_lw_value_{name}" for name in parameters), *parameters]
     forwarded = listed(f"{name}={name}" if p.kind is p.KEYWORD_ONLY else name for name, p in parameters.items())
     diverting = [
         " _lw_library = _lw_modules.get('torch')",
@@ -204,92 +258,19 @@ def _entry_point(
         "  raise",
     ]
     helpers = {
-        "type": type,
-        "int": int,
-        "dtype": DType,
-        "map": TensorMap,
-        "array": Array,
-        "torch": TORCH_TYPES,
-        "constant_key": constant_key,
-        "operator_key": _operator_key,
         "unreadable": RuntimeError,
         "reports": (CompileError, HazardError),
         "hide_frames": hide_library_frames,
         "launchers": launchers,
         "find_launcher": launchers.known.get,
-        "watched": _watched.get,
+        "watched": watched.get,
         "miss": MISS,
         "first_call": first,
         "modules": sys.modules,
         "traced": traced,
     }
-    call = define(lines, {f"_lw_{name}": helper for name, helper in helpers.items()})
+    call = define(lines, names | {f"_lw_{name}": helper for name, helper in helpers.items()})
     call.__defaults__ = function.__defaults__
     call.__kwdefaults__ = function.__kwdefaults__
     call.__qualname__ = function.__name__
     return call
-
-
-def unless_intercepted(launcher: Launcher, autocast: bool = False) -> Launcher:
-    """A trace would lack a launcher's launches, and a tensor under `torch.func` may give a null address."""
-    names = {f"test{i}": test for i, test in enumerate(interceptors(autocast))}
-    lines = [
-        "def guarded(*given):",
-        f" return MISS if {' or '.join(f'{name}()' for name in names)} else launcher(*given)",
-    ]
-    return define(lines, {**names, "launcher": launcher, "MISS": MISS})
-
-
-def kernel_launchers(
-    launcher: Launcher, launch_key: str, given: Sequence[Any], constants: Sequence[bool], written: Sequence[int]
-) -> tuple[Launcher, Launcher]:
-    """For `Launchers.add`. Both also tell autograd of the arguments at the places `written`."""
-    tensors = listed(f"a{i}._source" if type(given[i]) is TensorMap else f"a{i}" for i in written)
-    telling = f"increment_version(({tensors})) or " * bool(written)
-    run_time = [i for i, is_constant in enumerate(constants) if not is_constant]
-    names = {"launcher": launcher, "increment_version": version_incrementer()}
-    values = listed(f"v{i}" for i in run_time)
-    head = f"def keyed(launch, {values}{listed(f'a{i}' for i in range(len(given)))}):"
-    keyed = define([head, f" return {telling}launcher(launch, {values})"], names)
-    spell = {**dict.fromkeys(TORCH_TYPES, "p{}"), TensorMap: "a{}._source.data_ptr()"}
-    passed = listed(spell.get(type(given[i]), "a{}").format(i) for i in run_time)
-    return unless_intercepted(keyed), _shortcut(
-        f"{telling}launcher(launch, {passed})", names, given, constants, launch_key
-    )
-
-
-def operator_shortcut(launcher: Launcher, given: Sequence[Any]) -> Launcher:
-    addresses = [f"p{i}" if type(x) in TORCH_TYPES else "None" for i, x in enumerate(given)]
-    constants = [type(x) not in TORCH_TYPES for x in given]
-    passed = listed([*addresses, *(f"a{i}" for i in range(len(given)))])
-    return _shortcut(f"launcher({passed})", {"launcher": launcher}, given, constants, None)
-
-
-def _shortcut(
-    call: str, used: Mapping[str, Any], given: Sequence[Any], constants: Sequence[bool], key: str | None
-) -> Launcher:
-    """`call` is its expression, with the names `used`. It makes the same distinctions as the key does."""
-    tensors = [i for i, x in enumerate(given) if type(x) in TORCH_TYPES and not constants[i]]
-    maps = [i for i, x in enumerate(given) if type(x) is TensorMap and not constants[i]]
-    guard = tensor_guard([given[i] for i in tensors] + [given[i]._source for i in maps])
-    if guard is None:
-        return _no_shortcut
-    names: dict[str, Any] = {**used, "guard": guard, "watched": _watched.get, "MISS": MISS, "key": key}
-    names["has_modes"] = interceptors(False)[0]  # the guard notices dispatch modes, but not those of make_fx
-    names |= {"key_of": constant_key, "TensorMap": TensorMap} | {f"k{i}": given[i]._key for i in maps}
-    tests = [f"type(a{i}) is TensorMap and a{i}._key is k{i}" for i in maps]
-    tests.append(f"guard({listed(f'a{i}' for i in tensors)}{listed(f'a{i}._source' for i in maps)})")
-    tests += ["not watched()", "not has_modes()", *["launch._key == key"] * bool(key)]
-    for i, x in enumerate(given):
-        if i in tensors:
-            tests.append(f"(p{i} := a{i}.data_ptr()) & 15 == {x.data_ptr() & 15}")
-        elif i in maps:
-            continue
-        elif isinstance(x, DType | None) or (constants[i] and type(x) in (bool, int, float, str)):
-            names[f"c{i}"], names[f"k{i}"] = x, constant_key(x)
-            tests.append(f"(a{i} is c{i} or key_of(a{i}) == k{i})" if constants[i] else f"a{i} is c{i}")
-        else:
-            names[f"k{i}"] = constant_key(x) if constants[i] else type(x)
-            tests.append(f"key_of(a{i}) == k{i}" if constants[i] else f"type(a{i}) is k{i}")
-    parameters = "launch, " * bool(key) + listed(f"a{i}" for i in range(len(given)))
-    return define([f"def shortcut({parameters}):", f" return ({call}) if {' and '.join(tests)} else MISS"], names)

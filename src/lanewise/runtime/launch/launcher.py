@@ -9,7 +9,7 @@ import functools
 import struct
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, cast
 
 from lanewise.codegen.signature import is_map, symbol
 from lanewise.codegen.waits import bounded_loops
@@ -61,106 +61,114 @@ def require_parameters_fit(function: Function, passed: int) -> None:
     _parameter_bytes(function, _parameter_layout(function, passed, has_reports=False)[0])
 
 
-@functools.lru_cache(maxsize=1024)
-def _hip_launcher_maker(
-    specialization: Specialization, device: hip.HipDevice, parameters: tuple[str, ...], passed: tuple[str, ...]
-) -> Any:
+class _DriverCall(NamedTuple):
+    """A backend's part of a launcher's text. Its `names` include `buffers` and the driver's `launch_here`."""
+
+    parts: str  # what `buffers.parts` is unpacked into
+    packed: str  # the arguments of `pack`
+    is_current: str  # whether the thread is on the device
+    launching: str  # a statement that sets `status`, with `{}` for the function
+    failed: str
+    names: dict[str, object]
+    refused: str = "False"  # whether the first call has an error for this launch
+    afterwards: str = "pass"
+
+
+def _hip_call(specialization: Specialization, device: hip.HipDevice, count: int) -> _DriverCall:
     """The code object has the size of its shared memory, so the launch adds none."""
     function = specialization.function
     library = hip.api()
-    layout, offsets = _parameter_layout(function, len(passed), has_reports=False)
+    layout, offsets = _parameter_layout(function, count, has_reports=False)
     buffers = hip.LaunchBuffers(_parameter_bytes(function, layout), offsets)
     handle = device.load(specialization.build(warn=False).binary, symbol(function))
-
-    def launch_elsewhere(*arguments: Any) -> Any:
-        with device.current():
-            return library.hipModuleLaunchKernel(*arguments)
-
-    handed = f"{handle}, *launch.grid, *launch.block, 0, stream, table, None"
-    lines = [
-        "def make(sizes, current_stream):",
-        f" def launcher(launch, {listed(f'v{i}' for i in range(len(parameters)))}):",
-        "  if launch._is_too_wide_for_hip or not still_valid(): return MISS",
-        "  data, table, device = buffers.parts",
-        "  stream = launch._stream",
-        f"  if stream is None: stream = current_stream({device.index})",
-        f"  try: pack(data, 0, {listed(f'v{parameters.index(name)}' for name in passed)}sizes)",
-        "  except unfit: return MISS",
-        f"  if not current_device(device) and device.value == {device.index}: status = launch_here({handed})",
-        f"  else: status = launch_elsewhere({handed})",
-        "  if status: check(status, doing)",
-        " return launcher",
-    ]
-    names = {
-        "still_valid": specialization.still_valid,
-        "MISS": MISS,
-        "buffers": buffers,
-        "pack": struct.Struct(f"={layout}").pack_into,
-        "unfit": (struct.error, OverflowError),
-        "current_device": library.hipGetDevice,
-        "launch_here": library.hipModuleLaunchKernel,
-        "launch_elsewhere": launch_elsewhere,
-        "check": hip.check,
-        "doing": f"launching {function.name}",
-    }
-    return define(lines, names)
+    return _DriverCall(
+        parts="data, table, device",
+        packed=f"{listed(f'v{i}' for i in range(count))}sizes",
+        is_current=f"not current_device(device) and device.value == {device.index}",
+        launching=f"status = {{}}({handle}, *launch.grid, *launch.block, 0, stream, table, None)",
+        failed="status",
+        refused="launch._is_too_wide_for_hip",
+        names={
+            "buffers": buffers,
+            "pack": struct.Struct(f"={layout}").pack_into,
+            "current_device": library.hipGetDevice,
+            "launch_here": library.hipModuleLaunchKernel,
+            "check": hip.check,
+        },
+    )
 
 
-@functools.lru_cache(maxsize=1024)
-def _launcher_maker(
-    specialization: Specialization, device: CudaDevice, parameters: tuple[str, ...], passed: tuple[str, ...]
-) -> Any:
+def _cuda_call(specialization: Specialization, device: CudaDevice, count: int) -> _DriverCall:
     function = specialization.function
     api = cuda.api()
     has_reports = bool(bounded_loops(function))
-    maps = [node.name for node in function.parameters if is_map(node)]
-    layout, offsets = _parameter_layout(function, len(passed), has_reports)
+    has_maps = any(map(is_map, function.parameters))
+    layout, offsets = _parameter_layout(function, count, has_reports)
     nbytes = _parameter_bytes(function, layout)
     shared_bytes = function.bytes_in("shared")
     handle = device.load(specialization.build(warn=False).binary, symbol(function), shared_bytes, function.cluster_size)
     reports = Reports(function, device) if has_reports else None
-
-    def launch_elsewhere(*arguments: Any) -> Any:
-        with device.current():
-            return api.cuLaunchKernelEx(*arguments)
-
-    values = listed(
-        (f"encode_{name}(v{{}})" if name in maps else "v{}").format(parameters.index(name)) for name in passed
-    )
+    values = listed(f"encode{i}(v{i})" if is_map(function.parameters[i]) else f"v{i}" for i in range(count))
     values += f"sizes, {reports.address}" if reports else "sizes"
     # The assembler aligns a map in its own way, so the driver is told where each parameter is and places them itself.
-    handed = f"config, handle, {'table, 0' if maps else '0, table' if nbytes else '0, 0'}"
+    handed = "table, 0" if has_maps else "0, table" if nbytes else "0, 0"
+    return _DriverCall(
+        parts="data, config, table",
+        packed=f"launch._shape, {shared_bytes}, stream, launch._attributes, {nbytes}, {values}",
+        is_current=f"int(current_context()[1]) == {int(device.context)}",
+        launching=f"status, = {{}}(config, handle, {handed})",
+        failed="status is not success",
+        afterwards="reports.await_launch(stream)" if reports else "pass",
+        names={
+            "buffers": cuda.LaunchBuffers(offsets) if has_maps else cuda.launch_buffers(),
+            "reports": reports,
+            "pack": struct.Struct(_CONFIG + layout).pack_into,
+            "current_context": api.cuCtxGetCurrent,
+            "launch_here": api.cuLaunchKernelEx,
+            "handle": handle,
+            "success": api.CUresult.CUDA_SUCCESS,
+            "check": cuda.check,
+        },
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _launcher_maker(specialization: Specialization, device: Device, count: int) -> Callable[..., Launcher]:
+    """`count` is the number of the kernel's pointers, maps and scalars."""
+    function = specialization.function
+    if isinstance(device, hip.HipDevice):
+        call = _hip_call(specialization, device, count)
+    else:
+        call = _cuda_call(specialization, cast(CudaDevice, device), count)
+
+    def launch_elsewhere(*arguments: object) -> object:
+        with device.current():
+            return cast(Launcher, call.names["launch_here"])(*arguments)
+
+    encoders = listed(f"encode{i}" for i, node in enumerate(function.parameters) if is_map(node))
     lines = [
-        f"def make(sizes, current_stream, {listed(f'encode_{name}' for name in maps)}):",
-        f" def launcher(launch, {listed(f'v{i}' for i in range(len(parameters)))}):",
-        "  if not still_valid(): return MISS",
-        "  data, config, table = buffers.parts",
+        f"def make(sizes, current_stream, {encoders}):",
+        f" def launcher(launch, {listed(f'v{i}' for i in range(count))}):",
+        f"  if {call.refused} or not still_valid(): return MISS",
+        f"  {call.parts} = buffers.parts",
         "  stream = launch._stream",
         f"  if stream is None: stream = current_stream({device.index})",
-        f"  try: pack(data, 0, launch._shape, {shared_bytes}, stream, launch._attributes, {nbytes}, {values})",
+        f"  try: pack(data, 0, {call.packed})",
         "  except unfit: return MISS",
-        f"  if int(current_context()[1]) == {int(device.context)}: status, = launch_here({handed})",
-        f"  else: status, = launch_elsewhere({handed})",
-        "  if status is not success: check(status, doing)",
-        *["  reports.await_launch(stream)"] * has_reports,
+        f"  if {call.is_current}: {call.launching.format('launch_here')}",
+        f"  else: {call.launching.format('launch_elsewhere')}",
+        f"  if {call.failed}: check(status, doing)",
+        f"  {call.afterwards}",
         " return launcher",
     ]
     names = {
         "still_valid": specialization.still_valid,
         "MISS": MISS,
-        "buffers": cuda.LaunchBuffers(offsets) if maps else cuda.launch_buffers(),
-        "reports": reports,
-        "pack": struct.Struct(_CONFIG + layout).pack_into,
         "unfit": (struct.error, OverflowError),
-        "current_context": api.cuCtxGetCurrent,
-        "launch_here": api.cuLaunchKernelEx,
         "launch_elsewhere": launch_elsewhere,
-        "handle": handle,
-        "success": api.CUresult.CUDA_SUCCESS,
-        "check": cuda.check,
         "doing": f"launching {function.name}",
     }
-    return define(lines, names)
+    return define(lines, names | call.names)
 
 
 def _warn_if_untried(target: Target) -> None:
@@ -175,19 +183,13 @@ def _warn_if_untried(target: Target) -> None:
 
 
 def make_launcher(
-    specialization: Specialization,
-    gpu: Device,
-    parameters: tuple[str, ...],
-    arguments: Arguments,
-    stream: Callable[[int], int],
+    specialization: Specialization, gpu: Device, arguments: Arguments, stream: Callable[[int], int]
 ) -> Launcher:
-    """`launcher(launch, *values)` launches on arrays like these, given each of `parameters`' address or number."""
+    """`launcher(launch, *values)` launches on arrays like these, given values like `arguments.values`."""
     sizes = struct.pack(f"={len(arguments.sizes)}{FORMATS[i64 if arguments.wide else i32]}", *arguments.sizes)
     encoders = (layout.encoded for layout in arguments.maps.values())
     _warn_if_untried(gpu.target)
-    maker: Any = _hip_launcher_maker if gpu.target.is_amd else _launcher_maker
-    launcher: Launcher = maker(specialization, gpu, parameters, tuple(arguments.values))(sizes, stream, *encoders)
-    return launcher
+    return _launcher_maker(specialization, gpu, len(arguments.values))(sizes, stream, *encoders)
 
 
 def launch_attributes(pdl: bool) -> bytes:

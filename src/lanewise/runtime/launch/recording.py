@@ -1,7 +1,7 @@
 """Records what an operator does, as the text of a function that does it again.
 
-Array `i` is `a{i}` and its address `p{i}`; the operator's arguments come first, then the arrays that it made. For an
-operator that makes `y` like `x` and launches one kernel on both, the text is
+Array `i` is `a{i}` and its address `p{i}`; the leaves of the operator's arguments come first, then the arrays that it
+made. For an operator that makes `y` like `x` and launches one kernel on both, the text is
 
     def replay(p0, a0):
         a1 = c1(); p1 = a1.data_ptr()                  # c1 allocates
@@ -15,48 +15,65 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+
+import numpy as np
 
 from lanewise.frontend.tracer.guards import always
+from lanewise.ir.types import DType
 from lanewise.runtime.arrays.array import Array, is_torch
-from lanewise.runtime.arrays.torch_internals import allocation, version_incrementer
+from lanewise.runtime.arrays.torch_internals import allocation, no_tangents, version_incrementer
 from lanewise.runtime.compilation.compiled import Specialization
-from lanewise.runtime.launch.arguments import Arguments
+from lanewise.runtime.launch.arguments import FORMATS, Arguments, fits
 from lanewise.runtime.launch.entry_points import MISS, Launcher, define, listed
+from lanewise.runtime.launch.numbers import RunTimeNumber
+from lanewise.runtime.launch.structs import Flattened
 
 
 class Recording:
-    def __init__(self, given: Sequence[Any]) -> None:
+    def __init__(self, given: Mapping[str, object]) -> None:
+        """`given` has the leaves of the operator's arguments."""
         self.replayable = True
         self._given = len(given)
-        self._arrays: list[Any] = list(given)  # an argument that is no array keeps its place, unused
+        self._arrays = {i: x for i, x in enumerate(given.values()) if isinstance(x, Array)}
+        self._next_place = len(given)
         self._written: set[int] = set()  # of the arguments
-        self._guards: list[str] = []
+        self._guards: dict[str, None] = {}  # in order, and without repeats
         self._steps: list[str] = []
         self._has_launched = False
-        self._constants: dict[str, Any] = {"MISS": MISS}
+        self._constants: dict[str, object] = {"MISS": MISS}
 
-    def _constant(self, value: Any) -> str:
+    def require(self, test: str) -> None:
+        """The replay applies only if this expression is true."""
+        self._guards[test] = None
+
+    def _constant(self, value: object) -> str:
         name = f"c{len(self._constants)}"
         self._constants[name] = value
         return name
 
-    def _value(self, value: Any) -> str:
+    def _value(self, value: object) -> str:
         """A number that the operator passes on or returns. If it may be an address, a replay would need another."""
-        spans = (array._span for array in self._arrays if isinstance(array, Array) and array.size)
+        if isinstance(value, RunTimeNumber):
+            self.replayable &= value.require == self.require  # or it has been kept from another call
+            return value.expression
+        spans = (array._span for array in self._arrays.values() if array.size)
         if isinstance(value, numbers.Integral) and any(low <= int(value) <= high for low, high in spans):
             self.replayable = False
         return self._constant(value)
 
     def _place(self, array: Array) -> int | None:
         """The number of the array that this is a view of. A replay could not find one that came from elsewhere."""
-        for place, known in enumerate(self._arrays):
-            if isinstance(known, Array) and known._storage is array._storage:
+        for place, known in self._arrays.items():
+            if known._storage is array._storage:
                 return place
         self.replayable = False
         return None
+
+    def _address(self, view: Array) -> str:
+        offset = view.address - self.whole(view).address
+        return f"p{self._place(view)} + {offset}" if offset else f"p{self._place(view)}"
 
     def whole(self, view: Array) -> Array:
         """The argument or new array that `view` was taken from."""
@@ -64,8 +81,9 @@ class Recording:
         return view if place is None else self._arrays[place]
 
     def note_allocation(self, array: Array) -> None:
-        new = len(self._arrays)
-        self._arrays.append(array)
+        new = self._next_place
+        self._next_place += 1
+        self._arrays[new] = array
         if not is_torch(array._source):
             self.replayable = False
             return
@@ -77,21 +95,27 @@ class Recording:
             self._written.add(place)
 
     def note_launch(
-        self,
-        launch: Any,
-        launcher: Launcher,
-        specialization: Specialization,
-        arguments: Arguments,
-        parameters: Sequence[str],
+        self, launch: object, launcher: Launcher, specialization: Specialization, arguments: Arguments, call: Flattened
     ) -> None:
-        if (
-            self._has_launched and specialization.still_valid is not always
-        ):  # its launcher would notice only after a launch
-            self._guards.append(f"{self._constant(specialization.still_valid)}()")
+        if self._has_launched and specialization.still_valid is not always:
+            self.require(f"{self._constant(specialization.still_valid)}()")  # its launcher would notice too late
+        values = []
+        for name, node in zip(arguments.values, specialization.function.parameters, strict=False):
+            given = call.leaves[name].value
+            values.append(self._address(arguments.arrays[name]) if name in arguments.arrays else self._value(given))
+            if self._has_launched and isinstance(given, RunTimeNumber):
+                self.require_fit(given, node.dtype)
         self._has_launched = True
-        addresses = {name: f"p{self._place(array)}" for name, array in arguments.arrays.items()}
-        values = listed(addresses.get(name) or self._value(arguments.values.get(name)) for name in parameters)
-        self._steps.append(f"if {self._constant(launcher)}({self._constant(launch)}, {values}) is MISS: return MISS")
+        self._steps.append(
+            f"if {self._constant(launcher)}({self._constant(launch)}, {listed(values)}) is MISS: return MISS"
+        )
+
+    def require_fit(self, number: RunTimeNumber, dtype: DType) -> None:
+        if dtype.is_integer:
+            limits = np.iinfo(dtype.numpy)
+            self.require(f"{limits.min} <= {number.expression} <= {limits.max}")
+        else:
+            self.require(f"{self._constant(fits)}('{FORMATS[dtype]}', {number.expression})")
 
     def _overlap_guard(self, i: int, j: int) -> str:
         """Arrays that were apart must be apart again, and the others must overlap just as they did."""
@@ -106,7 +130,7 @@ class Recording:
         just_above = distance + b_high - a_low
         return f"not {just_below} < p{i} - p{j} < {just_above}"
 
-    def _expression(self, result: Any) -> str:
+    def _expression(self, result: object) -> str:
         if isinstance(result, Array):
             return f"a{self._place(result)}"
         if not isinstance(result, tuple | list):
@@ -114,32 +138,27 @@ class Recording:
         items = f"({listed(map(self._expression, result))})"
         return items if type(result) is tuple else f"{self._constant(sequence_maker(result))}({items})"
 
-    def replay(self, result: Any, needs_gradients_off: bool, still_valid: Callable[[], bool]) -> Launcher | None:
-        """A function of each argument's address and then the arguments, or None if the call cannot be repeated."""
-        torch = sys.modules["torch"]
+    def replay(self, result: object, needs_gradients_off: bool, still_valid: Callable[[], bool]) -> Launcher | None:
+        """A function of each leaf's address and then the leaves, or None if the call cannot be repeated."""
         returned = self._expression(result)
-        if not self.replayable or not hasattr(torch.autograd.forward_ad, "_current_level"):
+        if not self.replayable or not (without_tangents := no_tangents(self._constant)):
             return None
         given = range(self._given)
-        arrays = [i for i in given if isinstance(self._arrays[i], Array)]
-        guards = self._guards + [self._overlap_guard(i, j) for i in self._written for j in arrays if i != j]
+        guards = [*self._guards, without_tangents]
+        guards += [self._overlap_guard(i, j) for i in self._written for j in self._arrays if i != j and j in given]
         if still_valid is not always:
             guards.append(f"{self._constant(still_valid)}()")
-        guards.append(f"{self._constant(torch.autograd.forward_ad)}._current_level < 0")  # so no tensor has a tangent
         if needs_gradients_off:
-            guards.append(f"not {self._constant(torch.is_grad_enabled)}()")
-        body = [
-            *(f"if not ({guard}): return MISS" for guard in guards),
-            *self._steps,
-            f"{self._constant(version_incrementer())}(({listed(f'a{i}' for i in self._written)}))"
-            * bool(self._written),
-            f"return {returned}",
-        ]
+            guards.append(f"not {self._constant(sys.modules['torch'].is_grad_enabled)}()")
+        body = [*(f"if not ({guard}): return MISS" for guard in guards), *self._steps]
+        if self._written:
+            body.append(f"{self._constant(version_incrementer())}(({listed(f'a{i}' for i in self._written)}))")
+        body.append(f"return {returned}")
         parameters = listed(f"{letter}{i}" for letter in "pa" for i in given)
         return define([f"def replay({parameters}):", *(f" {line}" for line in body)], self._constants)
 
 
-def sequence_maker(sequence: Sequence[Any]) -> Any:
+def sequence_maker(sequence: Sequence[object]) -> Callable[[Iterable[object]], object]:
     """What makes a tuple, named tuple or list of the same type from an iterable."""
     return getattr(sequence, "_make", type(sequence))
 

@@ -16,13 +16,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from lanewise.frontend.tracer.annotations import NOTHING
 from lanewise.ir.source import CompileError
 from lanewise.runtime.arrays import streams
 from lanewise.runtime.arrays.array import Array, common_device
 from lanewise.runtime.backends import cuda
 from lanewise.runtime.compilation.compiled import PerformanceWarning, Specialization
 from lanewise.runtime.launch.arguments import named_parameters
+from lanewise.runtime.launch.numbers import RunTimeNumber
 from lanewise.runtime.launch.recording import active_recording
+from lanewise.runtime.launch.structs import Flattened
 from lanewise.runtime.operators import operator
 from lanewise.runtime.tools.trials import Trials
 from lanewise.runtime.tools.tuning_cache import Outcome, TuningKey
@@ -45,11 +48,22 @@ def _rounded(n: int) -> int:
     return n if n < 2 else 1 << (n - 1).bit_length()
 
 
+def _leaves(given: Mapping[str, object]) -> dict[str, object]:
+    call = Flattened(dict.fromkeys(given, NOTHING), list(given.values()))
+    return {name: leaf.value for name, leaf in call.leaves.items()}
+
+
 def _kind(value: Any) -> str:
     """Calls whose arguments are of the same kinds share a choice."""
     if isinstance(value, Array):
         order = sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis]))
         return f"{value.dtype}{list(map(_rounded, value.shape))} in the order {order}"
+    if isinstance(value, RunTimeNumber):
+        return "any number"
+    if isinstance(value, tuple) and any(
+        isinstance(leaf, Array | RunTimeNumber) for leaf in _leaves({"": value}).values()
+    ):
+        return f"({'; '.join(map(_kind, value))})"
     return "float" if isinstance(value, float) else _spelled(_rounded(value) if isinstance(value, int) else value)
 
 
@@ -86,13 +100,13 @@ class _Call:
         except _MISFITS as error:
             self.errors[i] = error.with_traceback(None)  # whose frames would keep the candidate's arrays alive
 
-    def survey(self, i: int) -> DryRun:
+    def dry_run(self, i: int) -> DryRun:
         return DryRun(lambda: self._run(**self._candidates[i]))
 
     def first_fit(self, order: Iterable[int], build: bool) -> int:
         for i in order:
             with self._trying(i):
-                for pending in self.survey(i).launches if i not in self.errors else ():
+                for pending in self.dry_run(i).launches if i not in self.errors else ():
                     if build:
                         pending.specialization.build(warn=False)
             if i not in self.errors:
@@ -102,8 +116,8 @@ class _Call:
         reasons = "".join(f"\n  {self.labels[i]}: {error}" for i, error in sorted(self.errors.items()))
         raise ValueError(f"no candidate of {self.name} fits this call:{reasons}")
 
-    def question(self, gpu: cuda.Device, kind: str) -> TuningKey:
-        launches = self.survey(self.first_fit(range(len(self.labels)), build=False)).launches
+    def tuning_key(self, gpu: cuda.Device, kind: str) -> TuningKey:
+        launches = self.dry_run(self.first_fit(range(len(self.labels)), build=False)).launches
         texts = [_text(self.function), *(_text(pending.launch.kernel) for pending in launches)]
         source = hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
         return TuningKey(gpu.name, self.function.__qualname__, source, kind, self.labels)
@@ -120,7 +134,8 @@ class _Call:
                 _say(f"tuning {self.name}: tracing {i + 1} of {len(self.labels)}", passing=True)
                 with self._trying(i):
                     builds[i] = [
-                        pool.submit(Specialization.build, x.specialization, warn=False) for x in self.survey(i).launches
+                        pool.submit(Specialization.build, x.specialization, warn=False)
+                        for x in self.dry_run(i).launches
                     ]
             for i, futures in builds.items():
                 _say(f"tuning {self.name}: compiling {i + 1} of {len(self.labels)}", passing=True)
@@ -139,7 +154,7 @@ class _Call:
             for turn, i in enumerate(order := self._standing() * ROUNDS):
                 _say(f"tuning {self.name}: trial {turn + 1} of {len(order)}", passing=True)
                 with self._trying(i):
-                    times[i] += [] if i in self.errors else [trials.microseconds(self.survey(i))]
+                    times[i] += [] if i in self.errors else [trials.microseconds(self.dry_run(i))]
         outcomes = [str(self.errors[i]) if i in self.errors else statistics.median(x) for i, x in enumerate(times)]
         best = self.first_fit(_ranked(outcomes), build=False)
         for i, error in sorted(self.errors.items()):
@@ -161,9 +176,9 @@ def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[Any, l
     gpu = cuda.device(device)
     stream, *others = streams.in_use(arrays.values()) or [0]
     if (key := (gpu.name, kind)) not in known:
-        question = call.question(gpu, kind)
+        stored = call.tuning_key(gpu, kind)
         recording = active_recording.get()
-        outcomes = question.read()
+        outcomes = stored.read()
         if outcomes is None and isinstance(recording, DryRun):  # whose arrays do not hold their data yet
             return call.first_fit(as_listed, build=True)
         if outcomes is None and gpu.is_capturing(stream):
@@ -176,7 +191,7 @@ def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[Any, l
             if not (outcomes := outcomes or known.get(key)):
                 for other in others:
                     gpu.order(other, stream)
-                question.write(outcomes := call.tune(gpu, stream))
+                stored.write(outcomes := call.tune(gpu, stream))
             known[key] = outcomes
     return call.first_fit(_ranked(known[key]), build=True)
 
@@ -222,7 +237,7 @@ def autotune(
             given = signature.bind(*args, **kwargs).arguments
             run = functools.partial(function, *args, **kwargs)
             kind = _spelled(key(*args, **kwargs)) if key else "; ".join(map(_kind, given.values()))
-            arrays = {name: value for name, value in given.items() if isinstance(value, Array)}
+            arrays = {name: value for name, value in _leaves(given).items() if isinstance(value, Array)}
             return run(**combined[_choose(_Call(function, combined, run), arrays, kind, known)])
 
         tuned.__dict__["__signature__"] = signature

@@ -13,6 +13,7 @@ from typing import Any
 from lanewise.codegen import nvrtc
 from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.codegen.signature import symbol
+from lanewise.frontend.tracer.entry import StructType
 from lanewise.ir.source import CompileError
 from lanewise.ir.targets import DEFAULT_TARGET, TARGETS, Target, find_target
 from lanewise.runtime.compilation.compiled import Specialization
@@ -60,9 +61,8 @@ def nvidia_targets(targets: str | Target | Iterable[str | Target]) -> list[Targe
 
 
 def _built(launch: Launch, arguments: Arguments, target: Target) -> Specialization:
-    specialization = specialization_of(
-        launch, arguments, target, wait_limit=0.0
-    )  # its reports would be for Python to read
+    """With no limit on waits, whose reports would be for Python to read."""
+    specialization = specialization_of(launch, arguments, target, wait_limit=0.0)
     require_parameters_fit(specialization.function, len(arguments.values))
     for name in specialization.written & arguments.maps.keys():
         arguments.maps[name].require_storable(specialization.function.name, name)
@@ -140,7 +140,11 @@ def _manifest(
         "cluster": launch.cluster,
         "pdl": launch.pdl,
         "parameters": list(arguments.values),
-        "constants": {name: repr(value) for name, value in arguments.kinds.items() if name not in arguments.values},
+        "constants": {
+            name: repr(kind)
+            for name, kind in arguments.kinds.items()
+            if name not in arguments.values and not isinstance(kind, StructType)
+        },
         "targets": {
             v.function.target.name: {"registers": v.build().registers, "shared_bytes": v.function.bytes_in("shared")}
             for v in specializations

@@ -1,4 +1,4 @@
-"""Times the launches of a survey on the caller's own arrays, and leaves those as they were."""
+"""Times the launches of a dry run on the caller's own arrays, and leaves those as they were."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any
 from lanewise.frontend.intrinsics import threads
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.types import UNSIGNED
-from lanewise.runtime.arrays.array import Array, row_major
+from lanewise.runtime.arrays.array import Array
+from lanewise.runtime.arrays.views import row_major
 from lanewise.runtime.backends import cuda
 from lanewise.runtime.kernel import kernel
 from lanewise.runtime.launch.entry_points import MISS
@@ -54,9 +55,8 @@ class Trials:
 
     def _prepared(self, pending: Pending) -> Callable[[], None]:
         launch = copy.copy(pending.launch)
-        names = tuple(pending.arguments.values)
         launch._stream = self._stream
-        launcher = make_launcher(pending.specialization, self._gpu, names, pending.arguments, int)
+        launcher = make_launcher(pending.specialization, self._gpu, pending.arguments, int)
 
         def run() -> None:
             if launcher(launch, *pending.arguments.values.values()) is MISS:
@@ -85,12 +85,12 @@ class Trials:
         resources.callback(self._gpu.forget, event)
         return event
 
-    def microseconds(self, survey: DryRun) -> float:
+    def microseconds(self, dry_run: DryRun) -> float:
         """The median of a few runs, each from the same data and a cold cache."""
-        launches = [self._prepared(pending) for pending in survey.launches]
+        launches = [self._prepared(pending) for pending in dry_run.launches]
         spans = []
         with ExitStack() as resources:
-            restores = [self._save(array, resources) for array in survey.overwritten]
+            restores = [self._save(array, resources) for array in dry_run.overwritten]
             for _ in range(RUNS):
                 for restore in restores:
                     restore()

@@ -22,7 +22,7 @@ class DryRun(Recording):
     """Runs `work`, whose launches are checked and traced, and then only listed."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        super().__init__(())
+        super().__init__({})
         self.launches: list[Pending] = []
         self._made: set[object] = set()
         with watching(active_recording, self):

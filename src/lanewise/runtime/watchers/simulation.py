@@ -7,7 +7,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -25,6 +25,7 @@ from lanewise.runtime.backends import cuda
 from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import Arguments
 from lanewise.runtime.launch.entry_points import watching
+from lanewise.runtime.launch.structs import is_within
 from lanewise.runtime.watchers.progress import showing_progress
 from lanewise.sim.checker.dependent_launch import MOST_KEPT, DependentLaunch, Footprint, Neighbours
 from lanewise.sim.costs import Cost, Ledger
@@ -62,7 +63,7 @@ class _History:
         self.overlapping: dict[int, list[Footprint]] = {}  # what a dependent launch would run beside
         self._recent: dict[int, list[Footprint]] = {}
 
-    def neighbours(self, launch: Launch, stream: int, arrays: Collection[Array]) -> Neighbours:
+    def neighbours(self, launch: Launch, stream: int, arrays: Mapping[str, Array]) -> Neighbours:
         earlier = self.overlapping.pop(stream, None)
         recent = self._recent.get(stream, [])
         others = [footprint for other, found in self._recent.items() if other != stream for footprint in found]
@@ -70,9 +71,10 @@ class _History:
             return Neighbours(other_streams=others)
         is_known = earlier is not None and (
             self._is_whole
-            or any(x.meets(*array._span, True) and x.owner() is not None for x in recent for array in arrays)
+            or any(x.meets(*array._span, True) and x.owner() is not None for x in recent for array in arrays.values())
         )
-        return Neighbours(True, earlier or [], is_known, (*launch._constant_args, LOG), others)
+        constant = [name for name in arrays if any(is_within(name, outer) for outer in launch._constant_args)]
+        return Neighbours(True, earlier or [], is_known, (*constant, LOG), others)
 
     def add(self, stream: int, grids: DependentLaunch) -> None:
         self.overlapping[stream] = grids.footprints()
@@ -307,7 +309,7 @@ def run_simulated(
         settings.seed,
         settings.max_steps,
         races=settings.races,
-        neighbours=history.neighbours(launch, stream, arrays.values()),
+        neighbours=history.neighbours(launch, stream, arrays),
         registers=functools.partial(_registers, specialization),
     )
     simulation = start(costs=settings.ledger)

@@ -17,6 +17,7 @@ from lanewise.ir.types import u64
 from lanewise.runtime.arrays.array import Array
 from lanewise.runtime.backends import cuda
 from lanewise.runtime.launch.arguments import Arguments, classify
+from lanewise.runtime.launch.structs import Flattened
 
 MOST_BYTES = 1 << 30
 _LEAST_TO_MEASURE = 20_000  # nanoseconds. On some chips the shared clock moves in steps of 1000.
@@ -36,9 +37,8 @@ def new_log(shape: LogShape, blocks: int, threads: int) -> Numbers:
 
 def with_log(arguments: Arguments, shape: LogShape, log: Array | None = None) -> Arguments:
     """Those of the kernel's timed specialization. Without a `log` they serve only to compile it."""
-    more = classify(
-        {LOG: NOTHING, LOG_SHAPE: Declared(is_const=True)}, (log or Array(None, 0, u64, (0,), (1,), None), shape)
-    )
+    given = log or Array(None, 0, u64, (0,), (1,), None), shape
+    more = classify(Flattened({LOG: NOTHING, LOG_SHAPE: Declared(is_const=True)}, given))
     return arguments._replace(
         kinds=arguments.kinds | more.kinds,
         key=(arguments.key, more.key),

@@ -1,0 +1,96 @@
+"""The two ways into a launcher that `Launchers.add` takes: by a call's key, and by a shortcut that tests the call.
+
+In their text `a{i}` is a leaf or a struct, as `Flattened` numbers them, and `p{i}` is a tensor's address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from lanewise.frontend.tracer.keys import constant_key
+from lanewise.ir.types import DType
+from lanewise.runtime.arrays.array import TORCH_TYPES
+from lanewise.runtime.arrays.tensor_map import TensorMap
+from lanewise.runtime.arrays.torch_internals import interceptors, tensor_guard, version_incrementer
+from lanewise.runtime.launch.entry_points import MISS, Launcher, define, listed, no_shortcut, watched
+from lanewise.runtime.launch.structs import Flattened
+
+
+def _tensor_in(value: object, variable: str) -> str:
+    return f"{variable}._source" if type(value) is TensorMap else variable
+
+
+def kernel_launchers(
+    launcher: Launcher, launch_key: str, call: Flattened, passed: Sequence[str], written: Collection[str]
+) -> tuple[Launcher, Launcher]:
+    """`launcher` takes the leaves `passed`. Both ways also tell autograd of those that are `written`."""
+    names = {"launcher": launcher, "increment_version": version_incrementer()}
+    tensors = listed(_tensor_in(call.leaves[name].value, f"a{call.number[name]}") for name in written)
+    telling = f"increment_version(({tensors})) or " if written else ""
+    keyed = _keyed(f"{telling}launcher(launch, {call.spelled('p', passed)})", names, call, "launch, ", autocast=False)
+    spellings = {**dict.fromkeys(TORCH_TYPES, "p{}"), TensorMap: "a{}._source.data_ptr()"}
+    values = listed(spellings.get(type(call.leaves[name].value), "a{}").format(call.number[name]) for name in passed)
+    constants = [name for name, leaf in call.leaves.items() if leaf.declared.is_const]
+    return keyed, _shortcut(f"{telling}launcher(launch, {values})", names, call, constants, launch_key)
+
+
+def operator_launchers(
+    replay: Launcher, call: Flattened, numbers: Collection[str], autocast: bool
+) -> tuple[Launcher, Launcher]:
+    """`replay` takes each leaf's address, and then the leaves. `numbers` are those that may change."""
+    tensors = [name for name, leaf in call.leaves.items() if type(leaf.value) in TORCH_TYPES]
+    addresses = listed(f"p{call.number[name]}" if name in tensors else "None" for name in call.leaves)
+    expression = f"replay({addresses}{call.spelled('a', list(call.leaves))})"
+    constants = [name for name in call.leaves if name not in tensors and name not in numbers]
+    names = {"replay": replay}
+    return _keyed(expression, names, call, "", autocast), _shortcut(expression, names, call, constants, None)
+
+
+def _keyed(expression: str, used: Mapping[str, object], call: Flattened, receiver: str, autocast: bool) -> Launcher:
+    """A trace would lack the launches, and a tensor under `torch.func` may give a null address. No key tells those."""
+    tests = {f"intercepts{i}": test for i, test in enumerate(interceptors(autocast))}
+    body = [
+        f"if {' or '.join(f'{name}()' for name in tests)}: return MISS",
+        *call.unpacking("p"),
+        *call.unpacking("a"),
+        f"return {expression}",
+    ]
+    head = f"def keyed({receiver}{call.spelled('p')}{call.spelled('a')}):"
+    return define([head, *(f" {line}" for line in body)], {**used, **tests, "MISS": MISS})
+
+
+def _shortcut(
+    expression: str, used: Mapping[str, object], call: Flattened, constants: Collection[str], key: str | None
+) -> Launcher:
+    """It makes the same distinctions as the key does. `expression` has the names `used`."""
+    given: dict[int, Any] = {call.number[name]: leaf.value for name, leaf in call.leaves.items()}
+    fixed = {call.number[name] for name in constants}
+    tensors = [i for i, x in given.items() if type(x) in TORCH_TYPES and i not in fixed]
+    maps = [i for i, x in given.items() if type(x) is TensorMap and i not in fixed]
+    guard = tensor_guard([given[i] for i in tensors] + [given[i]._source for i in maps])
+    if guard is None:
+        return no_shortcut
+    names: dict[str, object] = {**used, "guard": guard, "watched": watched.get, "MISS": MISS, "key": key}
+    names["has_modes"] = interceptors(False)[0]  # the guard notices dispatch modes, but not those of make_fx
+    names |= {"key_of": constant_key, "TensorMap": TensorMap} | {f"k{i}": given[i]._key for i in maps}
+    tests = [f"type(a{i}) is TensorMap and a{i}._key is k{i}" for i in maps]
+    tests.append(f"guard({listed(_tensor_in(given[i], f'a{i}') for i in tensors + maps)})")
+    tests += ["not watched()", "not has_modes()"]
+    if key:
+        tests.append("launch._key == key")
+    for i, x in given.items():
+        if i in tensors:
+            tests.append(f"(p{i} := a{i}.data_ptr()) & 15 == {x.data_ptr() & 15}")
+        elif i in maps:
+            continue
+        elif isinstance(x, DType | None) or (i in fixed and type(x) in (bool, int, float, str)):
+            names[f"c{i}"] = x
+            names[f"k{i}"] = constant_key(x)
+            tests.append(f"(a{i} is c{i} or key_of(a{i}) == k{i})" if i in fixed else f"a{i} is c{i}")
+        else:
+            names[f"k{i}"] = constant_key(x) if i in fixed else type(x)
+            tests.append(f"key_of(a{i}) == k{i}" if i in fixed else f"type(a{i}) is k{i}")
+    body = [*call.tested_unpacking("a", names), f"return ({expression}) if {' and '.join(tests)} else MISS"]
+    head = f"def shortcut({'launch, ' if key else ''}{call.spelled('a')}):"
+    return define([head, *(f" {line}" for line in body)], names)

@@ -1,0 +1,50 @@
+"""The arrays that an operator makes."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from lanewise.frontend.intrinsics import threads
+from lanewise.frontend.scalars.values import as_dtype
+from lanewise.frontend.tensors.tensor import Tensor
+from lanewise.ir.source import CompileError
+from lanewise.ir.types import u8
+from lanewise.runtime.arrays.array import Array, allocate
+from lanewise.runtime.kernel import kernel
+from lanewise.runtime.launch.recording import active_recording
+
+_THREADS = 256
+_BYTES_PER_THREAD = 16
+
+
+def empty(shape: int | Sequence[int], dtype: object, *, like: Array) -> Array:
+    """Inside an operator, a new row-major array of the same library and device as `like`. It is not initialised.
+
+    `dtype` is one of our types, or NumPy's or PyTorch's name for it.
+    """
+    if not isinstance(like, Array):
+        raise TypeError(f"like must be an lw.Array, as an @lw.operator receives; found a {type(like).__name__}")
+    with contextlib.suppress(CompileError):  # `allocate` has the error for the host
+        dtype = as_dtype(dtype)
+    array = allocate(tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,))), dtype, like)
+    if recording := active_recording.get():
+        recording.note_allocation(array)
+    return array
+
+
+@kernel
+def fill_with_zeros(data: Tensor) -> None:
+    block = data.tile(_THREADS * _BYTES_PER_THREAD, threads.block_idx.x)
+    block.tile(_BYTES_PER_THREAD, threads.thread_idx.x).store(0)
+
+
+def zeros(shape: int | Sequence[int], dtype: object, *, like: Array) -> Array:
+    """As `lw.empty`, with one launch that clears every bit. A replay clears it again."""
+    array = empty(shape, dtype, like=like)
+    nbytes = array.size * array.dtype.itemsize
+    blocks = -(-nbytes // (_THREADS * _BYTES_PER_THREAD))
+    fill_with_zeros[blocks, _THREADS](replace(array, dtype=u8, shape=(nbytes,), strides=(1,)))
+    return array
