@@ -50,8 +50,29 @@ def test_bench_without_a_gpu_says_so_in_one_line():
 
 
 @pytest.mark.parametrize("flag", ["--M=0", "--N=-1", "--dtype=f64", "--eps=-1", "--eps=nan", "--iterations=0"])
-def test_bench_refuses_bad_flags(flag):
-    assert CliRunner().invoke(app, ["bench", "rms-norm", flag]).exit_code == 2
+@pytest.mark.parametrize("command", ["rms-norm", "layer-norm"])
+def test_bench_refuses_bad_flags(command, flag):
+    assert CliRunner().invoke(app, ["bench", command, flag]).exit_code == 2
+
+
+@pytest.mark.parametrize("flag", ["--N=24", "--K=24", "--bias-relu", "--row-major-b"])
+def test_bench_refuses_an_fp8_gemm_that_has_no_peer(flag):
+    assert CliRunner().invoke(app, ["bench", "matmul", "--dtype=e4m3", flag]).exit_code == 2
+
+
+def without_torch(*arguments):
+    program = "import sys; sys.modules['torch'] = None; from lanewise.cli import main; main()"
+    return subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+
+
+def test_help_does_not_import_torch():
+    done = without_torch("--help")
+    assert done.returncode == 0 and "bench" in done.stdout
+
+
+def test_bench_without_torch_says_what_is_missing_in_one_line():
+    done = without_torch("bench", "layer-norm")
+    assert done.returncode == 1 and done.stderr.startswith("lanewise: ") and len(done.stderr.splitlines()) == 1
 
 
 @pytest.mark.gpu

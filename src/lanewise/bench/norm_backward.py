@@ -2,63 +2,70 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from collections.abc import Sequence
 
-import typer
-from rich.console import Console
+import numpy as np
+import torch
+import torch.nn.functional as F
 
 from lanewise import ops
 from lanewise.bench import harness
-from lanewise.bench.norm import bandwidth_table
+from lanewise.bench.harness import Baseline, Benchmark, Contender, ErrorMeter, Inputs, Ratio
+from lanewise.bench.norm import Case
 
-STANDARD_SHAPES = ((32768, 4096), (8192, 8192), (2048, 32768))
+STANDARD_CASES = (Case(32768, 4096), Case(8192, 8192), Case(2048, 32768))
 EPS = 1e-6
 TOLERANCE = 4e-3
 
 
-def _measure(torch: Any, m: int, n: int) -> list[dict[str, Any]]:
-    def normal(*shape: int) -> Any:
-        return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-    def new_inputs() -> tuple[Any, ...]:
-        x = normal(m, n)
-        return normal(m, n), x, (x.float().square().mean(1, keepdim=True) + EPS).rsqrt()
-
-    nbytes = 6 * m * n
-    weight = normal(n)
-    inputs = [new_inputs() for _ in range(harness.sets_for(nbytes))]
-    contenders: dict[str, Any] = {"lanewise": lambda grad, x, _: ops.rms_norm_backward(grad, x, weight, EPS)}
-    if theirs := getattr(torch.ops.aten, "_fused_rms_norm_backward", None):  # what autograd calls for F.rms_norm
-        contenders["PyTorch"] = lambda grad, x, scales: theirs(grad, x, [n], scales, weight, [True, True])
-
-    x, gain = (t.double().requires_grad_() for t in (inputs[0][1], weight))
-    exact = torch.autograd.grad(torch.nn.functional.rms_norm(x, (n,), gain, EPS), (x, gain), inputs[0][0].double())
-    errors = {
-        name: torch.stack([(a - b).norm() / b.norm() for a, b in zip(run(*inputs[0]), exact, strict=True)]).max().item()
-        for name, run in contenders.items()
-    }
-    harness.require_accurate(f"{m} × {n}", errors["lanewise"], TOLERANCE)
-    times = harness.gpu_microseconds(contenders | {"torch.add": lambda grad, x, _: grad + x}, inputs, 3, 20)
-    return [
-        {"M": m, "N": n, "contender": name, "microseconds": time, "gb_per_second": nbytes / time / 1000}
-        | {"of_add": times["torch.add"] / time, "error": errors.get(name)}
-        for name, time in times.items()
-    ]
+def _bytes_moved(case: Case) -> int:
+    """Two bf16 matrices are read and one is written, as in an addition."""
+    return 6 * case.M * case.N
 
 
-def rms_norm_backward(
-    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, three shapes.")] = None,
-    n: Annotated[int | None, typer.Option("--N", min=2, help="Columns.")] = None,
-    as_json: harness.AsJson = False,
-) -> None:
-    """Check RMSNorm's gradients in bf16 against float64, then time them beside PyTorch's and an addition."""
-    torch = harness.torch_on_gpu()
-    shapes = [(m or 8192, n or 4096)] if m or n else STANDARD_SHAPES
-    try:
-        results = [row for shape in shapes for row in _measure(torch, *shape)]
-    except torch.OutOfMemoryError:
-        raise typer.BadParameter("the arrays and their float64 copies do not fit in the GPU's memory") from None
-    if as_json:
-        harness.print_json("rms-norm-backward", torch.cuda.get_device_name(), {}, results)
-    else:
-        Console().print(bandwidth_table(f"RMSNorm's gradients on {torch.cuda.get_device_name()}", results, "add"))
+def _make_inputs(case: Case) -> list[Inputs]:
+    weight = harness.randn(case.N)
+
+    def one_set() -> Inputs:
+        x = harness.randn(case.M, case.N)
+        grad = harness.randn(case.M, case.N)
+        inv_rms = (x.float().square().mean(1, keepdim=True) + EPS).rsqrt()  # which PyTorch's forward pass saves
+        return grad, x, weight, inv_rms
+
+    return [one_set() for _ in range(harness.sets_for(_bytes_moved(case)))]
+
+
+def _reference(case: Case, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *_: object) -> ErrorMeter:
+    """The error is the larger of the two gradients' errors."""
+    x = x.double().requires_grad_()
+    weight = weight.double().requires_grad_()
+    exact = torch.autograd.grad(F.rms_norm(x, (case.N,), weight, EPS), (x, weight), grad.double())
+
+    def worst_error(gradients: Sequence[torch.Tensor]) -> float:
+        errors = [harness.relative_error(*pair) for pair in zip(gradients, exact, strict=True)]
+        return float(np.max(errors))  # Python's `max` can lose a NaN
+
+    return worst_error
+
+
+def _contenders(case: Case, *_: object) -> dict[str, Contender]:
+    found: dict[str, Contender] = {"lanewise": lambda grad, x, weight, _: ops.rms_norm_backward(grad, x, weight, EPS)}
+    if fused := getattr(torch.ops.aten, "_fused_rms_norm_backward", None):  # what autograd calls for F.rms_norm
+        found["PyTorch"] = lambda grad, x, weight, inv_rms: fused(grad, x, [case.N], inv_rms, weight, [True, True])
+    return found
+
+
+def benchmark(cases: Sequence[Case]) -> Benchmark[Case]:
+    return Benchmark(
+        name="rms-norm-backward",
+        title="RMSNorm's gradients",
+        cases=cases,
+        case_heading="M × N",
+        make_inputs=_make_inputs,
+        reference=_reference,
+        contenders=_contenders,
+        tolerance=TOLERANCE,
+        work=_bytes_moved,
+        baseline=Baseline("torch.add", [lambda grad, x, *_: grad + x]),
+        ratios=[Ratio("of_add", "of add", against=["torch.add"])],
+    )

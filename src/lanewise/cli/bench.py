@@ -1,0 +1,194 @@
+"""`lanewise bench`: the flags of each benchmark in `lanewise.bench`.
+
+A benchmark's module imports PyTorch. So a command checks its flags, then that there are a GPU and PyTorch, and only
+then imports it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from enum import Enum
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from lanewise.bench import harness
+from lanewise.cli.common import fail
+
+app = typer.Typer(help="Check and time Lanewise beside its peers.", no_args_is_help=True)
+
+_LONGEST_SEQUENCE = 2**30  # that `ops.int8_attention` takes
+
+
+class NormType(str, Enum):
+    f16 = "f16"
+    bf16 = "bf16"
+    f32 = "f32"
+
+
+class GemmType(str, Enum):
+    f16 = "f16"
+    bf16 = "bf16"
+    e4m3 = "e4m3"
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+NormRows = Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, ten standard shapes.")]
+NormColumns = Annotated[int | None, typer.Option("--N", min=1, help="Columns.")]
+Tolerance = Annotated[float | None, typer.Option(min=0, help="Of a row's relative error; by default set by the type.")]
+Warmup = Annotated[int, typer.Option(min=0, help="Untimed replays before each round.")]
+Iterations = Annotated[int, typer.Option(min=1, help="Timed replays in each round.")]
+
+
+def _given(**flags: int | None) -> dict[str, int]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _report(run: Callable[[], harness.Report], as_json: bool) -> harness.Report:
+    try:
+        report = run()
+    except harness.AccuracyError as error:
+        fail(error)
+    except harness.OutOfMemoryError as error:
+        raise typer.BadParameter(str(error)) from None
+    if not report.results:  # every case was skipped, each with its warning
+        raise typer.Exit(1)
+    if as_json:
+        typer.echo(report.as_json())
+    else:
+        Console().print(report.table)
+    return report
+
+
+def _add_norm_command(name: str, title: str, default_eps: float) -> None:
+    """The norms have the same flags."""
+
+    @app.command(name, help=f"Check {title} against float64, then time it beside its peers and a copy of its input.")
+    def command(
+        m: NormRows = None,
+        n: NormColumns = None,
+        dtype: Annotated[NormType, typer.Option(help="Of the input and the parameters.")] = NormType.bf16,
+        no_weight: Annotated[bool, typer.Option("--no-weight", help="Normalize without a weight or bias.")] = False,
+        eps: Annotated[float, typer.Option(min=0, max=1e30, help="Added under the square root.")] = default_eps,
+        tolerance: Tolerance = None,
+        warmup: Warmup = 3,
+        iterations: Iterations = 20,
+        as_json: AsJson = False,
+    ) -> None:
+        if math.isnan(eps) or (tolerance is not None and not math.isfinite(tolerance)):
+            raise typer.BadParameter("--eps and --tolerance must be finite")
+        harness.require_gpu()
+        from lanewise.bench import norm
+
+        if tolerance is None:
+            tolerance = norm.TOLERANCES[dtype.value]
+        cases = [norm.Case(**_given(M=m, N=n))] if m or n else norm.STANDARD_CASES
+        settings = norm.Settings(dtype.value, not no_weight, eps, tolerance, warmup, iterations)
+        _report(norm.benchmark(norm.NORMS[name], cases, settings).run, as_json)
+
+
+_add_norm_command("rms-norm", "RMSNorm", default_eps=1e-6)
+_add_norm_command("layer-norm", "LayerNorm", default_eps=1e-5)
+
+
+@app.command()
+def rms_norm_backward(
+    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, three shapes.")] = None,
+    n: Annotated[int | None, typer.Option("--N", min=2, help="Columns.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check RMSNorm's gradients in bf16 against float64, then time them beside PyTorch's and an addition."""
+    harness.require_gpu()
+    from lanewise.bench import norm, norm_backward
+
+    cases = [norm.Case(**_given(M=m, N=n))] if m or n else norm_backward.STANDARD_CASES
+    _report(norm_backward.benchmark(cases).run, as_json)
+
+
+@app.command()
+def rms_norm_linear(
+    m: Annotated[int, typer.Option("--M", min=1, help="Rows of x.")] = 1,
+    n: Annotated[int | None, typer.Option("--N", min=1, help="Outputs. With no --N or --K, standard cases.")] = None,
+    k: Annotated[int | None, typer.Option("--K", min=1, help="Columns of x.")] = None,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Skip torch.compile, which tunes slowly.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check the fused projection in bf16 against float64, then time it beside PyTorch and a read of its weights."""
+    harness.require_gpu()
+    from lanewise.bench import decode
+
+    cases = [decode.Projection(m, n or 4096, k or 4096)] if n or k else decode.standard_cases(m)
+    _report(decode.benchmark(cases, compiles=not no_compile).run, as_json)
+
+
+@app.command()
+def matmul(
+    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no size or type, standard cases.")] = None,
+    n: Annotated[int | None, typer.Option("--N", min=1, help="Columns.")] = None,
+    k: Annotated[int | None, typer.Option("--K", min=1, help="The reduction dimension.")] = None,
+    dtype: Annotated[GemmType | None, typer.Option(help="Of both operands; bf16 by default.")] = None,
+    bias_relu: Annotated[bool, typer.Option("--bias-relu", help="Add a bias and apply ReLU.")] = False,
+    row_major_b: Annotated[bool, typer.Option("--row-major-b", help="Keep b as [K, N], not as a weight.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check the GEMM against float64, then time it beside cuBLAS."""
+    is_standard = not (m or n or k or dtype or bias_relu)
+    m = m or 4096
+    n = n or 4096
+    k = k or 4096
+    dtype = dtype or GemmType.bf16
+    if dtype is GemmType.e4m3 and (bias_relu or row_major_b or n % 16 or k % 16):
+        raise typer.BadParameter(
+            "PyTorch's FP8 GEMM needs N and K in multiples of 16, and neither --bias-relu nor --row-major-b"
+        )
+    harness.require_gpu()
+    from lanewise.bench import matmul
+
+    if is_standard:
+        cases = matmul.standard_cases(b_is_transposed=not row_major_b)
+    else:
+        cases = [matmul.Case(m, n, k, dtype.value, bias_relu, b_is_transposed=not row_major_b)]
+    report = _report(matmul.benchmark(cases).run, as_json)
+    if is_standard and not as_json:
+        typer.echo(matmul.summary(report))
+
+
+@app.command()
+def attention(
+    heads: Annotated[int | None, typer.Option(min=1, help="With no size or option, the standard cases.")] = None,
+    queries: Annotated[int | None, typer.Option(min=1, max=_LONGEST_SEQUENCE, help="The sequence length.")] = None,
+    keys: Annotated[int | None, typer.Option(min=1, max=_LONGEST_SEQUENCE, help="By default --queries.")] = None,
+    head_size: Annotated[int | None, typer.Option(min=1, max=256, help="By default 128.")] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Query i sees no key after i.")] = False,
+    key_mask: Annotated[bool, typer.Option("--key-mask", help="Also time a key mask that hides nothing.")] = False,
+    mma_sync: Annotated[bool, typer.Option("--mma-sync", help="Also time the mma.sync kernel of other GPUs.")] = False,
+    rounds: Annotated[int, typer.Option(min=1, help="In which the contenders take turns.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Check INT8 attention against float64, then time it, quantization included, beside PyTorch's bf16 attention."""
+    harness.require_gpu()
+    from lanewise.bench import attention
+
+    sizes = _given(heads=heads, queries=queries, keys=keys or queries, head_size=head_size)
+    case = attention.Case(**sizes, causal=causal, key_mask=key_mask, mma_sync=mma_sync)
+    cases = [case] if sizes or causal or key_mask or mma_sync else attention.STANDARD_CASES
+    _report(attention.benchmark(cases, rounds).run, as_json)
+
+
+@app.command()
+def conversions(as_json: AsJson = False) -> None:
+    """Time each form of the portable conversions, to check which one this GPU should use."""
+    harness.require_gpu()
+    from lanewise.bench import conversions
+
+    _report(conversions.run, as_json)
+
+
+@app.command()
+def overheads(as_json: AsJson = False) -> None:
+    """Time launching, compiling and simulating beside Triton and PyTorch. The simulator's rows need no GPU."""
+    from lanewise.bench import overheads
+
+    _report(overheads.run, as_json)
