@@ -70,7 +70,7 @@ def _add_norm_command(name: str, title: str, default_eps: float) -> None:
         m: NormRows = None,
         n: NormColumns = None,
         dtype: Annotated[NormType, typer.Option(help="Of the input and the parameters.")] = NormType.bf16,
-        no_weight: Annotated[bool, typer.Option("--no-weight", help="Normalize without a weight or bias.")] = False,
+        no_weight: Annotated[bool, typer.Option("--no-weight", help="Normalise without a weight or bias.")] = False,
         eps: Annotated[float, typer.Option(min=0, max=1e30, help="Added under the square root.")] = default_eps,
         tolerance: Tolerance = None,
         warmup: Warmup = 3,
@@ -167,7 +167,7 @@ def attention(
     rounds: Annotated[int, typer.Option(min=1, help="In which the contenders take turns.")] = 5,
     as_json: AsJson = False,
 ) -> None:
-    """Check INT8 attention against float64, then time it, quantization included, beside PyTorch's bf16 attention."""
+    """Check INT8 attention against float64, then time it, quantisation included, beside PyTorch's bf16 attention."""
     harness.require_gpu()
     from lanewise.bench import attention
 

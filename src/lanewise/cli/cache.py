@@ -48,7 +48,7 @@ def clear(
     with plain_errors():
         kernels = [Path(path) for *_, path in cache.entries()]
         tunings = _tunings()
-        for path in kernels + tunings * tuning:
+        for path in kernels + tunings if tuning else kernels:
             path.unlink(missing_ok=True)
     verb = "and" if tuning else "and kept"
     typer.echo(f"Removed {counted(len(kernels), 'kernel')} {verb} {counted(len(tunings), 'tuning result')}.")
@@ -61,7 +61,7 @@ def _stored(specialization: Specialization) -> bytes:
 
 
 def _require_kept(binaries: Iterable[bytes]) -> None:
-    """The cache takes a failed write or an eviction in silence, but here it is the whole point."""
+    """The cache ignores a failed write or an eviction, but warming has to report them."""
     missing = set(binaries)
     for *_, path in reversed(cache.entries()):
         if missing:
@@ -80,11 +80,12 @@ def warm(
     target: Annotated[list[str], typer.Option(help="Repeat it for several.")],
     arguments: ScriptArguments = None,
     sm_count: Annotated[
-        list[int] | None, typer.Option(min=1, help="The card's number of SMs, on which operators base their choices.")
+        list[int] | None, typer.Option(min=1, help="The GPU's number of SMs, by which operators choose their tiles.")
     ] = None,
 ) -> None:
     """Compile all that a script would launch on these targets. Nothing is launched, and no GPU is needed."""
-    chips = [replace(chip, sm_count=n) for chip in map(named_target, target) for n in sm_count or [chip.sm_count]]
+    named = [named_target(name) for name in target]
+    chips = [replace(chip, sm_count=count) for chip in named for count in sm_count or [chip.sm_count]]
     binaries: list[bytes] = []
     with plain_errors():
         if not cache.limit():
@@ -94,8 +95,8 @@ def warm(
                 launches = DryRun(functools.partial(run_script, script, arguments)).launches
             if not launches:
                 fail(f"{script} launched no kernel")
-            pool = ThreadPoolExecutor()
             specializations = {pending.specialization.source: pending.specialization for pending in launches}
+            pool = ThreadPoolExecutor()
             try:
                 binaries += pool.map(_stored, specializations.values())
             finally:

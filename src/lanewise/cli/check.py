@@ -7,7 +7,7 @@ import json
 import sys
 from collections import Counter
 from contextlib import ExitStack, redirect_stdout
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -31,26 +31,31 @@ _COSTS = {
     "branch": "Branches that split a warp",
 }
 
+_FaultKey = tuple[str, str, frozenset[tuple[str, int]]]  # a finding's kind, its kernel and its lines
+
 
 class _Tally:
     """The launches, and each fault once however many of them had it."""
 
     def __init__(self) -> None:
         self.launches = Counter[str]()
-        self.findings: dict[Any, Finding] = {}
-        self.repeats = Counter[Any]()
+        self.findings: dict[_FaultKey, Finding] = {}
+        self.repeats = Counter[_FaultKey]()
 
     def add(self, kernel: str, findings: list[Finding]) -> None:
         self.launches[kernel] += 1
-        fresh = {(finding.kind, kernel, frozenset(finding.lines)): finding for finding in reversed(findings)}
-        for key in reversed(fresh):
-            self.findings.setdefault(key, fresh[key])
+        first_of_each: dict[_FaultKey, Finding] = {}
+        for finding in findings:
+            first_of_each.setdefault((finding.kind, kernel, frozenset(finding.lines)), finding)
+        for key, finding in first_of_each.items():
+            self.findings.setdefault(key, finding)
             self.repeats[key] += 1
 
 
-def _place(location: Location) -> dict[str, Any]:
+def _place(location: Location) -> dict[str, object]:
     own, *callers = [place for place in location.stack() if not is_library(place.file)] or [location]
-    return {"file": own.file, "line": own.line, "called_from": [{"file": c.file, "line": c.line} for c in callers]}
+    called_from = [{"file": caller.file, "line": caller.line} for caller in callers]
+    return {"file": own.file, "line": own.line, "called_from": called_from}
 
 
 def _as_json(tally: _Tally, costs: list[Cost] | None, target: str, failure: str | None) -> str:
@@ -62,9 +67,16 @@ def _as_json(tally: _Tally, costs: list[Cost] | None, target: str, failure: str 
         }
         for key, finding in tally.findings.items()
     ]
-    rows = None if costs is None else [dataclasses.asdict(cost) for cost in costs]
-    report = {"target": target, "launches": tally.launches, "findings": findings, "costs": rows, "error": failure}
-    return json.dumps({"format": "lanewise-check", "version": FORMAT_VERSION} | report, indent=2)
+    document = {
+        "format": "lanewise-check",
+        "version": FORMAT_VERSION,
+        "target": target,
+        "launches": tally.launches,
+        "findings": findings,
+        "costs": None if costs is None else [dataclasses.asdict(cost) for cost in costs],
+        "error": failure,
+    }
+    return json.dumps(document, indent=2)
 
 
 def _describe(cost: Cost) -> str:
@@ -91,21 +103,20 @@ def _print(tally: _Tally, costs: list[Cost] | None, target: str, failure: str | 
         _print_costs(costs)
     for key, finding in tally.findings.items():
         typer.secho(finding.kind, fg="red", bold=True, nl=False)
-        again = f"\n  in {tally.repeats[key]:,} launches" * (tally.repeats[key] > 1)
+        again = f"\n  in {tally.repeats[key]:,} launches" if tally.repeats[key] > 1 else ""
         typer.echo(f"{str(finding).removeprefix(finding.kind)}{again}\n")
     launches = f"{counted(tally.launches.total(), 'launch', 'es')} of {counted(len(tally.launches), 'kernel')}"
     found = counted(len(tally.findings), "finding") if tally.findings else "No findings"
-    typer.echo(
-        f"{found} in {launches}, simulated as {target}." + f" The check is incomplete: {failure}." * bool(failure)
-    )
+    caveat = f" The check is incomplete: {failure}." if failure else ""
+    typer.echo(f"{found} in {launches}, simulated as {target}.{caveat}")
 
 
 def check(
     script: Script,
     arguments: ScriptArguments = None,
     target: Annotated[str, typer.Option(help="The chip to simulate.")] = DEFAULT_TARGET.name,
-    seed: Annotated[int, typer.Option(min=0, help="Varies the order in which blocks take their turns.")] = 0,
-    max_steps: Annotated[int, typer.Option(min=1, help="The most loop trips of one thread.")] = DEFAULT_MAX_STEPS,
+    seed: Annotated[int, typer.Option(min=0, help="Varies the order in which blocks are scheduled.")] = 0,
+    max_steps: Annotated[int, typer.Option(min=1, help="The most loop iterations of a thread.")] = DEFAULT_MAX_STEPS,
     costs: Annotated[bool, typer.Option("--costs", help="Also count bank conflicts, sectors and divergence.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. The script's output goes to stderr.")] = False,
 ) -> None:
@@ -121,7 +132,13 @@ def check(
         outcomes, failure = outcomes_of(script, arguments, run)
     for outcome in outcomes:
         tally.add(outcome.kernel, outcome.findings)
-    failure = failure or (None if tally.launches else "it launched no kernel")
-    report = tally, run.costs if costs else None, chip.name, failure
-    typer.echo(_as_json(*report)) if as_json else _print(*report)
-    raise typer.Exit(FINDINGS if tally.findings else INCOMPLETE if failure else CLEAN)
+    if not failure and not tally.launches:
+        failure = "it launched no kernel"
+    counted_costs = run.costs if costs else None
+    if as_json:
+        typer.echo(_as_json(tally, counted_costs, chip.name, failure))
+    else:
+        _print(tally, counted_costs, chip.name, failure)
+    if tally.findings:
+        raise typer.Exit(FINDINGS)
+    raise typer.Exit(INCOMPLETE if failure else CLEAN)

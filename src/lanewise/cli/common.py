@@ -36,4 +36,5 @@ def named_target(name: str, option: str = "--target") -> Target:
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{plural * (count != 1)}"
+    ending = "" if count == 1 else plural
+    return f"{count:,} {noun}{ending}"

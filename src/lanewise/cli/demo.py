@@ -1,19 +1,19 @@
-"""`lanewise demo`: the whole way through, on whatever this machine has."""
+"""`lanewise demo`: compiles, runs and checks one operator, on whatever this machine has."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import typer
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.ops import norm
 from lanewise.runtime.backends import cuda
+from lanewise.runtime.watchers.dry_run import DryRun
 
 ROWS = 64
 COLUMNS = 4096
@@ -22,7 +22,7 @@ TOLERANCE = 1e-3
 
 
 @contextmanager
-def _on_gpu(gpu: cuda.Device, array: Any) -> Iterator[Any]:
+def _on_gpu(gpu: cuda.Device, array: npt.NDArray[np.float16]) -> Iterator[SimpleNamespace]:
     """A copy of a NumPy array on the GPU, which is copied back afterwards. It needs no array library."""
     with gpu.current():
         address = gpu.allocate(array.nbytes)
@@ -38,7 +38,8 @@ def _on_gpu(gpu: cuda.Device, array: Any) -> Iterator[Any]:
 def demo() -> None:
     """Compile RMSNorm, run it on the GPU or else in the simulator, and check it against float64."""
     random = np.random.default_rng(0)
-    x, weight = (random.standard_normal(shape).astype(np.float16) for shape in ((ROWS, COLUMNS), COLUMNS))
+    x = random.standard_normal((ROWS, COLUMNS)).astype(np.float16)
+    weight = random.standard_normal(COLUMNS).astype(np.float16)
     y = np.full_like(x, np.nan)
     typer.echo(f"RMSNorm of {ROWS} × {COLUMNS} f16 numbers")
     try:
@@ -50,10 +51,12 @@ def demo() -> None:
         target = lw.target_of(x)
         place = f"in the simulator, because {error}"
 
+    with lw.simulate(target):  # which makes host arrays stand for that target's
+        launches = DryRun(lambda: ops.rms_norm(x, weight, EPS, out=y)).launches
     try:
-        launch, settings = norm.configure((ROWS, COLUMNS), lw.f16, target)
-        built = launch.compile(x, weight, y, EPS, **settings, target=target)
-        typer.echo(f"compiled  for {target.name}: {built.registers} registers, {built.spill_bytes} bytes spilled")
+        for pending in launches:
+            built = pending.specialization.build()
+            typer.echo(f"compiled  for {target.name}: {built.registers} registers, {built.spill_bytes} bytes spilled")
     except lw.UnavailableError as error:
         typer.echo(f"compiled  nothing: {error}")
         gpu = None
@@ -66,8 +69,11 @@ def demo() -> None:
 
     exact = x.astype(np.float64)
     exact = exact / np.sqrt(np.mean(exact**2, axis=1, keepdims=True) + EPS) * weight
-    miss = np.linalg.norm(y - exact) / np.linalg.norm(exact)
+    relative_error = np.linalg.norm(y - exact) / np.linalg.norm(exact)
+    is_correct = relative_error < TOLERANCE
     typer.echo(f"result    y[0, :4] = {y[0, :4]}")
-    typer.echo(f"checked   against float64: relative error {miss:.1e}, {'correct' if miss < TOLERANCE else 'WRONG'}")
-    if not miss < TOLERANCE:
+    typer.echo(
+        f"checked   against float64: relative error {relative_error:.1e}, {'correct' if is_correct else 'WRONG'}"
+    )
+    if not is_correct:
         raise typer.Exit(1)

@@ -71,10 +71,8 @@ def _cache() -> str:
         return "off, since LANEWISE_CACHE_BYTES is 0"
     folder = cache.directory().absolute()
     entries = cache.entries()
-    if (
-        not os.access(nearest := next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK)
-        or not nearest.is_dir()
-    ):
+    nearest_existing = next(filter(os.path.exists, (folder, *folder.parents)))
+    if not os.access(nearest_existing, os.W_OK) or not nearest_existing.is_dir():
         raise lw.UnavailableError(f"{folder} cannot be written, so each process compiles anew: set LANEWISE_CACHE_DIR")
     used = sum(size for _, size, _ in entries)
     return f"{folder}: {len(entries)} kernels, {used / 2**20:.1f} of {cache.limit() / 2**20:.0f} MiB"
@@ -103,7 +101,6 @@ def doctor() -> None:
         try:
             table.add_row(name, Text("ok", "green"), Text(probe()))
         except (lw.UnavailableError, lw.DriverError, ValueError) as error:
-            table.add_row(
-                name, Text("missing" if isinstance(error, lw.UnavailableError) else "error", "yellow"), Text(str(error))
-            )
+            status = "missing" if isinstance(error, lw.UnavailableError) else "error"
+            table.add_row(name, Text(status, "yellow"), Text(str(error)))
     Console().print(table)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from lanewise.cli.common import fail, named_target, plain_errors
-from lanewise.cli.scripts import Script, ScriptArguments, launches_of, require_current
+from lanewise.cli.scripts import Script, ScriptArguments, kernel_names, launches_of, require_current
 from lanewise.ir.targets import DEFAULT_TARGET
 from lanewise.runtime.tools.export import export_classified, fatbin_library, nvidia_targets
 
@@ -28,15 +28,17 @@ def export(
     with plain_errors():
         targets = nvidia_targets(chips) if chips else None
         fatbin_library()  # before the script takes its time
-        first, *others = launches = launches_of(script, arguments, chips[0] if chips else DEFAULT_TARGET, kernel)
-        if len(names := dict.fromkeys(pending.specialization.function.name for pending in launches)) > 1:
+        launches = launches_of(script, arguments, chips[0] if chips else DEFAULT_TARGET, kernel)
+        names = kernel_names(launches)
+        if len(names) > 1:
             fail(f"{script} launches {', '.join(names)}; choose one with --kernel")
-        if others:
-            fail(f"{script} launches {len(launches)} specialisations of {', '.join(names)}; export each with lw.export")
-        require_current(first.specialization)
-        done = export_classified(first.launch, first.arguments, to, name, targets)
+        if len(launches) > 1:
+            fail(f"{script} launches {len(launches)} specialisations of {names[0]}; export each with lw.export")
+        (pending,) = launches
+        require_current(pending.specialization)
+        done = export_classified(pending.launch, pending.arguments, to, name, targets)
     for chip, reason in done.skipped.items():
         typer.echo(f"Left out {chip}: {reason}")
-    typer.echo(f"Exported {first.specialization.function.name} for {', '.join(done.targets)}:")
+    typer.echo(f"Exported {names[0]} for {', '.join(done.targets)}:")
     for path in (done.header, done.fatbin, done.source, done.manifest):
         typer.echo(f"  {path}")

@@ -18,14 +18,17 @@ from lanewise.layout.svg import to_svg
 def _print(drawing: Picture, console: Console) -> None:
     margin = len(str(len(drawing.cells) - 1)) + 1
     width = drawing.characters + 1
-    drawing = drawing.cropped(len(drawing.cells), max((console.width - margin) // width, 1))
+    visible_columns = max((console.width - margin) // width, 1)
+    drawing = drawing.cropped(len(drawing.cells), visible_columns)
     headings = "".join(f"{column:>{width}}" for column in range(len(drawing.cells[0])))
     lines = [Text(drawing.title, "bold"), Text(" " * margin + headings, "dim")]
     for number, row in enumerate(drawing.cells):
         for part in range(len(row[0].lines)):
-            line = Text.assemble((f"{'' if part else number:>{margin - 1}} ", "dim"))
+            label = number if part == 0 else ""
+            line = Text.assemble((f"{label:>{margin - 1}} ", "dim"))
             for cell in row:
-                line.append(f"{cell.lines[part]:>{width}}", f"#000000 on {cell.colour}" if cell.colour else None)
+                style = f"#000000 on {cell.colour}" if cell.colour else None
+                line.append(f"{cell.lines[part]:>{width}}", style)
             lines.append(line)
     lines += [Text(note, "dim") for note in drawing.notes]
     console.print(*lines, sep="\n", soft_wrap=True)

@@ -6,7 +6,7 @@ import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -32,19 +32,22 @@ ScriptArguments = Annotated[list[str] | None, typer.Argument(help="For the scrip
 def _as_main(script: Path, arguments: list[str]) -> Iterator[list[str]]:
     """What `python script` would set up and wait for. The list gets the failures of its threads and processes."""
     failures: list[str] = []
-    earlier = threading.enumerate()
-    hook = threading.excepthook
-    start = BaseProcess.start
-    children = []
+    children: list[BaseProcess] = []
+    earlier_threads = threading.enumerate()
+    original_hook = threading.excepthook
+    original_start = BaseProcess.start
 
     def note_failure(failure: threading.ExceptHookArgs) -> None:
         if failure.exc_type is not SystemExit:
             failures.append(f"one of its threads raised {failure.exc_type.__name__}")
-        hook(failure)
+        original_hook(failure)
 
     def start_child(child: BaseProcess) -> None:
-        start(child)
+        original_start(child)
         children.append(child)
+
+    def running_threads() -> list[threading.Thread]:
+        return [thread for thread in threading.enumerate() if thread not in earlier_threads and _is_awaited(thread)]
 
     with (
         mock.patch.multiple(sys, argv=[str(script), *arguments], path=[str(script.resolve().parent), *sys.path]),
@@ -52,7 +55,7 @@ def _as_main(script: Path, arguments: list[str]) -> Iterator[list[str]]:
         mock.patch.object(BaseProcess, "start", start_child),
     ):
         yield failures
-        while threads := [thread for thread in threading.enumerate() if thread not in earlier and _is_awaited(thread)]:
+        while threads := running_threads():
             threads[0].join()
         for child in children:
             with suppress(ValueError):  # the script has closed it, and so has seen its status
@@ -71,9 +74,9 @@ def _is_awaited(worker: threading.Thread | BaseProcess) -> bool:
 def outcomes_of(script: Path, arguments: list[str] | None, run: Run) -> tuple[list[Outcome], str | None]:
     """Run the script with all its launches simulated, and say why it did not reach its end, if it did not."""
     with everywhere(run) as outcomes, _as_main(script, arguments or []) as failures:
-        own = _run(script)
+        failure = _run(script)
     failures += [f"an assert failed in {outcome.kernel}" for outcome in outcomes if outcome.has_failed_assert]
-    return outcomes, own or next(iter(failures), None)
+    return outcomes, failure or next(iter(failures), None)
 
 
 def _run(script: Path) -> str | None:
@@ -118,9 +121,13 @@ def launches_of(script: Path, arguments: list[str] | None, target: Target, kerne
         fail(f"{script} launched no kernel")
     chosen = [pending for pending in found.values() if kernel in (None, pending.specialization.function.name)]
     if not chosen:
-        names = dict.fromkeys(pending.specialization.function.name for pending in found.values())
+        names = kernel_names(found.values())
         fail(f"{script} launched no kernel named {kernel}; it launched {', '.join(names)}")
     return list({_identity(pending): pending for pending in chosen}.values())
+
+
+def kernel_names(launches: Iterable[Pending]) -> list[str]:
+    return list(dict.fromkeys(pending.specialization.function.name for pending in launches))
 
 
 def _identity(pending: Pending) -> object:
@@ -134,6 +141,5 @@ def _identity(pending: Pending) -> object:
 def require_current(specialization: Specialization) -> None:
     """Or else a new trace would not be of the kernel that was launched."""
     if not specialization.still_valid():
-        fail(
-            f"a global that {specialization.function.name} reads changed after its launch; make it an lw.Const argument"
-        )
+        name = specialization.function.name
+        fail(f"a global that {name} reads changed after its launch; make it an lw.Const argument")

@@ -75,7 +75,9 @@ class _Code:
         place = None
         for text in self.specialization.source.splitlines():
             if found := re.fullmatch(r"#line (\d+)(?: (.*))?", text):
-                place = Location(files[found[2]] if found[2] or not place else place.file, int(found[1]))
+                line, path = found.groups()
+                file = place.file if place and not path else files[path]
+                place = Location(file, int(line))
             else:
                 yield place, text
 
@@ -90,9 +92,11 @@ class _Code:
 
     def _ptx(self) -> Iterator[Line]:
         ptx = self._labelled().ptx
-        place = None
         files = {n: self.files[int(i)] for n, i in re.findall(rf'\.file\s+(\d+) ".*{_LABEL}(\d+)"', ptx)}
-        for text in re.split(r"(?m)^\s*\.(?:file|section)\s", ptx[ptx.index(".visible .entry") :])[0].splitlines():
+        from_entry = ptx[ptx.index(".visible .entry") :]
+        body = re.split(r"(?m)^\s*\.(?:file|section)\s", from_entry)[0]
+        place = None
+        for text in body.splitlines():
             if re.match(r"\s*\.loc\s", text):
                 places = re.findall(r"(?:\.loc|inlined_at)\s+(\d+) (\d+)", text)
                 place = next((Location(files[n], int(line)) for n, line in places if n in files), place)
@@ -101,8 +105,9 @@ class _Code:
 
     def _machine(self) -> Iterator[Line]:
         if self.function.target.is_amd:  # its assembly has no line table
-            code = self.specialization.build(warn=False).log.partition("s_endpgm\n\t.section")
-            kept = re.findall(r"(?m)^(?:\t[a-z].*|\.LBB\w+:)", code[0] + code[1])
+            assembly = self.specialization.build(warn=False).log
+            body, end, _ = assembly.partition("s_endpgm\n\t.section")
+            kept = re.findall(r"(?m)^(?:\t[a-z].*|\.LBB\w+:)", body + end)
             yield from ((None, text.expandtabs(2)) for text in kept)
             return
         place = None
@@ -131,7 +136,7 @@ class _Code:
         return f"{function.name} for {function.target.name}: {', '.join(figures)}"
 
 
-def _variant_for(pending: Pending, target: Target) -> Specialization:
+def _specialization_for(pending: Pending, target: Target) -> Specialization:
     if pending.specialization.function.target == target:
         return pending.specialization
     require_current(pending.specialization)
@@ -141,7 +146,8 @@ def _variant_for(pending: Pending, target: Target) -> Specialization:
 def _disassembled(binary: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         if tool := nvrtc.find_disassembler():
-            (path := Path(folder, "kernel.cubin")).write_bytes(binary)
+            path = Path(folder, "kernel.cubin")
+            path.write_bytes(binary)
             command = [tool, "--print-code", "--print-line-info-inline", str(path)]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
             if not done.returncode:
@@ -204,18 +210,21 @@ def show(
     other = None if against is None else named_target(against, "--against")
     with plain_errors():
         for pending in launches_of(script, arguments, chip, kernel):
-            codes = [_Code(_variant_for(pending, chip), stage)]
+            codes = [_Code(_specialization_for(pending, chip), stage)]
             typer.secho(codes[0].summary(), bold=True)
             if other:
                 try:
-                    codes.append(_Code(_variant_for(pending, other), stage))
+                    codes.append(_Code(_specialization_for(pending, other), stage))
                     typer.secho(codes[1].summary(), bold=True)
                 except (CompileError, ValueError) as error:
                     typer.echo(f"It does not compile for {other.name}: {error}\n")
                     continue
             if not summary:
                 typer.echo()
-                _print_difference(*codes) if other else _print_listing(*codes)
+                if other:
+                    _print_difference(*codes)
+                else:
+                    _print_listing(*codes)
             if codes[0].has_instructions:
                 _print_histogram(codes)
             typer.echo()
