@@ -1,7 +1,7 @@
-"""Attention in bf16 or f16 with an online softmax, by `mma.sync`, for sm_80 and later.
+"""FlashAttention's forward pass in bf16 or f16, with an online softmax and `mma.sync`, for sm_80 and later.
 
-It is written to be read: its loads do not overlap its products. `python examples/attention.py` checks it in the
-simulator. On PyTorch's GPU tensors it runs there.
+It is written to be read, so its loads are not pipelined with its MMAs. `python examples/attention.py` checks it in
+the simulator. Given PyTorch's GPU tensors, it runs on the GPU.
 """
 
 import math
@@ -12,54 +12,58 @@ import numpy as np
 import lanewise as lw
 from lanewise import nv
 
-# A block's queries, and the keys of one step.
-ROWS = 64
-KEYS = 64
+BLOCK_M = 64  # queries in each thread block
+BLOCK_N = 64  # keys in each step of its loop
 
 
 @lw.kernel
-def attend(q, k, v, out, scale, WIDTH: lw.Const, CAUSAL: lw.Const):
-    head, m = divmod(lw.block.index, lw.cdiv(q.shape[1], ROWS))
-    k_stage, v_stage = (lw.shared(q.dtype, (KEYS, WIDTH), swizzle=128) for _ in range(2))
-    # Each warp holds whole rows. So a row's maximum needs no scratch, and the weights feed the second product in place.
-    scores, sums = (
-        lw.Accumulator(lw.block, lw.f32, (ROWS, n), using=nv.mma_sync, inputs=q.dtype, warps=(4, 1))
-        for n in (KEYS, WIDTH)
-    )
-    queries = lw.block.load(q[head].tile((ROWS, WIDTH), (m, 0)), scores.a_layout(WIDTH))
-    keys = min(k.shape[1], (m + 1) * ROWS) if CAUSAL else k.shape[1]
+def attend(q, k, v, out, scale, BLOCK_D: lw.Const, CAUSAL: lw.Const):
+    head, m = divmod(lw.block.index, lw.cdiv(q.shape[1], BLOCK_M))
+    k_shared = lw.shared(q.dtype, (BLOCK_N, BLOCK_D), swizzle=128)
+    v_shared = lw.shared(q.dtype, (BLOCK_N, BLOCK_D), swizzle=128)
+    # Each warp holds whole rows. So a row's maximum needs no shared memory, and P stays in registers for P @ V.
+    scores = lw.Accumulator(lw.block, lw.f32, (BLOCK_M, BLOCK_N), using=nv.mma_sync, inputs=q.dtype, warps=(4, 1))
+    acc = lw.Accumulator(lw.block, lw.f32, (BLOCK_M, BLOCK_D), using=nv.mma_sync, inputs=q.dtype, warps=(4, 1))
+    q_tile = lw.block.load(q[head].tile((BLOCK_M, BLOCK_D), (m, 0)), scores.a_layout(BLOCK_D))
+    key_end = min(k.shape[1], (m + 1) * BLOCK_M) if CAUSAL else k.shape[1]
     row_max = -math.inf
     row_sum = 0.0
-    sums.store(0)
-    for n in range(lw.cdiv(keys, KEYS)):
-        lw.block.sync()  # the last step has finished with the stages
-        lw.block.load(k[head].tile((KEYS, WIDTH), (n, 0))).store(k_stage)
-        lw.block.load(v[head].tile((KEYS, WIDTH), (n, 0))).store(v_stage)
+    acc.store(0)
+    for n in range(lw.cdiv(key_end, BLOCK_N)):
+        lw.block.sync()  # every warp has finished reading the previous K and V
+        lw.block.load(k[head].tile((BLOCK_N, BLOCK_D), (n, 0))).store(k_shared)
+        lw.block.load(v[head].tile((BLOCK_N, BLOCK_D), (n, 0))).store(v_shared)
         lw.block.sync()
-        lw.mma(scores, queries, k_stage.T, accumulate=False)
+
+        lw.mma(scores, q_tile, k_shared.T, accumulate=False)
         logits = scores.load() * scale
-        query = m * ROWS + logits.coords(0)
-        key = n * KEYS + logits.coords(1)
-        logits = lw.where((key < keys) & (key <= query) if CAUSAL else key < keys, logits, -math.inf)
+        query = m * BLOCK_M + logits.coords(0)
+        key = n * BLOCK_N + logits.coords(1)
+        is_visible = (key < key_end) & (key <= query) if CAUSAL else key < key_end
+        logits = lw.where(is_visible, logits, -math.inf)
+
+        # Online softmax: when a row's maximum rises, rescale what has been summed so far.
         new_max = lw.maximum(row_max, logits.max(1, keepdims=True))
-        weights = lw.exp(logits - new_max, fast=True)
-        decay = lw.exp(row_max - new_max, fast=True)
+        p = lw.exp(logits - new_max, fast=True)
+        rescale = lw.exp(row_max - new_max, fast=True)
         row_max = new_max
-        row_sum = row_sum * decay + weights.sum(1, keepdims=True)
-        sums.store(sums.load() * decay)
-        lw.mma(sums, q.dtype(weights), v_stage)
-    (sums.load() / row_sum).store(out[head].tile((ROWS, WIDTH), (m, 0)))
+        row_sum = row_sum * rescale + p.sum(1, keepdims=True)
+        acc.store(acc.load() * rescale)
+        lw.mma(acc, q.dtype(p), v_shared)
+    (acc.load() / row_sum).store(out[head].tile((BLOCK_M, BLOCK_D), (m, 0)))
 
 
 @lw.operator
 def attention(q, k, v, is_causal=False):
     """`softmax(q @ k.T / sqrt(D)) @ v` for each head. The arrays are [heads, tokens, D], with D up to 128."""
-    heads, queries, width = q.shape
-    if k.shape != v.shape or k.shape[::2] != (heads, width) or not k.shape[1] or not 0 < width <= 128:
+    heads, queries, head_dim = q.shape
+    if k.shape != v.shape or k.shape[::2] != (heads, head_dim) or not k.shape[1] or not 0 < head_dim <= 128:
         raise ValueError(f"cannot attend with the shapes {q.shape}, {k.shape} and {v.shape}")
     out = lw.empty(q.shape, q.dtype, like=q)
     if out.size:
-        attend[heads * lw.cdiv(queries, ROWS), 128](q, k, v, out, width**-0.5, 64 * lw.cdiv(width, 64), is_causal)
+        grid = heads * lw.cdiv(queries, BLOCK_M)
+        block_d = 64 * lw.cdiv(head_dim, 64)  # a swizzled row is a multiple of 128 bytes
+        attend[grid, 128](q, k, v, out, head_dim**-0.5, block_d, is_causal)
     return out
 
 

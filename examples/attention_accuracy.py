@@ -1,11 +1,13 @@
-"""Measures `ops.int8_attention` inside pretrained models, on the GPU if there is one and otherwise in the simulator.
+"""Measures the error of `ops.int8_attention` inside pretrained models, on the GPU or else in the simulator.
 
     pip install transformers scikit-image pillow
     python examples/attention_accuracy.py facebook/dinov2-small HuggingFaceTB/SmolLM2-135M-Instruct
 
-Each layer's Q, K and V come from a run with exact attention, and are rounded to bf16. A second run uses INT8 attention
-in every layer. A vision model sees NASA's public-domain portrait of Eileen Collins, from scikit-image, at 644 × 644. A
-language model reads 1024 tokens of the Python language reference, which comes with Python.
+The model runs twice. The first run uses float64 attention, and measures INT8 attention on each layer's Q, K and V,
+rounded to bf16. The second uses INT8 attention in every layer, which gives the error from end to end.
+
+A vision model sees NASA's public-domain portrait of Eileen Collins, from scikit-image, at 644 × 644. A language model
+reads 1024 tokens of the Python language reference, which comes with Python.
 """
 
 import pydoc_data.topics
@@ -22,7 +24,7 @@ from lanewise import ops
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def error(found, exact):
+def relative_error(found, exact):
     return ((found.double() - exact).norm() / exact.norm()).item()
 
 
@@ -31,9 +33,10 @@ def load(name):
     if hasattr(transformers.AutoConfig.from_pretrained(name), "patch_size"):
         image = torch.from_numpy(skimage.data.astronaut()).permute(2, 0, 1) / 255
         image = F.interpolate(image[None], 644, mode="bicubic")[0]
-        mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]  # ImageNet's
-        return transformers.AutoModel.from_pretrained(name), {"pixel_values": ((image - mean) / deviation)[None]}
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(pydoc_data.topics.topics["execmodel"][:8000]).input_ids
+        mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]  # ImageNet's
+        return transformers.AutoModel.from_pretrained(name), {"pixel_values": ((image - mean) / std)[None]}
+    text = pydoc_data.topics.topics["execmodel"][:8000]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
     ids = torch.tensor([tokens[:1024]])
     return transformers.AutoModelForCausalLM.from_pretrained(name), {"input_ids": ids, "labels": ids}
 
@@ -43,8 +46,8 @@ def measure(name):
     model, inputs = load(name)
     model = model.float().to(DEVICE)
     inputs = {key: x.to(DEVICE) for key, x in inputs.items()}
-    errors = []
     is_causal = "labels" in inputs
+    errors = []
 
     def run(attention):
         def layer(module, q, k, v, mask, scaling=None, **_):
@@ -60,18 +63,20 @@ def measure(name):
     def int8(*qkv, **options):
         return ops.int8_attention(*(x.bfloat16() for x in qkv), **options)
 
-    def compared(*qkv, **options):
-        errors.append(error(int8(*qkv, **options), exact(*(x.bfloat16() for x in qkv), **options)))
+    def exact_and_measure(*qkv, **options):
+        rounded = [x.bfloat16() for x in qkv]
+        errors.append(relative_error(int8(*rounded, **options), exact(*rounded, **options)))
         return exact(*qkv, **options)
 
-    before = run(compared)
+    before = run(exact_and_measure)
     after = run(int8)
     print(f"{name}: median error {statistics.median(errors):.4f}, worst {max(errors):.4f}, of {len(errors)} layers")
     print("  by layer:", *(f"{x:.4f}" for x in errors))
     if is_causal:
         print(f"  perplexity {before.loss.exp():.3f}, and {after.loss.exp():.3f} with INT8 attention")
     else:
-        print(f"  error of the last hidden state: {error(after.last_hidden_state, before.last_hidden_state):.4f}")
+        error = relative_error(after.last_hidden_state, before.last_hidden_state)
+        print(f"  error of the last hidden state: {error:.4f}")
 
 
 if __name__ == "__main__":

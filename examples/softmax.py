@@ -1,4 +1,4 @@
-"""A softmax over the last axis, with its gradient, as a PyTorch op. A block takes a row, and holds it in registers.
+"""A softmax over the last axis and its backward pass, as a PyTorch op. Each thread block holds one row in registers.
 
 `python examples/softmax.py` checks it on the GPU, or else in the simulator.
 """
@@ -13,42 +13,44 @@ LONGEST_ROW = 32768
 
 
 @lw.kernel
-def forward(x, y, WIDTH: lw.Const):
+def forward(x, y, BLOCK_SIZE: lw.Const):
     row = lw.block.index
-    scratch = lw.shared(lw.f32, lw.warp.count)
-    scores = lw.f32(lw.block.load(x[row].tile(WIDTH), fill=-math.inf))
-    weights = lw.exp(scores - scores.max(scratch=scratch))
-    (weights / weights.sum(scratch=scratch)).store(y[row])
+    scratch = lw.shared(lw.f32, lw.warp.count)  # for the reductions across warps
+    scores = lw.f32(lw.block.load(x[row].tile(BLOCK_SIZE), fill=-math.inf))
+    numerator = lw.exp(scores - scores.max(scratch=scratch))
+    (numerator / numerator.sum(scratch=scratch)).store(y[row])
 
 
 @lw.kernel
-def backward(y, dy, dx, WIDTH: lw.Const):
+def backward(y, dy, dx, BLOCK_SIZE: lw.Const):
     row = lw.block.index
     scratch = lw.shared(lw.f32, lw.warp.count)
-    weights = lw.f32(lw.block.load(y[row].tile(WIDTH)))
-    gradient = lw.f32(lw.block.load(dy[row].tile(WIDTH), weights))
-    (weights * (gradient - (weights * gradient).sum(scratch=scratch))).store(dx[row])
+    y_row = lw.f32(lw.block.load(y[row].tile(BLOCK_SIZE)))
+    dy_row = lw.f32(lw.block.load(dy[row].tile(BLOCK_SIZE), y_row))  # in the same layout as y_row
+    dot = (y_row * dy_row).sum(scratch=scratch)
+    (y_row * (dy_row - dot)).store(dx[row])
 
 
-def by_rows(kernel, x, *others):
+def launch_per_row(kernel, x, *others):
     rows, columns = x.shape
     if columns > LONGEST_ROW:
         raise ValueError(f"a row may have at most {LONGEST_ROW} elements; found {columns}")
     result = lw.empty(x.shape, x.dtype, like=x)
     if result.size:
-        width = 1 << (columns - 1).bit_length()  # a power of two, so that few kernels are compiled
-        kernel[rows, min(max(width // 16, 32), 1024)](x, *others, result, width)
+        block_size = 1 << (columns - 1).bit_length()  # the next power of two, so that few kernels are compiled
+        threads = min(max(block_size // 16, 32), 1024)
+        kernel[rows, threads](x, *others, result, block_size)
     return result
 
 
 @lw.operator
 def launch_forward(x):
-    return by_rows(forward, x)
+    return launch_per_row(forward, x)
 
 
 @lw.operator
 def launch_backward(y, dy):
-    return by_rows(backward, y, dy)
+    return launch_per_row(backward, y, dy)
 
 
 @torch.library.custom_op("examples::softmax", mutates_args=())
@@ -61,19 +63,20 @@ def backward_op(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
     return launch_backward(y, dy)
 
 
-def save(ctx, inputs, output):
+def save_output(ctx, inputs, output):
     ctx.save_for_backward(output)
 
 
 softmax_op.register_fake(lambda x: x.new_empty(x.shape))
 backward_op.register_fake(lambda y, dy: y.new_empty(y.shape))
-softmax_op.register_autograd(lambda ctx, dy: backward_op(*ctx.saved_tensors, dy), setup_context=save)
+softmax_op.register_autograd(lambda ctx, dy: backward_op(*ctx.saved_tensors, dy), setup_context=save_output)
 softmax_of_matrix = lw.with_custom_op(launch_forward, softmax_op)
 
 
 def softmax(x):
     """`torch.softmax(x, -1)`."""
-    return softmax_of_matrix(x.reshape(math.prod(x.shape[:-1]), x.shape[-1])).view(x.shape)
+    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return softmax_of_matrix(matrix).view(x.shape)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""A transpose whose reads and writes are both coalesced: each block turns a square round in shared memory.
+"""A transpose whose reads and writes are both coalesced: each thread block transposes a tile in shared memory.
 
-`python examples/transpose.py` checks it in the simulator. On PyTorch's or CuPy's GPU arrays it runs there.
+`python examples/transpose.py` checks it in the simulator. Given PyTorch's or CuPy's GPU arrays, it runs on the GPU.
 """
 
 import numpy as np
@@ -8,18 +8,18 @@ import numpy as np
 import lanewise as lw
 from lanewise.layout import blocked
 
-SIDE = 64
+TILE = 64
 
 
 @lw.kernel
 def turn(x, y):
-    m, n = divmod(lw.block.index, lw.cdiv(x.shape[1], SIDE))
-    share = blocked((SIDE, SIDE), lw.block.size)  # adjacent threads take adjacent elements of a row
-    padding = lw.cdiv(4, x.dtype.itemsize)  # a word on each row spreads a column over all the banks
-    stage = lw.shared(x.dtype, (SIDE, SIDE + padding))[:, :SIDE]
-    lw.block.load(x.tile((SIDE, SIDE), (m, n)), share).store(stage)
+    m, n = divmod(lw.block.index, lw.cdiv(x.shape[1], TILE))
+    layout = blocked((TILE, TILE), lw.block.size)  # adjacent threads take adjacent elements of a row
+    padding = lw.cdiv(4, x.dtype.itemsize)  # 4 bytes on each row, so that reading a column has no bank conflicts
+    x_shared = lw.shared(x.dtype, (TILE, TILE + padding))[:, :TILE]
+    lw.block.load(x.tile((TILE, TILE), (m, n)), layout).store(x_shared)
     lw.block.sync()
-    lw.block.load(stage.T, share).store(y.tile((SIDE, SIDE), (n, m)))
+    lw.block.load(x_shared.T, layout).store(y.tile((TILE, TILE), (n, m)))
 
 
 @lw.operator
@@ -28,7 +28,8 @@ def transpose(x):
     rows, columns = x.shape
     y = lw.empty((columns, rows), x.dtype, like=x)
     if y.size:
-        turn[lw.cdiv(rows, SIDE) * lw.cdiv(columns, SIDE), 256](x, y)
+        grid = lw.cdiv(rows, TILE) * lw.cdiv(columns, TILE)
+        turn[grid, 256](x, y)
     return y
 
 
