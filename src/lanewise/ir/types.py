@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union, overload
 
 import ml_dtypes
 import numpy as np
 
 from lanewise.ir import dispatch
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Like, Operand, Value
 
 Kind = Literal["bool", "int", "uint", "float", "pointer"]
 Rounding = Literal["nearest", "zero", "down", "up"]
@@ -21,7 +24,7 @@ class DType:
     Users do not make these.
     """
 
-    def __init__(self, name: str, kind: Kind, bits: int, numpy: Any) -> None:
+    def __init__(self, name: str, kind: Kind, bits: int, numpy: type[np.generic]) -> None:
         self.name = name
         self.kind = kind
         self.bits = bits
@@ -37,7 +40,13 @@ class DType:
             self.lowest = -(1 << bits - 1) if kind == "int" else 0
             self.highest = 1 if kind == "bool" else self.lowest + (1 << bits) - 1
 
-    def __call__(self, value: Any, *, round: Rounding | None = None, saturate: bool = False) -> Any:
+    @overload
+    def __call__(self, value: Like, *, round: Rounding | None = None, saturate: bool = False) -> Like: ...
+    @overload
+    def __call__(
+        self, value: float | np.generic, *, round: Rounding | None = None, saturate: bool = False
+    ) -> Value: ...
+    def __call__(self, value: Operand | np.generic, *, round: Rounding | None = None, saturate: bool = False) -> Any:
         return dispatch.frontend.convert(value, self, round, saturate)
 
     def __or__(self, other: object) -> object:

@@ -13,7 +13,7 @@ The first digit reaches 2 at most, so `r` is (2,3):(a(2),a(4)), which is (2,3):(
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from lanewise.layout.binary import set_bits
 from lanewise.layout.bitwise import LINEAR_FIX, Basis, as_xor, leaf_bases, map_bases, never_carry, simplest
@@ -32,15 +32,16 @@ from lanewise.layout.core import (
 from lanewise.layout.errors import LayoutError, operation
 from lanewise.layout.scalars import Number, is_power_of_two, is_static, multiply, same, show
 from lanewise.layout.strides import Kind, is_zero
-from lanewise.layout.swizzles import Swizzle, Swizzled
+from lanewise.layout.swizzles import AnyLayout, Swizzle, Swizzled
 
 Tiler: TypeAlias = Any  # a layout; a number n, for n:1; or a tuple of tilers, one for each mode
 
 
 @operation
-def coalesce(layout: Layout | Swizzled, profile: Nest = None) -> Any:
+def coalesce(layout: AnyLayout, profile: Nest = None) -> AnyLayout:
     """The same function of one index, with the fewest leaves. A `profile` such as (1, 1) keeps those modes apart."""
-    return rearrange(layout, lambda inner: with_kind(_coalesce(inner, profile), kind_of(inner)))
+    coalesced: AnyLayout = rearrange(layout, lambda inner: with_kind(_coalesce(inner, profile), kind_of(inner)))
+    return coalesced
 
 
 def _coalesce(layout: Layout, profile: Nest) -> Layout:
@@ -71,6 +72,10 @@ def as_layout(tiler: Tiler) -> Layout:
     return tiler if isinstance(tiler, Layout) else Layout(tiler, 1)
 
 
+@overload
+def composition(a: Layout, b: Tiler) -> Layout: ...
+@overload
+def composition(a: Swizzle | Swizzled, b: Tiler) -> Any: ...  # a Swizzled, or with Xor strides a Layout
 @operation
 def composition(a: Layout | Swizzle | Swizzled, b: Tiler) -> Any:
     """The layout shaped like `b` that gives `a(b(i))`. If `b` gives coordinates, each axis indexes its mode of `a`."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lanewise.layout.binary import Span
 from lanewise.layout.bitwise import as_xor, bases_of, leaves_of
@@ -81,7 +81,7 @@ class _Matrix:
 
 
 @operation
-def complement(layout: Layout, size: Any = None) -> Layout:
+def complement(layout: Layout, size: Number | tuple[Number, ...] | None = None) -> Layout:
     """The starts, in rising order, of the copies of `layout` that fill `range(size)` once. The last may overhang.
 
     By default only the layout's own gaps are filled. For a layout of coordinates, `size` is a shape.

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar
 
 from lanewise.layout.core import Layout, kind_of, replace_leaves, require_layout, with_kind
 from lanewise.layout.distributed import counts_of
 from lanewise.layout.errors import LayoutError, operation
 from lanewise.layout.scalars import Number, is_power_of_two, is_static, log2, multiply, same, show
-from lanewise.layout.swizzles import Swizzle, Swizzled
-
-AnyLayout = TypeVar("AnyLayout", Layout, Swizzled)
+from lanewise.layout.swizzles import AnyLayout, Swizzle, Swizzled
 
 
 @operation

@@ -33,10 +33,10 @@ class Step:
             )
         return zip(self.parts, other, strict=True)
 
-    def __add__(self, other: Any) -> Step:
+    def __add__(self, other: Step | tuple[Number, ...] | int) -> Step:
         return Step(tuple(add(a, b) for a, b in self._pairs(other)))
 
-    def __xor__(self, other: Any) -> Step:
+    def __xor__(self, other: Step | tuple[Number, ...] | int) -> Step:
         return Step(tuple(xor(a, b) for a, b in self._pairs(other)))
 
     def __mul__(self, factor: Number) -> Step:
@@ -51,7 +51,7 @@ class Step:
     def __neg__(self) -> Step:
         return self * -1
 
-    def __sub__(self, other: Any) -> Step:
+    def __sub__(self, other: Step | tuple[Number, ...] | int) -> Step:
         return Step(tuple(add(a, multiply(b, -1)) for a, b in self._pairs(other)))
 
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from lanewise.layout.binary import Span, set_bits
 from lanewise.layout.core import Layout, Nest, kind_of, require_layout
@@ -111,3 +112,6 @@ class Swizzled:
         from lanewise.layout.svg import for_notebook
 
         return for_notebook(self)
+
+
+AnyLayout = TypeVar("AnyLayout", Layout, Swizzled)

@@ -11,7 +11,7 @@ variants only regroup the result:
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from lanewise.layout.bitwise import LINEAR_FIX, as_xor, simplest
 from lanewise.layout.composing import Tiler, as_layout, by_mode, compose, rearrange
@@ -86,18 +86,30 @@ def _tiled(logical: Layout, tiler: Tiler) -> Layout:
     return concat(tile, *rest.modes)
 
 
+@overload
+def logical_divide(layout: Layout, tiler: Tiler) -> Layout: ...
+@overload
+def logical_divide(layout: Swizzled, tiler: Tiler) -> Any: ...
 @operation
 def logical_divide(layout: Layout | Swizzled, tiler: Tiler) -> Any:
     """The elements that `tiler` picks, then the tiles. Their number rounds up, so the last tile may overhang."""
     return rearrange(layout, lambda inner: _divide(inner, tiler))
 
 
+@overload
+def zipped_divide(layout: Layout, tiler: Tiler) -> Layout: ...
+@overload
+def zipped_divide(layout: Swizzled, tiler: Tiler) -> Any: ...
 @operation
 def zipped_divide(layout: Layout | Swizzled, tiler: Tiler) -> Any:
     """`logical_divide` as two modes: the whole tile, and all the rest."""
     return rearrange(layout, lambda inner: _zipped(_divide(inner, tiler), tiler))
 
 
+@overload
+def tiled_divide(layout: Layout, tiler: Tiler) -> Layout: ...
+@overload
+def tiled_divide(layout: Swizzled, tiler: Tiler) -> Any: ...
 @operation
 def tiled_divide(layout: Layout | Swizzled, tiler: Tiler) -> Any:
     """`logical_divide` with the whole tile as the first mode, and each of the rest after it."""

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanewise.frontend.intrinsics import threads
-from lanewise.frontend.intrinsics.functions import maximum
+from lanewise.frontend.intrinsics.functions import cdiv, maximum
 from lanewise.frontend.scalars.assumptions import assume
-from lanewise.frontend.scalars.values import Fixed, lift, plain
+from lanewise.frontend.scalars.values import Fixed, Integer, Operand, Scalar, Value, lift, plain
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.tensors.views import Shape, View
 from lanewise.frontend.trace import builder, current, tracing
@@ -56,57 +56,69 @@ class Group(Fixed):
     @property
     def blocks(self) -> int:
         """How many blocks it spans."""
-        return -(-self.size // current().function.threads) if self is cluster else 1
+        return cdiv(self.size, current().function.threads) if self is cluster else 1
 
-    def _position(self) -> Any:
+    def _position(self) -> Value:
         """The caller's place among the threads of all such groups, which is negative ahead of the first."""
-        before = threads.cluster_rank * current().function.threads if self.blocks > 1 else -self._first
-        return threads.thread_rank() + before
+        offset = threads.cluster_rank * current().function.threads if self.blocks > 1 else -self._first
+        return threads.thread_rank() + offset
 
-    def _coarse_position(self) -> tuple[Any, int]:
+    def _coarse_position(self) -> tuple[Value, int]:
         """The same and its unit, which is a warp where it can be, so that it is plainly the same in all lanes."""
-        if self.blocks > 1 or any(n % warp.size for n in self._find()):
+        is_whole_warps = all(n % warp.size == 0 for n in self._find())
+        if self.blocks > 1 or not is_whole_warps:
             return self._position(), 1
         return threads.warp_idx - self._first // warp.size, warp.size
 
     @property
-    def rank(self) -> Any:
+    def rank(self) -> Value:
         """The caller's place in its group."""
         return self._position() % self.size
 
     @property
-    def index(self) -> Any:
+    def index(self) -> Value:
         """The place of the caller's group among those like it."""
         position, unit = self._coarse_position()
-        return 0 * self.rank if self.count == 1 else position // (self.size // unit)
+        if self.count == 1:
+            return 0 * self.rank  # a run-time zero
+        return position // (self.size // unit)
 
     @property
     def count(self) -> Any:
-        """How many groups are like it: in the grid for blocks and clusters, and otherwise in the block."""
-        return -(-self._find().total // self.size)
+        """How many groups are like it. Blocks and clusters count in the grid, at run time; others in the block."""
+        return cdiv(self._find().total, self.size)
 
     @property
-    def active(self) -> Any:
+    def active(self) -> Value:
         """Whether the caller is in one of these groups."""
         position, unit = self._coarse_position()
         return (position >= 0) & (position < self._find().total // unit)
 
     @property
-    def leader(self) -> Any:
+    def leader(self) -> Value:
         """Whether the caller has rank 0."""
-        return self._position() == 0 if self._find().total == self.size else self.active & (self.rank == 0)
+        if self._find().total == self.size:
+            return self._position() == 0
+        return self.active & (self.rank == 0)
 
     @property
-    def members(self) -> Any:
+    def members(self) -> Integer:
         """The mask of the lanes that the caller's warp has in its group."""
         if self.size >= warp.size or self.size == current().function.threads or self.blocks > 1:
             return threads.full_warp()
-        return UNSIGNED[warp.size]((1 << self.size) - 1) << (threads.lane_idx & -self.size)
+        lowest_lanes = UNSIGNED[warp.size]((1 << self.size) - 1)
+        first_lane = threads.lane_idx & -self.size
+        return lowest_lanes << first_lane
 
     @property
     def _lanes(self) -> int:
         """Ranks in the same run of this many can shuffle. In a cluster of odd blocks, warps are no such runs."""
-        return 1 if self.blocks > 1 and current().function.threads % warp.size else warp.size
+        has_partial_warp = current().function.threads % warp.size != 0
+        return 1 if self.blocks > 1 and has_partial_warp else warp.size
+
+    def _shares(self, space: str) -> bool:
+        """Whether an address in that memory space is the same place to all the group's threads."""
+        return space == "global" or (space != "local" and self.blocks == 1)
 
     def _require_active(self, whole: bool = True, view: View | None = None) -> None:
         """Have the simulator report a caller outside the group.
@@ -115,11 +127,10 @@ class Group(Fixed):
         """
         first, size, total = self._find()
         if whole and size > 1:
-            is_common = (
-                isinstance(view, Tensor) and view.space != "local" and (self.blocks == 1 or view.space == "global")
-            )
-            places = [view._pointer, lift(view._skew)] if isinstance(view, Tensor) and is_common else []
-            builder().emit("together", [x._node for x in places], group=(first, size, total), name=self._name)
+            must_agree = []
+            if isinstance(view, Tensor) and self._shares(view.space):
+                must_agree = [view._pointer._node, lift(view._skew)._node]
+            builder().emit("together", must_agree, group=(first, size, total), name=self._name)
         if first or total < current().function.threads:
             builder().check(self.active._node, "divergence", f"a thread outside {self._name} works as one of it")
         if whole and total % size:
@@ -135,7 +146,9 @@ class Group(Fixed):
                 f"{self!r} cannot be split into parts of {size!r}",
                 "split threads of one block, by a compile-time number that divides theirs",
             )
-        if size != whole and size % warp.size and not (size < warp.size and is_power_of_two(size)):
+        is_whole_warps = size % warp.size == 0
+        is_within_warp = size < warp.size and is_power_of_two(size)
+        if size != whole and not is_whole_warps and not is_within_warp:
             raise CompileError(f"a part must be a power of two within a warp, or whole warps; found {size} threads")
         return Group(f"{self._name}.split({size})", lambda: Parts(first, size, total))
 
@@ -159,18 +172,19 @@ class Group(Fixed):
 
     def _first_barrier(self) -> int:
         """Numbers are given out from the highest down, which leaves the low ones for the author's own."""
-        taken = current().library.setdefault("named barriers", {})
+        taken: dict[Parts, int] = current().library.setdefault("named barriers", {})
         if self._find() not in taken:
-            first = min(taken.values(), default=current().target.named_barriers) - self.count
+            lowest_taken = min(taken.values(), default=current().target.named_barriers)
+            first = lowest_taken - self.count
             if first < 1:
                 raise CompileError(
                     f"the groups that sync need more than the block's {current().target.named_barriers} barriers",
                     "sync fewer, larger groups",
                 )
             taken[self._find()] = first
-        return int(taken[self._find()])
+        return taken[self._find()]
 
-    def load(self, view: View, layout: Layout | Tile | None = None, *, mask: Any = True, fill: Any = 0) -> Tile:
+    def load(self, view: View, layout: Layout | Tile | None = None, *, mask: Operand = True, fill: Operand = 0) -> Tile:
         """A tile of the view's elements, with `fill` past its edge and where `mask` is false.
 
         `layout` is a (thread, value) layout or a tile to match. By default adjacent threads read adjacent memory.
@@ -179,7 +193,7 @@ class Group(Fixed):
 
         return core.load(self, view, layout, mask, fill)
 
-    def full(self, value: Any, dtype: DType, layout: Layout | Tile | Shape) -> Tile:
+    def full(self, value: Scalar, dtype: DType, layout: Layout | Tile | Shape) -> Tile:
         """A tile whose elements all equal the calling thread's `value`.
 
         `layout` is a (thread, value) layout, a tile to match, or a shape. A shape gets the layout that `load` gives a
@@ -195,7 +209,9 @@ class Group(Fixed):
             return self is other
         mine = self._find()
         theirs = other._find()
-        return (mine.size, self.blocks) == (theirs.size, other.blocks) and (mine.first - theirs.first) % mine.size == 0
+        if mine.size != theirs.size or self.blocks != other.blocks:
+            return False
+        return (mine.first - theirs.first) % mine.size == 0
 
     def __hash__(self) -> int:
         return 0
@@ -203,14 +219,14 @@ class Group(Fixed):
     def __repr__(self) -> str:
         return f"{self._name} ({self.size} threads)" if tracing() else self._name
 
-    def _mend(self, other: Any) -> str:
+    def _mend(self, other: Group) -> str:
         return "use one group on every path"
 
 
 class _OfGrid(Group):
     """A block or a cluster. Those of a grid are numbered with x fastest."""
 
-    def _counts(self) -> list[Any]:
+    def _counts(self) -> list[Value]:
         grid = threads.grid_dim.x, threads.grid_dim.y, threads.grid_dim.z
         return [n // own for n, own in zip(grid, self._shape(), strict=True)]
 
@@ -218,20 +234,20 @@ class _OfGrid(Group):
         return current().function.cluster if self is cluster else (1, 1, 1)
 
     @property
-    def index(self) -> Any:
+    def index(self) -> Value:
         places = threads.block_idx.x, threads.block_idx.y, threads.block_idx.z
         x, y, z = (i // own for i, own in zip(places, self._shape(), strict=True))
-        across, down, _ = self._counts()
-        return _not_negative(x + across * (y + down * z))
+        count_x, count_y, _ = self._counts()
+        return _not_negative(x + count_x * (y + count_y * z))
 
     @property
-    def count(self) -> Any:
-        return maximum(math.prod(self._counts()), 1)  # so that a range with this step needs no check
+    def count(self) -> Value:
+        return maximum(lift(math.prod(self._counts())), 1)  # so that a range with this step needs no check
 
 
-def _not_negative(number: Any) -> Any:
+def _not_negative(number: Value) -> Value:
     assume(number >= 0)
-    return lift(number) + 0
+    return number + 0  # a new value, which keeps what was just assumed
 
 
 def _whole(size: int) -> Parts:
@@ -256,6 +272,7 @@ def warps(first: int, end: int) -> Group:
     def find() -> Parts:
         if end * warp.size > block.size:
             raise CompileError(f"lw.warps({first}, {end}) needs {end * warp.size} threads; the block has {block.size}")
-        return Parts(first * warp.size, (end - first) * warp.size, (end - first) * warp.size)
+        size = (end - first) * warp.size
+        return Parts(first * warp.size, size, size)
 
     return Group(f"lw.warps({first}, {end})", find)

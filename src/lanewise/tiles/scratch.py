@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from lanewise.frontend.intrinsics import threads
-from lanewise.frontend.scalars.values import Fixed, known
+from lanewise.frontend.intrinsics.functions import cdiv
+from lanewise.frontend.scalars.values import Fixed, Integer, Value, Vector, known
 from lanewise.frontend.tensors.allocation import shared
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.tensors.views import Shape
@@ -44,12 +44,16 @@ class Mailbox(Fixed):
     def _claim(self, group: Group) -> None:
         trace = current()
         in_loop = any(region.owner and region.owner.kind == "loop" for region in trace.builder.region.enclosing())
-        if trace.library.pop(self, None) != current_region(trace) or in_loop or group != groups.cluster:
+        made_in = trace.library.pop(self, None)  # None if it has been used
+        if made_in != current_region(trace) or in_loop or group != groups.cluster:
             raise CompileError(
                 "a Mailbox serves one reduction by all of lw.cluster, outside loops and in the branch that made it",
                 "pass a lw.shared array as scratch, which can be used again and again",
             )
         trace.library[OPEN_CLUSTER_BARRIER] = False
+
+
+Scratch = Tensor | Mailbox | None
 
 
 @device
@@ -67,29 +71,43 @@ def advice(group: Group, dtype: DType, length: int) -> str:
     return f"scratch=lw.shared(lw.{dtype}, ({group.count}, {length}))[group.index]"
 
 
-def carve(scratch: Any, group: Group, arrays: Sequence[tuple[DType, tuple[int, ...]]], purpose: str) -> list[Tensor]:
+def carve(
+    scratch: Scratch, group: Group, arrays: Sequence[tuple[DType, tuple[int, ...]]], purpose: str
+) -> list[Tensor]:
     """Row-major arrays within the author's scratch, the widest types first."""
     cells = scratch._cells if isinstance(scratch, Mailbox) else scratch
     sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in arrays]
     widest = max((dtype for dtype, _ in arrays), key=lambda dtype: dtype.itemsize)
-    fix = f"pass {advice(group, widest, -(-sum(sizes) // widest.itemsize))}"
-    if not (isinstance(cells, Tensor) and cells.space == "shared") or (known(cells.nbytes) or 0) < sum(sizes):
+    nbytes = sum(sizes)
+    fix = f"pass {advice(group, widest, cdiv(nbytes, widest.itemsize))}"
+    if not isinstance(cells, Tensor) or cells.space != "shared" or (known(cells.nbytes) or 0) < nbytes:
         given = "" if cells is None else f"; found {cells!r}"
-        raise CompileError(f"{purpose} leaves the warp, so it needs {sum(sizes)} bytes of shared scratch{given}", fix)
-    line = cells.reshape(-1)
-    if cells._limits or len(line._modes[0]) > 1 or (line.size > 1 and known(line.strides[0]) != 1):
+        raise CompileError(f"{purpose} leaves the warp, so it needs {nbytes} bytes of shared scratch{given}", fix)
+    flat = cells.reshape(-1)
+    has_gaps = len(flat._modes[0]) > 1 or (flat.size > 1 and known(flat.strides[0]) != 1)
+    if cells._limits or has_gaps:
         raise CompileError(f"scratch must be adjacent elements with no edge; found the layout {cells.layout}", fix)
-    octets = line.view(u8)
-    found = {}
+    as_bytes = flat.view(u8)
+    widest_first = sorted(range(len(arrays)), key=lambda i: -arrays[i][0].itemsize)
+    carved = {}
     start = 0
-    for i in sorted(range(len(arrays)), key=lambda i: -arrays[i][0].itemsize):
-        found[i] = octets[start : start + sizes[i]].view(arrays[i][0]).reshape(arrays[i][1])
+    for i in widest_first:
+        dtype, shape = arrays[i]
+        carved[i] = as_bytes[start : start + sizes[i]].view(dtype).reshape(shape)
         start += sizes[i]
-    return [found[i] for i in range(len(arrays))]
+    return [carved[i] for i in range(len(arrays))]
 
 
 @device
-def publish(group: Group, scratch: Any, parts: Any, writes: Any, turn: Any, turns: int, nbytes: int) -> None:
+def publish(
+    group: Group,
+    scratch: Scratch,
+    parts: Sequence[tuple[Tensor, Vector]],
+    writes: Value | bool,
+    turn: Integer,
+    turns: int,
+    nbytes: int,
+) -> None:
     """Store each (place, values) of `parts` in every block of the group, and wait until all `nbytes` are here.
 
     The threads for which `writes` holds come in sets of `turns` with equal parts, which share out the blocks.
@@ -102,13 +120,16 @@ def publish(group: Group, scratch: Any, parts: Any, writes: Any, turn: Any, turn
             mbarrier.mbarrier_arrive(barrier, expect_tx=nbytes)
         barriers.barrier_cluster_wait()
     for first in unroll(0, group.blocks, turns):
-        if writes & (first + turn < group.blocks):
+        block = first + turn
+        if writes & (block < group.blocks):
             for place, values in parts:
-                if barrier is None:
-                    (mapa(place, first + turn) if group.blocks > 1 else place).store(values)
-                else:
+                if barrier is not None:
                     for i, value in enumerate(values):
-                        st_async(mapa(place.at(i), first + turn), value, mapa(barrier, first + turn))
+                        st_async(mapa(place.at(i), block), value, mapa(barrier, block))
+                elif group.blocks > 1:
+                    mapa(place, block).store(values)
+                else:
+                    place.store(values)
     if barrier is None:
         group.sync()
     else:

@@ -1,15 +1,19 @@
-"""The maths functions. Each takes Python numbers, scalars and vectors alike."""
+"""The maths functions. Each takes Python numbers, scalars, vectors and tiles alike."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
+from lanewise.frontend.intrinsics import signatures
 from lanewise.frontend.scalars.arithmetic import apply, calculate, in_common_type, select
 from lanewise.frontend.scalars.maths import accurate, approximate
 from lanewise.frontend.scalars.values import (
     Function,
+    Like,
+    Operand,
+    Scalar,
     Value,
     Vector,
     as_dtype,
@@ -19,7 +23,6 @@ from lanewise.frontend.scalars.values import (
     elementwise,
     length_of,
     lift,
-    wrap,
 )
 from lanewise.frontend.tensors.views import View
 from lanewise.frontend.trace import builder
@@ -27,21 +30,22 @@ from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, bool_, f32
 
 
-def vector(items: Iterable[Any] | View, dtype: DType | None = None) -> Any:
+def vector(items: Iterable[Scalar] | View, dtype: DType | None = None) -> Vector:
     """A per-lane vector of numbers and of the elements of other vectors, or of all of a small tensor's elements."""
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(items, View):
         items = [items.load()]
-    parts = [items] if isinstance(items, Vector) else list(items)
+    parts: list[Scalar] = [items] if isinstance(items, Vector) else list(items)
     if not parts:
         raise CompileError("a vector needs at least one element")
     parts = [dtype(x) for x in parts] if dtype else parts
     dtype, origin = common_type(parts)
-    return wrap(builder().concat([coerce(x, dtype, length_of(x)) for x in parts]), origin)
+    return Vector(builder().concat([coerce(x, dtype, length_of(x)) for x in parts]), origin)
 
 
+@signatures.ternary
 @elementwise
-def where(condition: Any, a: Any, b: Any, /) -> Any:
+def where(condition: Operand, a: Operand, b: Operand, /) -> Any:
     """`a` where `condition` holds and `b` elsewhere. Both are evaluated."""
     condition = as_flags(condition, "the condition")
     if any(isinstance(x, Value) for x in (condition, a, b)):
@@ -57,31 +61,43 @@ def _extreme(kind: str, choose: Callable[..., Any], a: Any, b: Any) -> Any:
     return calculate(kind, a, b)
 
 
+@signatures.extreme
 @elementwise
-def minimum(a: Any, b: Any, /) -> Any:
+def minimum(a: Operand, b: Operand, /) -> Any:
     """The smaller one. NaN wins, and -0.0 is less than 0.0."""
     return _extreme("min", min, a, b)
 
 
+@signatures.extreme
 @elementwise
-def maximum(a: Any, b: Any, /) -> Any:
+def maximum(a: Operand, b: Operand, /) -> Any:
     """The larger one. NaN wins, and 0.0 is more than -0.0."""
     return _extreme("max", max, a, b)
 
 
+@overload
+def cdiv(a: int, b: int) -> int: ...
+@overload
+def cdiv(a: Like, b: Scalar) -> Like: ...
+@overload
+def cdiv(a: float, b: Like) -> Like: ...
+@overload
+def cdiv(a: float, b: float) -> float: ...  # so that a `lw.Scalar` passes
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for integers with `b > 0`. It works outside kernels too."""
     return a // b + (a % b != 0)
 
 
+@signatures.ternary
 @elementwise
-def fma(a: Any, b: Any, c: Any, /) -> Any:
+def fma(a: Operand, b: Operand, c: Operand, /) -> Any:
     """`a * b + c` with the product not rounded. 16-bit floats round the sum to f32 first."""
     return calculate("fma", a, b, c, floating=True)
 
 
+@signatures.binary
 @elementwise
-def copysign(x: Any, sign: Any, /) -> Any:
+def copysign(x: Operand, sign: Operand, /) -> Any:
     """The magnitude of `x` with the sign of `sign`."""
     return calculate("copysign", x, sign, floating=True)
 
@@ -91,20 +107,22 @@ def _classifiable(x: Any) -> Any:
     return f32(x) if isinstance(x, Value) and (not x.dtype.is_float or x.dtype.bits < 16) else x
 
 
+@signatures.unary
 @elementwise
-def isnan(x: Any, /) -> Any:
+def isnan(x: Operand, /) -> Any:
     """Whether `x` is NaN."""
     x = _classifiable(x)
     return x != x
 
 
+@signatures.unary
 @elementwise
-def isinf(x: Any, /) -> Any:
+def isinf(x: Operand, /) -> Any:
     """Whether `x` is an infinity."""
     return abs(_classifiable(x)) == math.inf
 
 
-def _to_whole(kind: str, summary: str) -> Callable[[Any], Any]:
+def _to_whole(kind: str, summary: str) -> signatures.Unary:
     @elementwise
     def function(x: Any, /) -> Any:
         return calculate(kind, x) if lift(x).dtype.is_float else x
@@ -112,7 +130,7 @@ def _to_whole(kind: str, summary: str) -> Callable[[Any], Any]:
     return named(function, kind, f"{summary}, in the type of `x`.")
 
 
-def _count_bits(kind: str, summary: str) -> Callable[[Any], Any]:
+def _count_bits(kind: str, summary: str) -> signatures.Unary:
     @elementwise
     def function(x: Any, /) -> Any:
         if not lift(x).dtype.is_integer:
@@ -138,7 +156,7 @@ def _evaluate(name: str, fast: Callable[..., Any] | None, *arguments: Any) -> An
     return in_common_type(compute, *arguments, floating=True)
 
 
-def _with_fast_form(name: str, summary: str, form: Callable[[Any], Any] | None = None) -> Callable[..., Any]:
+def _with_fast_form(name: str, summary: str, form: Callable[[Any], Any] | None = None) -> signatures.FastUnary:
     @elementwise
     def function(x: Any, /, *, fast: bool = False) -> Any:
         return _evaluate(name, (form or (lambda x: approximate(name, x))) if fast else None, x)
@@ -146,7 +164,7 @@ def _with_fast_form(name: str, summary: str, form: Callable[[Any], Any] | None =
     return named(function, name, f"{summary}. `fast=True` uses the special-function unit, except on f64.")
 
 
-def _accurate_only(name: str, summary: str) -> Callable[[Any], Any]:
+def _accurate_only(name: str, summary: str) -> signatures.Unary:
     @elementwise
     def function(x: Any, /) -> Any:
         return _evaluate(name, None, x)
@@ -154,14 +172,16 @@ def _accurate_only(name: str, summary: str) -> Callable[[Any], Any]:
     return named(function, name, f"{summary}.")
 
 
+@signatures.fast_binary
 @elementwise
-def divide(a: Any, b: Any, /, *, fast: bool = False) -> Any:
+def divide(a: Operand, b: Operand, /, *, fast: bool = False) -> Any:
     """`a / b`. `fast=True` multiplies by an approximate reciprocal, except on f64."""
     return _evaluate("div", (lambda a, b: a * approximate("reciprocal", b)) if fast else None, a, b)
 
 
+@signatures.binary
 @elementwise
-def atan2(y: Any, x: Any, /) -> Any:
+def atan2(y: Operand, x: Operand, /) -> Any:
     """The angle of the point (x, y), in radians."""
     return _evaluate("atan2", None, y, x)
 

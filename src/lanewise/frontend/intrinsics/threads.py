@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from lanewise.frontend.intrinsics import signatures
 from lanewise.frontend.intrinsics.functions import named, vector, where
-from lanewise.frontend.scalars.values import TYPED, Composite, Value, lift, wrap
+from lanewise.frontend.scalars.values import TYPED, Composite, Operand, Scalar, Value, lift, wrap
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir.nodes import Facts, Node
@@ -17,35 +18,37 @@ from lanewise.isa.cdna import lanes, ordering
 from lanewise.isa.nvidia import barriers, warp
 from lanewise.isa.record import require, require_one_of
 
-
-def _special(name: str, lo: int, hi: int, align: int = 1) -> Any:
-    return wrap(builder().pure("special", [], i32, 0, Facts(lo, hi, align), name=name))
+Number = TypeVar("Number", int, Value)
 
 
-def _of_grid(name: str, axis: int, lo: int) -> Any:
+def _special(name: str, lo: int, hi: int, align: int = 1) -> Value:
+    return Value(builder().pure("special", [], i32, 0, Facts(lo, hi, align), name=name))
+
+
+def _of_grid(name: str, axis: int, lo: int) -> Value:
     value = _special(f"{name}.{'xyz'[axis]}", lo, current().target.max_grid[axis] - 1 + lo)
     return i64(value) if current().wide else value
 
 
-class Axes:
+class Axes(Generic[Number]):
     """Three coordinates, as `.x`, `.y` and `.z`."""
 
-    def __init__(self, name: str, read: Callable[[int], Any]) -> None:
+    def __init__(self, name: str, read: Callable[[int], Number]) -> None:
         self._name = name
-        self._read = read
+        self._read: Callable[[int], Number] = read
 
     @property
-    def x(self) -> Any:
+    def x(self) -> Number:
         """Along the first, fastest axis."""
         return self._read(0)
 
     @property
-    def y(self) -> Any:
+    def y(self) -> Number:
         """Along the second axis."""
         return self._read(1)
 
     @property
-    def z(self) -> Any:
+    def z(self) -> Number:
         """Along the third axis."""
         return self._read(2)
 
@@ -77,7 +80,7 @@ class Coordinate(Value):
         return super().__repr__() if tracing() else "a coordinate of the running lane"
 
 
-def thread_rank() -> Any:
+def thread_rank() -> Value:
     """The thread's index in its block, x fastest."""
     x, y, _ = current().function.block
     return thread_idx.x + x * (thread_idx.y + y * thread_idx.z)
@@ -93,11 +96,13 @@ grid_dim = Axes("grid_dim", lambda axis: _of_grid("grid", axis, 1))
 """The grid's shape in blocks: run-time `.x`, `.y` and `.z`."""
 cluster_dim = Axes("cluster_dim", lambda axis: current().function.cluster[axis])
 """The cluster's shape in blocks: compile-time `.x`, `.y` and `.z`."""
-lane_idx: Any = Coordinate(lambda: thread_rank() % current().target.warp_size)
+lane_idx: Value = Coordinate(lambda: thread_rank() % current().target.warp_size)
 """The thread's place in its warp."""
-warp_idx: Any = Coordinate(lambda: _special("warp", 0, (current().function.threads - 1) // current().target.warp_size))
+warp_idx: Value = Coordinate(
+    lambda: _special("warp", 0, (current().function.threads - 1) // current().target.warp_size)
+)
 """The warp's place in its block."""
-cluster_rank: Any = Coordinate(lambda: _special("cluster_rank", 0, current().function.cluster_size - 1))
+cluster_rank: Value = Coordinate(lambda: _special("cluster_rank", 0, current().function.cluster_size - 1))
 """The block's place in its cluster."""
 
 
@@ -111,7 +116,7 @@ def full_warp() -> int:
     return (1 << current().target.warp_size) - 1
 
 
-def sync_warp(members: Any = None) -> None:
+def sync_warp(members: Scalar | None = None) -> None:
     """Wait for the lanes of the warp, or those in the mask `members`, and order their memory accesses."""
     sync = ordering.sync_warp if current().target.is_amd else barriers.bar_warp_sync
     sync(full_warp() if members is None else members)
@@ -151,7 +156,7 @@ def _permute(value: Any, lane: Any, *, mode: str, width: int, members: Any) -> A
     return lanes.ds_bpermute(value, source, members=members)
 
 
-def _shuffler(name: str, mode: str, summary: str) -> Callable[..., Any]:
+def _shuffler(name: str, mode: str, summary: str) -> signatures.Shuffle:
     def function(value: Any, lane: Any, /, *, width: int | None = None, members: Any = None) -> Any:
         origin = lift(value)._origin
         value = wrap(lift(value)._node)
@@ -189,7 +194,7 @@ def _update(op: str, tensor: Tensor, index: Any, value: Any, compare: Any = None
     return update(*items) if tile is None else tile._each_element(update, items)
 
 
-def _atomic(op: str, summary: str) -> Callable[..., Any]:
+def _atomic(op: str, summary: str) -> signatures.Atomic:
     def function(tensor: Tensor, index: Any, value: Any, *, order: str = "relaxed", scope: str = "gpu") -> Any:
         return _update(op, tensor, index, value, order=order, scope=scope)
 
@@ -206,7 +211,13 @@ atomic_exch = _atomic("exch", "`value`")
 
 
 def atomic_cas(
-    tensor: Tensor, index: Any, compare: Any, value: Any, *, order: str = "relaxed", scope: str = "gpu"
+    tensor: Tensor,
+    index: signatures.Place,
+    compare: Operand,
+    value: Operand,
+    *,
+    order: str = "relaxed",
+    scope: str = "gpu",
 ) -> Any:
     """Atomically replace `tensor[index]` by `value` if it equals `compare`, and return what it held."""
     return _update("cas", tensor, index, value, compare=compare, order=order, scope=scope)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-from lanewise.frontend.scalars.values import as_flags, coerce
+from lanewise.frontend.scalars.values import Scalar, as_flags, coerce
 from lanewise.frontend.trace import builder
 from lanewise.ir.facts import alignment
 from lanewise.ir.nodes import Facts, Node
@@ -13,7 +12,7 @@ from lanewise.ir.source import CompileError
 from lanewise.ir.types import bool_
 
 
-def assume(condition: Any) -> None:
+def assume(condition: Scalar) -> None:
     """Promise that `condition` holds from here on. The simulator reports it if not; the GPU does not look.
 
     The compiler learns from `x % c == 0`, from comparisons of integers, and from `and` and `&` of those.

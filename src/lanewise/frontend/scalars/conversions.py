@@ -62,7 +62,7 @@ def convert(x: Any, dtype: DType, round: str | None, saturate: bool) -> Any:
     if x.dtype is dtype and not saturate:
         return wrap(x._node)
     if dtype is bool_:
-        return wrap(truth(x)._node)
+        return wrap(lift(truth(x))._node)
     if x.dtype in NATIVE_TARGETS:
         x = _widen(x)
     return (

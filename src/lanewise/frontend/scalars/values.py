@@ -14,7 +14,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, GenericAlias
-from typing import Any, NoReturn, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 
@@ -27,7 +27,13 @@ from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import BY_HOST_NAME, DType, bool_, f32, f64, i32, i64, u32, u64
 
+if TYPE_CHECKING:
+    from lanewise.frontend.tensors.tensor import Tensor
+    from lanewise.tiles.tile.core import Tile
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+SameValue = TypeVar("SameValue", bound="Value")  # a scalar gives a scalar, and a vector a vector
+Like = TypeVar("Like", bound="Value | Tile")  # and a tile a tile
 
 
 class Origin(enum.Enum):
@@ -66,14 +72,36 @@ def as_dtype(given: Any) -> DType:
     return BY_HOST_NAME[name]
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Value, Any], Any], Callable[[Value, Any], Any]]:
+class _ScalarOperator(Protocol):
+    @overload
+    def __call__(self, other: Vector, /) -> Vector: ...
+    @overload
+    def __call__(self, other: Scalar, /) -> Value: ...
+
+
+class _Operator(Protocol):
+    """A binary operator's method, for type checkers: the result is a vector if either operand is."""
+
+    @overload
+    def __get__(self, value: Vector, owner: type[Value] | None = None, /) -> Callable[[Scalar], Vector]: ...
+    @overload
+    def __get__(self, value: Value, owner: type[Value] | None = None, /) -> _ScalarOperator: ...
+
+
+def _binary(function: Callable[[Any, Any], Any]) -> tuple[_Operator, _Operator]:
+    """An operator's method and its reflection."""
+
     def forward(self: Value, other: Any) -> Any:
         return function(self, other) if is_numeric(other) else NotImplemented
 
     def reflected(self: Value, other: Any) -> Any:
         return function(other, self) if is_numeric(other) else NotImplemented
 
-    return forward, reflected
+    return cast("tuple[_Operator, _Operator]", (forward, reflected))
+
+
+def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
+    return a // b, a % b
 
 
 def sum_type(dtype: DType) -> DType:
@@ -118,6 +146,10 @@ class Value:
         """The number of elements of a vector; 0 for a scalar."""
         return self._node.length
 
+    @overload
+    def view(self: Vector, dtype: DType) -> Vector: ...  # type: ignore[misc]  # self is a subclass
+    @overload
+    def view(self, dtype: DType) -> Any: ...
     def view(self, dtype: DType) -> Any:
         """The same bits as another type. A scalar viewed as a narrower type is a vector, low bits first."""
         if self.dtype is not self._node.dtype:
@@ -129,7 +161,7 @@ class Value:
         count = bits // dtype.bits
         return wrap(builder().bitcast(self._node, dtype, count if self.length or count > 1 else 0))
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: Scalar) -> Any:  # Any, so that a type checker accepts `x = 0` and then `x += value`
         if type(other) is int and not other and sum_type(self.dtype) is not self.dtype and self.dtype is not bool_:
             _refuse_builtin_sum(self, sys._getframe(1))
         return dispatch.frontend.calculate("add", other, self) if is_numeric(other) else NotImplemented
@@ -140,7 +172,6 @@ class Value:
     __truediv__, __rtruediv__ = _binary(lambda a, b: dispatch.frontend.calculate("div", a, b, floating=True))
     __floordiv__, __rfloordiv__ = _binary(lambda a, b: dispatch.frontend.floored("floordiv", a, b))
     __mod__, __rmod__ = _binary(lambda a, b: dispatch.frontend.floored("mod", a, b))
-    __divmod__, __rdivmod__ = _binary(lambda a, b: (a // b, a % b))
     __pow__, __rpow__ = _binary(lambda a, b: dispatch.frontend.power(a, b))
     __and__, __rand__ = _binary(lambda a, b: dispatch.frontend.bitwise("and", a, b))
     __or__, __ror__ = _binary(lambda a, b: dispatch.frontend.bitwise("or", a, b))
@@ -149,26 +180,30 @@ class Value:
     __rshift__, __rrshift__ = _binary(lambda a, b: dispatch.frontend.shift("shr", a, b))
     __lt__, __gt__ = _binary(lambda a, b: dispatch.frontend.compare("lt", a, b))
     __le__, __ge__ = _binary(lambda a, b: dispatch.frontend.compare("le", a, b))
+    __eq__ = _binary(lambda a, b: dispatch.frontend.compare("eq", a, b))[0]  # type: ignore[assignment]  # not a bool
+    __ne__ = _binary(lambda a, b: dispatch.frontend.compare("ne", a, b))[0]  # type: ignore[assignment]
 
-    def __eq__(self, other: object) -> Any:
-        return dispatch.frontend.compare("eq", self, other) if is_numeric(other) else NotImplemented
+    def __divmod__(self: SameValue, other: Scalar) -> tuple[SameValue, SameValue]:
+        return _divmod(self, other) if is_numeric(other) else NotImplemented
 
-    def __ne__(self, other: object) -> Any:
-        return dispatch.frontend.compare("ne", self, other) if is_numeric(other) else NotImplemented
+    def __rdivmod__(self: SameValue, other: Scalar) -> tuple[SameValue, SameValue]:
+        return _divmod(other, self) if is_numeric(other) else NotImplemented
 
-    def __neg__(self) -> Any:
-        return dispatch.frontend.calculate("neg", self)
+    def __neg__(self: SameValue) -> SameValue:
+        negated: SameValue = dispatch.frontend.calculate("neg", self)
+        return negated
 
-    def __pos__(self) -> Any:
+    def __pos__(self: SameValue) -> SameValue:
         return self
 
-    def __abs__(self) -> Any:
+    def __abs__(self: SameValue) -> SameValue:
         return self if self.dtype.kind == "uint" else dispatch.frontend.calculate("abs", self)
 
-    def __invert__(self) -> Any:
-        return dispatch.frontend.bitwise("not", self)
+    def __invert__(self: SameValue) -> SameValue:
+        inverted: SameValue = dispatch.frontend.bitwise("not", self)
+        return inverted
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:  # not NoReturn: a kernel's `if value:` never calls this, and both its branches run
         raise CompileError(
             f"Python cannot tell whether {self!r} is true while compiling",
             "test it with `if`, `and`, `or` or `not` in a kernel or a @lw.device function, or use lw.where",
@@ -207,6 +242,8 @@ class Value:
 
 Scalar: TypeAlias = Value | int | float
 """For annotations in kernels: one number, known while compiling or at run time."""
+Integer: TypeAlias = Value | int  # a Scalar that `range`, `<<` and `&` take
+Operand: TypeAlias = "Scalar | Tile"  # of an elementwise operation; a vector is a Value
 
 
 def _no_sequence(x: Any) -> Any:
@@ -227,9 +264,13 @@ class Vector(Value):
     def __len__(self) -> int:
         return self.length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         return (self[i] for i in range(self.length))
 
+    @overload
+    def __getitem__(self, index: int) -> Value: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int]) -> Vector: ...
     def __getitem__(self, index: int | slice | Sequence[int]) -> Any:
         """An element, or the vector of those that a slice or a list of compile-time indices picks."""
         parts = (index.start, index.stop, index.step) if isinstance(index, slice) else index
@@ -247,15 +288,15 @@ class Vector(Value):
             raise CompileError(f"{index} picks no element of a vector of {self.length}")
         return wrap(builder().take(self._node, picked if isinstance(picked, int) else tuple(picked)), self._origin)
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: Scalar) -> Vector:  # type: ignore[override]  # not a bool
         return super().__eq__(_no_sequence(other))
 
-    def __ne__(self, other: object) -> Any:
+    def __ne__(self, other: Scalar) -> Vector:  # type: ignore[override]
         return super().__ne__(_no_sequence(other))
 
     __hash__ = Value.__hash__
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+    def __setitem__(self, index: object, value: object) -> NoReturn:
         raise CompileError("a vector cannot be changed", "make a new one with lw.vector, or use a lw.local array")
 
 
@@ -277,7 +318,7 @@ class Composite:
         """Call `function`, which has effects, on scalars: once for each element, in one of the threads that hold it."""
         raise NotImplementedError
 
-    def store(self, view: Any, *, mask: Any = True) -> None:
+    def store(self, view: Tensor, *, mask: Operand = True) -> None:
         raise NotImplementedError
 
 
@@ -446,7 +487,7 @@ def common_length(items: Iterable[Any]) -> int:
     return lengths.pop() if lengths else 0
 
 
-def truth(x: Any) -> Any:
+def truth(x: object) -> Value | bool:
     """Python's truth: a bool, or a run-time bool_."""
     if not isinstance(x, Value):
         return bool(x)
@@ -455,7 +496,7 @@ def truth(x: Any) -> Any:
     return (f32(x) if x.dtype.is_float and x.dtype is not f64 else x) != 0
 
 
-def as_flags(x: Any, name: str) -> Any:
+def as_flags(x: object, name: str) -> Value | bool:
     """The truth of a number. Python's truth of anything else would mislead: `[False]` is true, and None false."""
     if not is_numeric(x):
         fix = "where it always holds, pass True" if x is None else "gather a lane's flags with lw.vector"

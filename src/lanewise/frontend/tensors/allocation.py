@@ -94,7 +94,7 @@ def _index_at(layout: Layout, shuffle: Swizzling | None, skew: int, itemsize: in
     return None if left else tuple(index)
 
 
-def _allocate(space: str, dtype: DType, shape: Any, swizzle: int | None, align: int) -> Tensor:
+def _allocate(space: str, dtype: DType, shape: Shape | Layout | Swizzled, swizzle: int | None, align: int) -> Tensor:
     dtype = storable(dtype)
     if not isinstance(align, int) or align not in [2**n for n in range(11)]:
         raise CompileError(f"align must be a power of two up to 1024; found {align!r}")

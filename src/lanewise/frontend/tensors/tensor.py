@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 from lanewise.frontend.scalars.values import (
     Composite,
     Fixed,
+    Operand,
+    Scalar,
     Value,
     as_dtype,
     coerce,
@@ -24,7 +26,7 @@ from lanewise.frontend.scalars.values import (
 from lanewise.frontend.tensors import modes, runs
 from lanewise.frontend.tensors.modes import Modes, Terms
 from lanewise.frontend.tensors.runs import Condition, Edge, Elements, Mask
-from lanewise.frontend.tensors.views import Limit, View
+from lanewise.frontend.tensors.views import Index, Limit, View
 from lanewise.frontend.trace import builder
 from lanewise.ir.facts import alignment
 from lanewise.ir.nodes import Node
@@ -80,11 +82,11 @@ class Tensor(View):
         return self.size * self.dtype.itemsize
 
     @property
-    def address(self) -> Any:
+    def address(self) -> Value:
         """The raw address of the first element, before any swizzle: a u32 in shared memory, a u64 in global memory."""
         if self.space == "local":
             raise CompileError("a lw.local array lives in registers and has no address")
-        return wrap(builder().address(self.unswizzled()._start))
+        return Value(builder().address(self.unswizzled()._start))
 
     def unswizzled(self) -> Tensor:
         """The same place with no swizzle applied, for an instruction whose hardware swizzles by itself."""
@@ -169,7 +171,7 @@ class Tensor(View):
             raise CompileError(problem, "copy the last elements in their own type")
         builder().check(whole._node, "misaligned", problem)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Index | tuple[Index, ...], value: Operand | View) -> None:
         view = self.at(*index if isinstance(index, tuple) else (index,))
         (view if view.ndim else view._unguarded()).store(value)
 
@@ -200,7 +202,7 @@ class Tensor(View):
             inside._node, lambda: move(elements, [flags, *others]), lambda: move(elements, [flags, *edges])
         )
 
-    def load(self, *, mask: Any = True, fill: Any = 0) -> Any:
+    def load(self, *, mask: Scalar = True, fill: Scalar = 0) -> Any:
         """All the elements as a row-major vector, by the widest loads that are provably safe; of one place, a scalar.
 
         Past the edge, and where `mask` is false, no memory is touched and the element is `fill`.
@@ -229,7 +231,7 @@ class Tensor(View):
 
         return wrap(self._access(mask, move))
 
-    def store(self, value: Any, *, mask: Any = True) -> None:
+    def store(self, value: Operand | View, *, mask: Operand = True) -> None:
         """Convert and write a row-major vector, or a scalar to all elements, inside the edge and where `mask` holds."""
         if isinstance(value, Composite):
             return value.store(self, mask=mask)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
-from lanewise.frontend.scalars.values import Value, Vector, plain
+from lanewise.frontend.scalars.values import Scalar, Value, Vector, plain
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.isa.boxes import MapType
@@ -41,7 +41,7 @@ class MappedArray:
         """The span of the swizzle, in bytes."""
         return self._type.swizzle
 
-    def at(self, *index: Any) -> Box:
+    def at(self, *index: Scalar) -> Box:
         """The box whose first element is at `index`. It may overhang the array."""
         index = tuple(map(plain, index))
         if len(index) != self.ndim:
@@ -51,14 +51,14 @@ class MappedArray:
                 raise CompileError(f"a box's index must be an integer; found {x!r}", "convert it with lw.i32")
         return Box(self, index)
 
-    def box(self, *index: Any) -> Box:
+    def box(self, *index: Scalar) -> Box:
         """The box at `index` of the array cut into boxes."""
         return Box(self, tuple(i * n for i, n in zip(self.at(*index).start, self.box_shape, strict=True)))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> NoReturn:
         raise CompileError("a tensor map cannot be indexed", "copy a .box(...) of it, or pass the array as well")
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self[index]
 
     def __repr__(self) -> str:
@@ -70,7 +70,7 @@ class Box:
     """One box of a map. `start` is its first element, in the order of the array's axes."""
 
     map: MappedArray
-    start: tuple[Any, ...]
+    start: tuple[Scalar, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -13,10 +13,11 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from types import EllipsisType
+from typing import Any, NamedTuple, NoReturn, TypeVar, overload
 
 from lanewise.frontend.scalars.text import device_assert
-from lanewise.frontend.scalars.values import Value, fold_constant, known, lift
+from lanewise.frontend.scalars.values import Scalar, Value, fold_constant, known, lift
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.modes import Mode, Modes, Terms
 from lanewise.frontend.tensors.slices import as_index, resolve
@@ -26,6 +27,8 @@ from lanewise.layout import Layout
 
 Self = TypeVar("Self", bound="View")
 Shape = int | Sequence[int]  # known while compiling
+RunTimeShape = Scalar | Sequence[Scalar]
+Index = Scalar | slice | EllipsisType | None  # along one axis
 Part = Callable[[Modes], tuple[Sequence[Mode], Terms]]
 
 
@@ -71,7 +74,7 @@ class View:
         """The same view, which the simulator refuses to access unless `0 <= index < extent`."""
         return self
 
-    def load(self, *, mask: Any = True, fill: Any = 0) -> Any:
+    def load(self, *, mask: Scalar = True, fill: Scalar = 0) -> Any:
         raise NotImplementedError
 
     def _part(self: Self, part: Part) -> Self:
@@ -107,17 +110,17 @@ class View:
         """The view with its axes reversed."""
         return self.permute(*reversed(range(self.ndim)))
 
-    def permute(self: Self, *order: int) -> Self:
+    def permute(self: Self, *order: int | Sequence[int]) -> Self:
         """Axis `i` of the result is axis `order[i]` of this view."""
         axes = modes.permutation(order, self.ndim)
         return self._part(lambda own: ([own[axis] for axis in axes], []))
 
-    def reshape(self: Self, *shape: Any) -> Self:
+    def reshape(self: Self, *shape: RunTimeShape) -> Self:
         """The same elements in row-major order. One extent may be -1. It never copies, so the strides must allow it."""
         extents = modes.complete(as_tuple(shape[0]) if len(shape) == 1 else shape, self.size, self)
         return self._part(lambda own: (modes.reshaped(own, extents), []))
 
-    def broadcast_to(self: Self, shape: Any) -> Self:
+    def broadcast_to(self: Self, shape: RunTimeShape) -> Self:
         """Repeat along new leading axes, and along those whose extent is 1 while compiling."""
         extents = tuple(fold_constant(as_index(n)) for n in as_tuple(shape))
         new = len(extents) - self.ndim
@@ -135,7 +138,7 @@ class View:
 
         return self._part(lambda own: ([stretched(own, axis) for axis in range(len(extents))], []))
 
-    def at(self: Self, *index: Any) -> Self:
+    def at(self: Self, *index: Index) -> Self:
         """The view that `self[index]` picks. A full index gives the element's place, not its value."""
         view = self
         axis = 0
@@ -175,7 +178,7 @@ class View:
 
         return view._part(part)
 
-    def tile(self: Self, shape: Shape, index: Any = None) -> Self:
+    def tile(self: Self, shape: Shape, index: Scalar | Sequence[Scalar] | None = None) -> Self:
         """Window number `index` of those of `shape`, which cut the last axes. At any rank, 0 is the first.
 
         It remembers this view's edge: past that, `load` gives its fill value and `store` does nothing. With no index
@@ -186,16 +189,16 @@ class View:
         extents = static_shape(shape)
         if index is None and len(extents) <= self.ndim:
             self._assert_fits(extents)
-        index = tuple(map(as_index, window_index(0 if index is None else index, extents)))
-        if len(index) != len(extents) or len(extents) > self.ndim:
-            raise CompileError(f"{self!r} has no tile of shape {extents} with the index {index}")
+        places = tuple(map(as_index, window_index(0 if index is None else index, extents)))
+        if len(places) != len(extents) or len(extents) > self.ndim:
+            raise CompileError(f"{self!r} has no tile of shape {extents} with the index {places}")
         first = self.ndim - len(extents)
-        for i in index:
+        for i in places:
             if isinstance(i, int) and i < 0:
                 raise CompileError(f"a tile's index cannot be negative; found {i}")
             if isinstance(i, Value):
                 builder().check((i >= 0)._node, "out-of-bounds", "a tile's index is negative: {}", i._node)
-        starts = [fold_constant(i * n) for i, n in zip(index, extents, strict=True)]
+        starts = [fold_constant(i * n) for i, n in zip(places, extents, strict=True)]
 
         def part(own: Modes) -> tuple[list[Mode], Terms]:
             found = list(own[:first])
@@ -229,7 +232,7 @@ class View:
         counting = modes.flat(self.shape, (int(i == axis) for i in range(self.ndim)))
         return self._moved([], self._modes, (*self._limits, Limit(room, counting)))
 
-    def partition(self: Self, layout: Layout, rank: Any) -> Self:
+    def partition(self: Self, layout: Layout, rank: Scalar) -> Self:
         """The share of thread `rank` under a (thread, value) layout, shaped like the value mode. It keeps the edge."""
         return self._share(*modes.thread_and_value(layout, self), rank)
 
@@ -256,7 +259,13 @@ class View:
                 fix = f"take a window with .tile({shape}, index)"
                 raise CompileError(f"{subject} covers {shape}, which is less than {self!r}", fix)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(
+        self: Self, index: slice | EllipsisType | tuple[slice, Index] | tuple[Index, slice] | None
+    ) -> Self: ...
+    @overload
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Any: ...  # an element or a view, by the rank
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         view = self.at(*index)
         return view if view.ndim or any(item is ... for item in index) else view._unguarded().load()

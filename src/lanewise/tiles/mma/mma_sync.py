@@ -3,55 +3,60 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from lanewise.frontend.scalars.values import Value
 from lanewise.frontend.trace import current
 from lanewise.ir.source import CompileError
 from lanewise.isa.nvidia.mma import mma_sync
 from lanewise.layout import Layout, mma_layout
 from lanewise.tiles import groups
-from lanewise.tiles.mma.backend import MmaBackend, operand_registers
+from lanewise.tiles.mma.backend import Matrix, MmaBackend, is_tiled_by, operand_fragments, warp_grids
 
 if TYPE_CHECKING:
     from lanewise.tiles.mma.accumulator import Accumulator
 
+_ATOM_M = 16
+_ATOM_N = 8
+_C_REGISTERS = 4  # of one instruction, in each thread
+
 
 class MmaSync(MmaBackend):
-    """`mma.sync`: each warp multiplies what it holds in registers."""
+    """`mma.sync`: each warp works on fragments in its registers."""
 
     options = ("warps",)
 
     def __init__(self, acc: Accumulator, warps: tuple[int, int] | None = None) -> None:
-        group = acc.group
-        shape = acc.shape
-        bits = acc.inputs[0].bits
-        count = group.size // groups.warp.size
-        m, n = shape
-        splits = [(i, count // i) for i in range(count, 0, -1) if count % i == 0]
-        splits = [(i, j) for i, j in splits if m % (16 * i) == 0 and n % (8 * j) == 0 and warps in (None, (i, j))]
-        if group.size % groups.warp.size or not splits:
+        warp_count, spare_threads = divmod(acc.group.size, groups.warp.size)
+        grids = warp_grids(warp_count, acc.shape, warps)
+        fitting = [grid for grid in grids if is_tiled_by(acc.shape, grid, _ATOM_M, _ATOM_N)]
+        if spare_threads or not fitting:
+            as_warps = f" as {warps} warps" if warps else ""
             raise CompileError(
-                f"{group!r} cannot share a product of the shape {shape}" + f" as {warps} warps" * bool(warps),
-                "give each whole warp a multiple of 16 × 8",
+                f"{acc.group!r} cannot share an MMA of the shape {acc.shape}{as_warps}",
+                f"give each whole warp a multiple of {_ATOM_M} × {_ATOM_N}",
             )
-        self.warps = min(splits, key=lambda split: m // split[0] + n // split[1])  # loads the least
-        self.bits = bits
-        self.depth = (256 if current().target.matches("sm_80+") else 128) // bits
+        self.warps = fitting[0]
+        self.bits = acc.inputs[0].bits
+        k_bits = 256 if current().target.matches("sm_80+") else 128
+        self.atom_k = k_bits // self.bits
 
     def layout(self, operand: str, shape: tuple[int, int]) -> Layout:
-        found: Layout = mma_layout(operand, shape, self.bits, self.warps)
-        return found
+        return mma_layout(operand, shape, self.bits, self.warps)
 
-    def multiply(self, acc: Accumulator, a: Any, b: Any, accumulate: Any, fence: bool) -> None:
+    def mma(self, acc: Accumulator, a: Matrix, b: Matrix, accumulate: Value | bool, fence: bool) -> None:
         m, n = acc.shape
-        k = self.depth
-        down = m // (16 * self.warps[0])
-        across = n // (8 * self.warps[1])
-        sums = [cells.load(mask=accumulate) for cells in acc.cells.reshape(-1, 4)]
+        k = self.atom_k
+        warps_m, warps_n = self.warps
+        atoms_m = m // (_ATOM_M * warps_m)
+        atoms_n = n // (_ATOM_N * warps_n)
+        atom = _ATOM_M, _ATOM_N, k
+        c_cells = acc.cells.reshape(-1, _C_REGISTERS)
+        c = [cells.load(mask=accumulate) for cells in c_cells]
         for step in range(a.shape[1] // k):
-            rows = operand_registers(acc, "a", a.tile((m, k), (0, step)), acc.a_layout(k), down)
-            columns = operand_registers(acc, "b", b.tile((k, n), (step, 0)), acc.b_layout(k), across)
-            for i, (row, column) in enumerate(itertools.product(rows, columns)):
-                sums[i] = mma_sync(row, column, sums[i], shape=(16, 8, k), atype=a.dtype, btype=b.dtype)
-        for cells, c in zip(acc.cells.reshape(-1, 4), sums, strict=True):
-            cells.store(c)
+            a_fragments = operand_fragments(acc, "a", a.tile((m, k), (0, step)), acc.a_layout(k), atoms_m)
+            b_fragments = operand_fragments(acc, "b", b.tile((k, n), (step, 0)), acc.b_layout(k), atoms_n)
+            for i, (a_fragment, b_fragment) in enumerate(itertools.product(a_fragments, b_fragments)):
+                c[i] = mma_sync(a_fragment, b_fragment, c[i], shape=atom, atype=a.dtype, btype=b.dtype)
+        for cells, fragment in zip(c_cells, c, strict=True):
+            cells.store(fragment)

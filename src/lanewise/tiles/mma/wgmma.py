@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from lanewise.frontend.scalars.values import Value
 from lanewise.frontend.tensors.allocation import local
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import u32
-from lanewise.isa.nvidia import wgmma
-from lanewise.isa.nvidia.wgmma import wgmma_mma_async
+from lanewise.isa.nvidia.wgmma import wgmma_commit_group, wgmma_fence, wgmma_mma_async
 from lanewise.layout import Layout, wgmma_layout
-from lanewise.tiles import descriptors
-from lanewise.tiles.mma.backend import MmaBackend, operand_registers
+from lanewise.tiles.descriptors import Descriptors, describe
+from lanewise.tiles.mma.backend import Matrix, MmaBackend, operand_fragments
 
 if TYPE_CHECKING:
     from lanewise.tiles.mma.accumulator import Accumulator
 
 _WARPGROUP = 128
-_WGMMA_ROWS = 64
+_ATOM_M = 64
+_WIDEST = 256  # N of one instruction
+_A_WORDS = 4  # of one instruction, in each thread
 
 
 class Wgmma(MmaBackend):
@@ -27,47 +29,66 @@ class Wgmma(MmaBackend):
 
     def __init__(self, acc: Accumulator) -> None:
         group = acc.group
-        shape = acc.shape
-        bits = acc.inputs[0].bits
-        self.count = group.size // _WARPGROUP
-        m, n = shape
+        m, n = acc.shape
         if group.size % _WARPGROUP or group._first % _WARPGROUP:
             raise CompileError(
                 f"wgmma needs whole warpgroups, which it stacks along M; found {group!r}",
                 "use lw.warps(first, end) with multiples of 4",
             )
-        if m % (_WGMMA_ROWS * self.count) or n % 8:
-            raise CompileError(f"{group!r} needs a multiple of {_WGMMA_ROWS * self.count} × 8; found {shape}")
-        self.width = next(x for x in range(256, 0, -8) if n % x == 0)
-        self.bits = bits
-        self.depth = 256 // bits
+        self.warpgroups = group.size // _WARPGROUP
+        if m % (_ATOM_M * self.warpgroups) or n % 8:
+            raise CompileError(f"{group!r} needs a multiple of {_ATOM_M * self.warpgroups} × 8; found {acc.shape}")
+        self.bits = acc.inputs[0].bits
+        self.atom_n = next(width for width in range(_WIDEST, 0, -8) if n % width == 0)
+        self.atom_k = 256 // self.bits
+        self.atoms_m = m // (_ATOM_M * self.warpgroups)  # for each warpgroup
+        self.atoms_n = n // self.atom_n
 
     def layout(self, operand: str, shape: tuple[int, int]) -> Layout:
-        found: Layout = wgmma_layout(operand, shape, self.bits, (self.count, 1), n=self.width)
-        return found
+        return wgmma_layout(operand, shape, self.bits, (self.warpgroups, 1), n=self.atom_n)
 
-    def multiply(self, acc: Accumulator, a: Any, b: Any, accumulate: Any, fence: bool) -> None:
-        m, n = acc.shape
-        steps = a.shape[1] // self.depth
-        down = m // (_WGMMA_ROWS * self.count)
+    def _describe_a(self, acc: Accumulator, a: Tensor) -> list[Descriptors]:
+        """For each block of 64 rows that is the calling warpgroup's."""
+        warpgroup = acc.group.split(_WARPGROUP).index % self.warpgroups
+        descriptors = []
+        for i in range(self.atoms_m):
+            rows = a.tile((_ATOM_M, a.shape[1]), (i * self.warpgroups + warpgroup, 0))
+            descriptors.append(describe("a", rows, _ATOM_M))
+        return descriptors
+
+    def _hold_a(self, acc: Accumulator, a: Matrix) -> Tensor:
+        """In a `lw.local` array, since the instructions go on reading their registers until the wait."""
+        k = a.shape[1]
+        held = local(u32, (self.atoms_m, k // self.atom_k, _A_WORDS))
+        (regs,) = operand_fragments(acc, "a", a, acc.a_layout(k), 1)
+        held.store(regs.view(u32))
+        return held
+
+    def mma(self, acc: Accumulator, a: Matrix, b: Matrix, accumulate: Value | bool, fence: bool) -> None:
         if not (isinstance(b, Tensor) and b.space == "shared"):
             raise CompileError(f"wgmma reads b from shared memory; found {b!r}")
-        right = descriptors.describe("b", b.T, self.width)
-        left = []
+        b_descriptors = describe("b", b.T, self.atom_n)
+        a_descriptors = []
         if isinstance(a, Tensor) and a.space == "shared":
-            own = acc.group.split(_WARPGROUP).index % self.count
-            for i in range(down):
-                mine = a.tile((_WGMMA_ROWS, a.shape[1]), (i * self.count + own, 0))
-                left.append(descriptors.describe("a", mine, _WGMMA_ROWS))
+            a_descriptors = self._describe_a(acc, a)
         else:
-            held = local(u32, (down, steps, 4))
-            held.store(operand_registers(acc, "a", a, acc.a_layout(a.shape[1]), 1)[0].view(u32))
-        cells = acc.cells.reshape(down, n // self.width, self.width // 2)
-        modifiers = {"atype": a.dtype, "btype": b.dtype, "trans_b": right.transposed}
-        modifiers |= {"shape": (_WGMMA_ROWS, self.width, self.depth), "trans_a": bool(left) and left[0].transposed}
+            a_registers = self._hold_a(acc, a)
+        cells = acc.cells.reshape(self.atoms_m, self.atoms_n, self.atom_n // 2)
+        steps = a.shape[1] // self.atom_k
+
         if fence:
-            wgmma.wgmma_fence()
-        for k, i, j in itertools.product(range(steps), range(down), range(n // self.width)):
-            operand = left[i].of(0, k) if left else held[i, k]
-            wgmma_mma_async(cells[i, j], operand, right.of(j, k), accumulate if k == 0 else True, **modifiers)
-        wgmma.wgmma_commit_group()
+            wgmma_fence()
+        for k, i, j in itertools.product(range(steps), range(self.atoms_m), range(self.atoms_n)):
+            a_operand = a_descriptors[i].of(0, k) if a_descriptors else a_registers[i, k]
+            wgmma_mma_async(
+                cells[i, j],
+                a_operand,
+                b_descriptors.of(j, k),
+                accumulate if k == 0 else True,
+                shape=(_ATOM_M, self.atom_n, self.atom_k),
+                atype=a.dtype,
+                btype=b.dtype,
+                trans_a=a_descriptors[0].transposed if a_descriptors else False,
+                trans_b=b_descriptors.transposed,
+            )
+        wgmma_commit_group()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lanewise.frontend.intrinsics.functions import vector, where
 from lanewise.frontend.intrinsics.threads import lane_idx, shuffle, shuffle_xor
+from lanewise.frontend.scalars.values import Value, Vector
 from lanewise.frontend.tensors.tensor import Swizzling, Tensor
 from lanewise.ir.facts import alignment, is_power_of_two
 from lanewise.ir.source import CompileError
@@ -33,123 +34,165 @@ from lanewise.tiles.tile import transfers
 from lanewise.tiles.tile.core import Tile, distribution_for
 
 _LINE = 128  # bytes: one word from each bank
+_CHUNK_BITS = 4  # a swizzle moves chunks of 16 bytes
 _SHUFFLES_PER_VALUE = 3  # beyond which a store and a load, with their two barriers, cost less
 
 
-def _bits(digits: Digits) -> list[Digit]:
-    """The digits with their factors of two taken out one by one."""
-    found = []
-    for extent, axis, step in digits:
-        twos = alignment(extent)
-        found += [Digit(2, axis, step << i) for i in range(twos.bit_length() - 1)]
-        found += [Digit(extent // twos, axis, step * twos)] * (extent > twos)
-    return found
+class Swap(NamedTuple):
+    """Lanes without `lane_bit` trade their `high` registers for the `low` ones of the lanes with it."""
 
-
-def _trades(
-    old: Distribution, new: Distribution, lanes: int
-) -> tuple[list[tuple[int, list[int], list[int]]], Distribution]:
-    """Swap each bit of the lane that should be a bit of the value with one that should be a bit of the lane.
-
-    A swap shuffles half the registers; without it, every lane would fetch both of the values that it might need.
-    This gives each swap's lane bit and its two halves of the values, and the spread after them all.
-    """
-    threads = _bits(old.threads)
-    values = _bits(old.values)
-    swaps = []
-    lane_bits = [place for place in range(lanes) if is_power_of_two(place)]
-    own, wanted = (
-        {d: place for place, d in with_places(bits) if d.step and d.extent == 2 and place in lane_bits}
-        for bits in (threads, _bits(new.threads))
-    )
-    for digit, bit in own.items():
-        arriving = sorted((d for d in values if d in wanted), key=lambda d: wanted[d] != bit)
-        if arriving and digit in _bits(new.values):
-            i = threads.index(digit)
-            j = values.index(arriving[0])
-            low = positions(values, [k != j for k in range(len(values))])
-            swaps.append((bit, low, [position + count(values[:j]) for position in low]))
-            threads[i], values[j] = values[j], threads[i]
-    return swaps, Distribution(tuple(threads), tuple(values), old.shape)
-
-
-def _swap(regs: Any, bit: int, low: list[int], high: list[int], group: Group) -> Any:
-    """Lanes without `bit` trade their `high` values for the `low` ones of the lanes with it."""
-    upper = lane_idx & bit != 0
-    fetched = shuffle_xor(where(upper, regs[low], regs[high]), bit, members=group.members)
-    both = vector([where(upper, fetched, regs[low]), where(upper, regs[high], fetched)])
-    return both[np.argsort(low + high).tolist()]
+    lane_bit: int
+    low: list[int]
+    high: list[int]
 
 
 class Fetch(NamedTuple):
     """New values that come from the same lane, each with the old values that it may be."""
 
     choices: dict[int, list[int]]
-    moves: bool
+    needs_shuffle: bool
 
     @property
     def needed(self) -> list[int]:
-        return sorted(set().union(*self.choices.values()))
+        return sorted({register for options in self.choices.values() for register in options})
 
 
-def _fetches(old: Distribution, new: Distribution) -> list[Fetch]:
+def _bits(digits: Digits) -> list[Digit]:
+    """The digits with their factors of two taken out one by one."""
+    bits = []
+    for extent, axis, step in digits:
+        twos = alignment(extent)
+        bits += [Digit(2, axis, step << i) for i in range(twos.bit_length() - 1)]
+        if extent > twos:
+            bits.append(Digit(extent // twos, axis, step * twos))
+    return bits
+
+
+def _lane_bits(threads: list[Digit], lanes: int) -> dict[Digit, int]:
+    """The digits that move along an axis and are one bit of the lane's index, each with that bit."""
+    found = {}
+    for place, digit in with_places(threads):
+        if digit.step and digit.extent == 2 and is_power_of_two(place) and place < lanes:
+            found[digit] = place
+    return found
+
+
+def _plan_swaps(old: Distribution, new: Distribution, lanes: int) -> tuple[list[Swap], Distribution]:
+    """Swap each bit of the lane that should be a bit of the value with one that should be a bit of the lane.
+
+    A swap shuffles half the registers; without it, every lane would fetch both of the values that it might need.
+    This gives the swaps, and the distribution after them all.
+    """
+    threads = _bits(old.threads)
+    values = _bits(old.values)
+    new_values = _bits(new.values)
+    new_lane_bits = _lane_bits(_bits(new.threads), lanes)
+    swaps = []
+    for leaving, lane_bit in _lane_bits(threads, lanes).items():
+        candidates = [digit for digit in values if digit in new_lane_bits]
+        if not candidates or leaving not in new_values:
+            continue
+        belongs_here = (digit for digit in candidates if new_lane_bits[digit] == lane_bit)
+        arriving = next(belongs_here, candidates[0])
+        i = threads.index(leaving)
+        j = values.index(arriving)
+        low = positions(values, [k != j for k in range(len(values))])
+        high = [register + count(values[:j]) for register in low]
+        swaps.append(Swap(lane_bit, low, high))
+        threads[i] = arriving
+        values[j] = leaving
+    return swaps, Distribution(tuple(threads), tuple(values), old.shape)
+
+
+def _swap(regs: Vector, swap: Swap, group: Group) -> Vector:
+    is_upper = (lane_idx & swap.lane_bit) != 0
+    sent = where(is_upper, regs[swap.low], regs[swap.high])
+    received = shuffle_xor(sent, swap.lane_bit, members=group.members)
+    low = where(is_upper, received, regs[swap.low])
+    high = where(is_upper, regs[swap.high], received)
+    order: list[int] = np.argsort(swap.low + swap.high).tolist()
+    return vector([low, high])[order]
+
+
+def _plan_fetches(old: Distribution, new: Distribution) -> list[Fetch]:
     threads, values, inside = sources(old, new)
-    found: dict[tuple[bytes, bool], Fetch] = {}
-    for value, column in enumerate(threads.T):
-        moves = bool((column != np.arange(len(column)))[inside[:, value]].any())
-        fetch = found.setdefault((column.tobytes(), moves), Fetch({}, moves))
-        fetch.choices[value] = np.unique(values[inside[:, value], value]).tolist() or [0]
-    return list(found.values())
+    receivers = np.arange(len(threads))
+    fetches: dict[tuple[bytes, bool], Fetch] = {}
+    for value, senders in enumerate(threads.T):
+        is_element = inside[:, value]
+        needs_shuffle = bool((senders != receivers)[is_element].any())
+        fetch = fetches.setdefault((senders.tobytes(), needs_shuffle), Fetch({}, needs_shuffle))
+        old_values = np.unique(values[is_element, value]).tolist()
+        fetch.choices[value] = old_values or [0]  # any register will do for the overhang
+    return list(fetches.values())
 
 
-def _fetch(regs: Any, fetches: list[Fetch], old: Distribution, new: Distribution, group: Group) -> Any:
+def _fetch(regs: Vector, fetches: list[Fetch], old: Distribution, new: Distribution, group: Group) -> Vector:
     """A lane sends every value that any lane may want of it, and the receiver selects."""
     held = new.held()
-    found = {}
     width = groups.warp.size if isinstance(group.members, int) else group.size
+    new_regs: dict[int, Value] = {}
     for fetch in fetches:
         needed = fetch.needed
         fetched = regs[needed]
-        if fetch.moves:
-            thread = source(old, new, group.rank, held[next(iter(fetch.choices))])[0]
+        if fetch.needs_shuffle:
+            any_value = next(iter(fetch.choices))
+            sender, _ = source(old, new, group.rank, held[any_value])
             if new.extents != new.shape:  # a place in the overhang may name a thread of another warp
-                thread = where(thread // width == group.rank // width, thread, group.rank)
-            fetched = shuffle(fetched, thread, width=width, members=group.members)
+                is_own_warp = sender // width == group.rank // width
+                sender = where(is_own_warp, sender, group.rank)
+            fetched = shuffle(fetched, sender, width=width, members=group.members)
         for value, (first, *others) in fetch.choices.items():
-            found[value] = fetched[needed.index(first)]
+            chosen = fetched[needed.index(first)]
             for other in others:
-                is_other = source(old, new, group.rank, held[value])[1] == other
-                found[value] = where(is_other, fetched[needed.index(other)], found[value])
-    return vector(found[value] for value in range(len(held)))
+                _, old_value = source(old, new, group.rank, held[value])
+                chosen = where(old_value == other, fetched[needed.index(other)], chosen)
+            new_regs[value] = chosen
+    return vector(new_regs[value] for value in range(len(held)))
+
+
+def _count_shuffles(swaps: list[Swap], fetches: list[Fetch]) -> int:
+    swapped = sum(len(swap.low) for swap in swaps)
+    fetched = sum(len(fetch.needed) for fetch in fetches if fetch.needs_shuffle)
+    return swapped + fetched
 
 
 def _against_conflicts(stage: Tensor) -> Tensor:
-    """Swizzle, so that a column's 16-byte pieces fall in different banks."""
-    shift = max(alignment(stage.shape[-1] * stage.dtype.itemsize), _LINE).bit_length() - 5
-    if stage._swizzling or stage.nbytes % _LINE or stage._start.facts.align < 16:
+    """Swizzle, so that a column's 16-byte chunks fall in different banks."""
+    chunk = 1 << _CHUNK_BITS
+    if stage._swizzling or stage.nbytes % _LINE or stage._start.facts.align < chunk:
         return stage
-    return replace(stage, _swizzling=Swizzling(Swizzle(3, 4, shift), 16, _LINE << shift))
+    row_bytes = stage.shape[-1] * stage.dtype.itemsize
+    row_bits = max(alignment(row_bytes), _LINE).bit_length() - 1
+    shift = row_bits - _CHUNK_BITS
+    swizzling = Swizzling(Swizzle(3, _CHUNK_BITS, shift), granule=chunk, period=_LINE << shift)
+    return replace(stage, _swizzling=swizzling)
 
 
-def _through_scratch(tile: Tile, new: Distribution, scratch: Any) -> Any:
+def _through_scratch(tile: Tile, new: Distribution, scratch: Tensor | None) -> Tile:
     group = tile.group
-    purpose = f"converting from the layout {tile.layout} to {new.layout}"
     if scratch is not None and not isinstance(scratch, Tensor):
         raise CompileError(f"scratch must be a lw.shared array; found {scratch!r}")
     if tile.dtype is e2m1:  # which has no place of its own in memory
         return e2m1(_through_scratch(e4m3(tile), new, scratch))
-    stage = _against_conflicts(carve(scratch, group, [(tile.dtype, tile.shape)], purpose)[0])
+    purpose = f"converting from the layout {tile.layout} to {new.layout}"
+    (stage,) = carve(scratch, group, [(tile.dtype, tile.shape)], purpose)
+    stage = _against_conflicts(stage)
     group.sync()
-    for block in range(group.blocks):
-        tile.store(mapa(stage, block) if group.blocks > 1 else stage)
+    if group.blocks > 1:
+        for block in range(group.blocks):
+            tile.store(mapa(stage, block))
+    else:
+        tile.store(stage)
     group.sync()
-    return Tile(transfers.load(stage, new, group, True, 0), new, group)
+    regs = transfers.load(stage, new, group, mask=True, fill=0)
+    return Tile(regs, new, group)
 
 
 def _target(tile: Tile, layout: Layout | Tile) -> Distribution:
     new = distribution_for(layout, tile.group, tile.ndim)
-    missing = new.ndim - tile.ndim
-    if missing < 0 or any(n > most for n, most in zip(tile.shape, new.extents[missing:], strict=True)):
+    extra_axes = new.ndim - tile.ndim
+    if extra_axes < 0 or any(size > most for size, most in zip(tile.shape, new.extents[extra_axes:], strict=True)):
         raise CompileError(f"the layout {new.layout} covers the shape {new.extents}, which does not hold {tile!r}")
     return new.sliced_to(tile.shape)
 
@@ -165,7 +208,8 @@ def convert_layout(tile: Tile, layout: Layout | Tile, *, scratch: Tensor | None 
     old = tile._distribution
     new = _target(tile, layout)
     group = tile.group
-    if (picks := old.picks(new)) is not None:
+    picks = old.picks(new)
+    if picks is not None:
         return Tile(tile.regs[picks], new, group)
     if free:
         raise CompileError(
@@ -174,14 +218,14 @@ def convert_layout(tile: Tile, layout: Layout | Tile, *, scratch: Tensor | None 
             "leave out free=True",
         )
     group._require_active()
-    if stays_within(old, new, group._lanes):
-        swaps, traded = _trades(old, new, group._lanes)
-        fetches = _fetches(traded, new)
-        shuffles = sum(len(low) for _, low, _ in swaps) + sum(len(fetch.needed) for fetch in fetches if fetch.moves)
-        if scratch is None or shuffles <= _SHUFFLES_PER_VALUE * count(new.values):
-            regs = tile.regs
-            for swap in swaps:
-                regs = _swap(regs, *swap, group)
-            return Tile(_fetch(regs, fetches, traded, new, group), new, group)
-    result: Tile = _through_scratch(tile, new, scratch)
-    return result
+    if not stays_within(old, new, group._lanes):
+        return _through_scratch(tile, new, scratch)
+    swaps, swapped = _plan_swaps(old, new, group._lanes)
+    fetches = _plan_fetches(swapped, new)
+    if scratch is not None and _count_shuffles(swaps, fetches) > _SHUFFLES_PER_VALUE * count(new.values):
+        return _through_scratch(tile, new, scratch)
+    regs = tile.regs
+    for swap in swaps:
+        regs = _swap(regs, swap, group)
+    regs = _fetch(regs, fetches, swapped, new, group)
+    return Tile(regs, new, group)

@@ -1,17 +1,17 @@
 """Moves a tile between shared memory and registers by `ldmatrix` and `stmatrix`, where the layouts allow.
 
-Those instructions move rows of 16 bytes, and each lane names one row. So the addresses are a second spread of the same
-tile, made by rearranging the digits of the first: what the four lanes of a quad hold becomes one lane's row.
+Those instructions move rows of 16 bytes, and each lane names one row. So the addresses are a second distribution of the
+same tile, made by rearranging the digits of the first: what the four lanes of a quad hold becomes one lane's row.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lanewise.frontend.intrinsics.functions import vector
-from lanewise.frontend.scalars.values import known
+from lanewise.frontend.scalars.values import Value, Vector, known
 from lanewise.frontend.tensors.runs import Elements
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.trace import current
@@ -19,6 +19,9 @@ from lanewise.frontend.tracer.interpreter import device
 from lanewise.isa.nvidia.matrix_moves import ldmatrix, stmatrix
 from lanewise.tiles.distribution import Digit, Digits, Distribution, count, cut, merged
 
+_WARP = 32
+_QUAD = 4  # lanes that hold one row, a word each
+_WORD_BYTES = 4
 _ROW_BYTES = 16
 _MOST_MATRICES = 4
 
@@ -27,7 +30,13 @@ class Moves(NamedTuple):
     rows: list[Tensor]  # the one that this lane names, for each instruction
     matrices: int  # in each instruction
     trans: bool
-    spread: Distribution  # with its values in the order of the instructions' registers
+    registers: Distribution  # with its values in the order of the instructions' registers
+
+
+class _Arrangement(NamedTuple):
+    addresses: Distribution  # gives each lane the rows that it names
+    registers: Distribution
+    matrices: int
 
 
 def _divide(digits: Sequence[Digit], low: int) -> tuple[Digits, Digits] | None:
@@ -40,68 +49,100 @@ def _divide(digits: Sequence[Digit], low: int) -> tuple[Digits, Digits] | None:
     return ((), ()) if low == 1 else None
 
 
-def _arrange(
-    spread: Distribution, axis: int, per_word: int, trans: bool
-) -> tuple[Distribution, Distribution, int] | None:
-    """The spreads of the addresses and of the registers, for memory that is adjacent along `axis`."""
-    warp = _divide(spread.threads, 32)
-    lanes = warp and _divide(warp[0], 4)
-    at = next((i for i, digit in enumerate(spread.values) if trans or digit[1:] == (axis, 1)), 0)
-    word = _divide(spread.values[at:], per_word)
-    if not (warp and lanes and word):
+def _arrange(distribution: Distribution, axis: int, per_word: int, trans: bool) -> _Arrangement | None:
+    """For memory that is adjacent along `axis`."""
+    if not (by_warp := _divide(distribution.threads, _WARP)):
         return None
-    quad, eight = lanes
-    others = spread.values[:at] + word[1]
-    along, across = (eight, word[0] + quad) if trans else (word[0] + quad, eight)
-    n = math.gcd(count(others), _MOST_MATRICES)
-    matrices = _divide(others, n)
-    if merged(along) != (Digit(4 * per_word, axis, 1),) or not matrices or any(d.axis is None for d in across):
+    lanes, warps = by_warp
+    if not (by_quad := _divide(lanes, _QUAD)):
         return None
-    threads = (*across, *matrices[0], Digit(_MOST_MATRICES // n), *warp[1])
-    return (
-        Distribution(threads, along + matrices[1], spread.shape),
-        Distribution(spread.threads, word[0] + others, spread.shape),
-        n,
-    )
+    within_quad, quads = by_quad
+
+    values = distribution.values
+    adjacent = (i for i, digit in enumerate(values) if digit.axis == axis and digit.step == 1)
+    word_start = 0 if trans else next(adjacent, 0)
+    if not (by_word := _divide(values[word_start:], per_word)):
+        return None
+    within_word, later_words = by_word
+    words = values[:word_start] + later_words
+
+    if trans:
+        within_row = quads
+        rows = within_word + within_quad
+    else:
+        within_row = within_word + within_quad
+        rows = quads
+    is_row_adjacent = merged(within_row) == (Digit(_QUAD * per_word, axis, 1),)
+    if not is_row_adjacent or any(digit.axis is None for digit in rows):
+        return None
+
+    matrices = math.gcd(count(words), _MOST_MATRICES)
+    if not (by_instruction := _divide(words, matrices)):
+        return None
+    within_instruction, instructions = by_instruction
+    idle_lanes = Digit(_MOST_MATRICES // matrices)  # whose addresses the hardware ignores
+    naming_threads = (*rows, *within_instruction, idle_lanes, *warps)
+    addresses = Distribution(naming_threads, within_row + instructions, distribution.shape)
+    registers = Distribution(distribution.threads, within_word + words, distribution.shape)
+    return _Arrangement(addresses, registers, matrices)
 
 
-def plan(view: Any, spread: Distribution, share: Callable[[Distribution], Tensor], storing: bool) -> Moves | None:
-    """`share` gives the calling thread's part of the view under a spread."""
-    if not (isinstance(view, Tensor) and view.space == "shared" and view.dtype.is_float | view.dtype.is_integer):
+def plan(
+    view: Tensor, distribution: Distribution, share: Callable[[Distribution], Tensor], storing: bool
+) -> Moves | None:
+    """`share` gives the calling thread's part of the view under a distribution."""
+    dtype = view.dtype
+    if view.space != "shared" or view._limits or view.shape != distribution.extents:
         return None
-    if view._limits or view.shape != spread.extents or view.dtype.itemsize > 4:
+    if not (dtype.is_float or dtype.is_integer) or dtype.itemsize > _WORD_BYTES:
         return None
-    if not current().target.matches((stmatrix if storing else ldmatrix).targets):
+    instruction = stmatrix if storing else ldmatrix
+    if not current().target.matches(instruction.targets):
         return None
-    per_word = 4 // view.dtype.itemsize
-    for axis in (axis for axis, stride in enumerate(view.strides) if known(stride) == 1):
-        for trans in (False, True)[: 1 + (per_word == 2)]:
-            if (found := _arrange(spread, axis, per_word, trans)) and (rows := _rows(share(found[0]))):
-                return Moves(rows, found[2], trans, found[1])
+    per_word = _WORD_BYTES // dtype.itemsize
+    transpositions = (False, True) if per_word == 2 else (False,)  # `.trans` is for 16-bit elements
+    for axis, stride in enumerate(view.strides):
+        if known(stride) != 1:
+            continue
+        for trans in transpositions:
+            arrangement = _arrange(distribution, axis, per_word, trans)
+            if arrangement and (rows := _rows(share(arrangement.addresses))):
+                return Moves(rows, arrangement.matrices, trans, arrangement.registers)
     return None
 
 
-def _rows(mine: Tensor) -> list[Tensor] | None:
-    elements = Elements(mine)
-    length = _ROW_BYTES // mine.dtype.itemsize
+def _rows(own: Tensor) -> list[Tensor] | None:
+    """The place of each of the rows that this lane names. None unless each is 16 aligned, adjacent bytes."""
+    elements = Elements(own)
+    length = _ROW_BYTES // own.dtype.itemsize
     rows = []
     for first in range(0, elements.count, length):
         run = range(first, first + length)
-        row, piece = mine._pieces(elements, run)[0]
-        if len(piece) < length or row._start.facts.align < _ROW_BYTES or not all(map(elements.follows, run[1:], run)):
+        row, piece = own._pieces(elements, run)[0]
+        if len(piece) < length or row._start.facts.align < _ROW_BYTES:
+            return None
+        if not all(elements.follows(i, i - 1) for i in run[1:]):
             return None
         rows.append(row)
     return rows
 
 
-def load(moves: Moves, spread: Distribution) -> Any:
+def _reordered(regs: Vector, old: Distribution, new: Distribution) -> Vector:
+    picks = old.picks(new)
+    assert picks is not None  # they differ only in the order of their values
+    return regs[picks]
+
+
+def load(moves: Moves, distribution: Distribution) -> Vector:
     words = vector(ldmatrix(row, moves.matrices, trans=moves.trans) for row in moves.rows)
-    return words.view(moves.rows[0].dtype)[moves.spread.picks(spread)]
+    elements = words.view(moves.rows[0].dtype)
+    return _reordered(elements, moves.registers, distribution)
 
 
 @device
-def store(moves: Moves, spread: Distribution, regs: Any, writes: Any) -> None:
-    ordered = moves.rows[0].dtype(regs[spread.picks(moves.spread)])
+def store(moves: Moves, distribution: Distribution, regs: Vector, writes: Value | bool) -> None:
+    dtype = moves.rows[0].dtype
+    ordered = dtype(_reordered(regs, distribution, moves.registers))
     length = len(ordered) // len(moves.rows)
     if writes:
         for i, row in enumerate(moves.rows):

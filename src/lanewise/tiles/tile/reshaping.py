@@ -1,6 +1,6 @@
 """Operations that give a tile's elements new indices. No value leaves its thread.
 
-Each takes a spread and returns a new one, and where it drops values, the positions of those that it keeps.
+Each takes a distribution and returns a new one, and where it drops values, the positions of those that it keeps.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from lanewise.ir.source import CompileError
 from lanewise.layout import Layout
@@ -29,90 +28,131 @@ _CONVERT = "first give it a layout whose digits fit, with lw.convert_layout"
 
 def _through(digits: Digits, axis: int, radix: Sequence[Digit]) -> Digits | None:
     """Read the index along `axis` as a number in `radix`, whose digits say where it goes. None if they do not nest."""
-    found: list[Digit] = []
+    result: list[Digit] = []
     for digit in digits:
         if digit.axis != axis:
-            found.append(digit)
+            result.append(digit)
             continue
-        low = digit.step
-        high = digit.step * digit.extent
-        for place, (extent, new_axis, step) in with_places(radix):
-            start = max(low, place)
-            end = min(high, place * extent)
-            if start < end:
-                if start % place or start % low or end % start or high % end or place * extent % end:
-                    return None
-                found.append(Digit(end // start, new_axis, start // place * step))
-    return tuple(found)
+        old_start = digit.step
+        old_end = digit.step * digit.extent
+        for new_start, new in with_places(radix):
+            new_end = new_start * new.extent
+            start = max(old_start, new_start)  # of the place values that the two digits share
+            end = min(old_end, new_end)
+            if start >= end:
+                continue
+            if start % new_start or start % old_start or end % start or old_end % end or new_end % end:
+                return None
+            result.append(Digit(end // start, new.axis, start // new_start * new.step))
+    return tuple(result)
 
 
-def _reindexed(spread: Distribution, axis: int, radix: Sequence[Digit], shape: tuple[int, ...]) -> Distribution | None:
-    threads, values = (_through(digits, axis, radix) for digits in (spread.threads, spread.values))
-    return None if threads is None or values is None else Distribution(threads, values, shape)
+def _reindexed(old: Distribution, axis: int, radix: Sequence[Digit], shape: tuple[int, ...]) -> Distribution | None:
+    threads = _through(old.threads, axis, radix)
+    values = _through(old.values, axis, radix)
+    if threads is None or values is None:
+        return None
+    return Distribution(threads, values, shape)
 
 
-def reshape(spread: Distribution, shape: tuple[int, ...]) -> Distribution:
-    old, new = ([axis for axis, n in enumerate(sizes) if n > 1] for sizes in (spread.shape, shape))
-    padded = [axis for axis, n in enumerate(spread.extents) if n > 1]
-    if [spread.shape[axis] for axis in padded] == [shape[axis] for axis in new]:  # only axes of 1 come and go
-        return spread.relabelled([dict(zip(old, new, strict=True)).get(axis) for axis in range(spread.ndim)], shape)
-    if spread.extents != spread.shape:
-        raise CompileError(f"a tile with {spread} overhangs, so it cannot be reshaped", _CONVERT)
-
-    def flat(digits: Digits) -> Digits:
-        weights = [math.prod(spread.shape[axis + 1 :]) for axis in range(spread.ndim)]
-        return tuple(d if d.axis is None else Digit(d.extent, 0, d.step * weights[d.axis]) for d in digits)
-
-    line = Distribution(flat(spread.threads), flat(spread.values), (math.prod(shape),))
-    found = _reindexed(line, 0, [Digit(shape[axis], axis, 1) for axis in reversed(range(len(shape)))], shape)
-    if found is None:
-        raise CompileError(f"a tile with {spread} has no layout in the shape {shape}", _CONVERT)
-    return found
+def _long_axes(shape: Sequence[int]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size > 1]
 
 
-def take(spread: Distribution, order: Any, axis: int) -> Distribution:
-    """Element `i` along the axis becomes the one that was `order(i)`."""
+def _flattened(old: Distribution) -> Distribution:
+    """As one axis, in row-major order."""
+    strides = [math.prod(old.shape[axis + 1 :]) for axis in range(old.ndim)]
+
+    def flat(digit: Digit) -> Digit:
+        return digit if digit.axis is None else Digit(digit.extent, 0, digit.step * strides[digit.axis])
+
+    return Distribution(tuple(map(flat, old.threads)), tuple(map(flat, old.values)), (math.prod(old.shape),))
+
+
+def reshape(old: Distribution, shape: tuple[int, ...]) -> Distribution:
+    old_sizes = [old.shape[axis] for axis in _long_axes(old.extents)]
+    new_sizes = [size for size in shape if size > 1]
+    if old_sizes == new_sizes:  # only axes of 1 come and go
+        new_axis = dict(zip(_long_axes(old.shape), _long_axes(shape), strict=True))
+        return old.relabelled([new_axis.get(axis) for axis in range(old.ndim)], shape)
+    if old.extents != old.shape:
+        raise CompileError(f"a tile with {old} overhangs, so it cannot be reshaped", _CONVERT)
+    row_major = [Digit(shape[axis], axis, 1) for axis in reversed(range(len(shape)))]
+    new = _reindexed(_flattened(old), 0, row_major, shape)
+    if new is None:
+        raise CompileError(f"a tile with {old} has no layout in the shape {shape}", _CONVERT)
+    return new
+
+
+def _permutation_digits(order: Layout) -> Digits:
     leaves = order.leaves if isinstance(order, Layout) else ()
-    moves = with_places([Digit(n, 0, stride) for n, stride in leaves if isinstance(n, int) and type(stride) is int])
-    digits = tuple(digit for _, digit in moves)
-    if not leaves or len(moves) != len(leaves) or not is_exact(Distribution((), digits, (count(digits),))):
-        raise CompileError(f"take needs a layout that permutes its indices; found {order}")
-    extent = spread.extents[axis]
-    if spread.shape[axis] % order.size:
-        raise CompileError(f"the order {order} has {order.size} places, which do not divide axis {axis} of {spread}")
-    inverse = [Digit(digit.extent, axis, place) for place, digit in sorted(moves, key=lambda move: move[1].step)]
-    found = _reindexed(spread, axis, merged([*inverse, Digit(extent // order.size, axis, order.size)]), spread.shape)
-    if found is None or extent % order.size:
-        raise CompileError(f"a tile with {spread} has no layout in the order {order}", _CONVERT)
-    return found
+    is_static = all(isinstance(extent, int) and type(stride) is int for extent, stride in leaves)
+    if leaves and is_static:
+        digits = tuple(Digit(extent, 0, stride) for extent, stride in leaves)
+        if is_exact(Distribution((), digits, (count(digits),))):
+            return digits
+    raise CompileError(f"take needs a layout that permutes its indices; found {order}")
 
 
-def window(spread: Distribution, shape: Sequence[int], index: Sequence[int]) -> tuple[Distribution, list[int]]:
+def take(old: Distribution, order: Layout, axis: int) -> Distribution:
+    """Element `i` along the axis becomes the one that was `order(i)`."""
+    digits = _permutation_digits(order)
+    if old.shape[axis] % order.size:
+        raise CompileError(f"the order {order} has {order.size} places, which do not divide axis {axis} of {old}")
+    by_old_index = sorted(with_places(digits), key=lambda placed: placed[1].step)
+    inverse = [Digit(digit.extent, axis, place) for place, digit in by_old_index]
+    repeats, remainder = divmod(old.extents[axis], order.size)
+    radix = merged([*inverse, Digit(repeats, axis, order.size)])
+    new = _reindexed(old, axis, radix, old.shape)
+    if new is None or remainder:
+        raise CompileError(f"a tile with {old} has no layout in the order {order}", _CONVERT)
+    return new
+
+
+def _cut_at_windows(values: Digits, shape: Sequence[int]) -> list[Digit]:
+    """Each digit that passes the end of a window of `shape` as two, where it divides there."""
+    pieces: list[Digit] = []
+    for digit in values:
+        if digit.axis is not None:
+            low, remainder = divmod(shape[digit.axis], digit.step)
+            if low and not remainder and digit.extent % low == 0:
+                pieces += cut(digit, low)
+                continue
+        pieces.append(digit)
+    return [digit for digit in pieces if digit.extent > 1]
+
+
+def window(old: Distribution, shape: Sequence[int], index: Sequence[int]) -> tuple[Distribution, list[int]]:
     """A window that lies in every thread's own registers."""
-    if not all(0 <= i * n < whole for i, n, whole in zip(index, shape, spread.shape, strict=True)):
-        raise CompileError(f"a tile of shape {spread.shape} has no window {tuple(index)} of shape {tuple(shape)}")
+    starts = [i * size for i, size in zip(index, shape, strict=True)]
+    if not all(0 <= start < whole for start, whole in zip(starts, old.shape, strict=True)):
+        raise CompileError(f"a tile of shape {old.shape} has no window {tuple(index)} of shape {tuple(shape)}")
 
     def is_outer(digit: Digit) -> bool:
-        return digit.axis is not None and digit.step * digit.extent > shape[digit.axis] < spread.shape[digit.axis]
+        """Whether it moves from one window to another."""
+        if digit.axis is None:
+            return False
+        size = shape[digit.axis]
+        return size < old.shape[digit.axis] and size < digit.step * digit.extent
 
-    values: list[Digit] = []
-    for digit in spread.values:
-        low, rest = divmod(shape[digit.axis], digit.step) if digit.axis is not None else (0, 0)
-        values += cut(digit, low) if low and not rest and digit.extent % low == 0 else [digit]
-    values = [digit for digit in values if digit.extent > 1]
-    outer = [(place, digit) for place, digit in with_places(values) if is_outer(digit)]
-    if any(map(is_outer, spread.threads)) or any(digit.step % shape[digit.axis or 0] for _, digit in outer):
-        raise CompileError(
-            f"windows of shape {tuple(shape)} do not lie in each thread's own registers under {spread}", _CONVERT
-        )
-    starts = [i * n for i, n in zip(index, shape, strict=True)]
-    first = sum(starts[digit.axis or 0] // digit.step % digit.extent * place for place, digit in outer)
-    inner = [not is_outer(digit) for digit in values]
-    sizes = tuple(min(n, whole - start) for n, whole, start in zip(shape, spread.shape, starts, strict=True))
-    kept = Distribution(spread.threads, tuple(digit for digit in values if not is_outer(digit)), sizes)
-    return kept, [first + position for position in positions(values, inner)]
+    misfit = f"windows of shape {tuple(shape)} do not lie in each thread's own registers"
+    if any(map(is_outer, old.threads)):
+        raise CompileError(f"{misfit} under {old}", _CONVERT)
+    values = _cut_at_windows(old.values, shape)
+    first_register = 0
+    for place, digit in with_places(values):
+        if digit.axis is not None and is_outer(digit):
+            if digit.step % shape[digit.axis]:
+                raise CompileError(f"{misfit} under {old}", _CONVERT)
+            first_register += starts[digit.axis] // digit.step % digit.extent * place
+
+    inner_values = tuple(digit for digit in values if not is_outer(digit))
+    sizes = tuple(min(size, whole - start) for size, whole, start in zip(shape, old.shape, starts, strict=True))
+    offsets = positions(values, [not is_outer(digit) for digit in values])
+    return Distribution(old.threads, inner_values, sizes), [first_register + offset for offset in offsets]
 
 
-def joined(spread: Distribution) -> Distribution:
+def joined(old: Distribution) -> Distribution:
     """With a last axis of 2, whose elements are adjacent values."""
-    return replace(spread, values=(Digit(2, spread.ndim, 1), *spread.values), shape=(*spread.shape, 2))
+    pair = Digit(2, old.ndim, 1)
+    return replace(old, values=(pair, *old.values), shape=(*old.shape, 2))

@@ -6,17 +6,26 @@ and every way of slicing or reinterpreting a tensor works on it unchanged.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lanewise.frontend.intrinsics import threads
-from lanewise.frontend.scalars.values import Composite, Fixed, fold_constant, known, lift
+from lanewise.frontend.scalars.values import (
+    Composite,
+    Fixed,
+    Integer,
+    Operand,
+    Scalar,
+    Value,
+    fold_constant,
+    known,
+    lift,
+)
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.allocation import shared
 from lanewise.frontend.tensors.modes import Modes, Terms
 from lanewise.frontend.tensors.tensor import Tensor
-from lanewise.frontend.tensors.views import Limit, static_shape
+from lanewise.frontend.tensors.views import Limit, Shape, View, static_shape
 from lanewise.frontend.trace import builder
 from lanewise.frontend.tracer.interpreter import device
 from lanewise.ir.source import CompileError
@@ -28,7 +37,14 @@ from lanewise.tiles import groups
 from lanewise.tiles.groups import Group
 
 WORD = 4
-LANE_BYTES = 4 << 16
+LANE_BYTES = WORD << 16
+QUARTERS = LANES // WARP  # of the lanes, of which each warp reaches one
+
+Leaves = list[tuple[int, int]]  # each (extent, stride) of an axis
+
+
+def _needs_whole_warps() -> CompileError:
+    return CompileError("only whole warps reach tensor memory", "write group.load(view), and tile.store(view)")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,11 +60,12 @@ class TensorMemory(Tensor):
         return "tensor"
 
     @property
-    def address(self) -> Any:
+    def address(self) -> Value:
         """`lane << 16 | column`, as a u32."""
         if known(self._skew % WORD) != 0:
             raise CompileError(f"{self!r} must start on a whole column of tensor memory, which is 4 bytes")
-        return self._pointer + u32(self._skew // WORD)
+        offset: Integer = self._skew // WORD
+        return self._pointer + u32(offset)
 
     @property
     def _lane_stride(self) -> int:
@@ -58,18 +75,20 @@ class TensorMemory(Tensor):
         skew = fold_constant(self._skew + modes.total(terms) * self.dtype.itemsize)
         return replace(self, _modes=new_modes, _limits=limits, _skew=skew)
 
-    def _bounded(self, index: Any, extent: Any, axis: int) -> TensorMemory:
-        inside = (lift(index) >= 0) & (lift(index) < extent)
-        builder().check(
-            inside._node, "out-of-bounds", f"index {{}} is outside axis {axis} of {self!r}", lift(index)._node
-        )
+    def _bounded(self, index: Integer, extent: Integer, axis: int) -> TensorMemory:
+        index = lift(index)
+        inside = (index >= 0) & (index < extent)
+        message = f"index {{}} is outside axis {axis} of {self!r}"
+        builder().check(inside._node, "out-of-bounds", message, index._node)
         return self
 
-    def load(self, *, mask: Any = True, fill: Any = 0) -> NoReturn:
-        raise CompileError("only whole warps reach tensor memory", "write group.load(view), and tile.store(view)")
+    def load(self, *, mask: Scalar = True, fill: Scalar = 0) -> NoReturn:
+        raise _needs_whole_warps()
 
-    def store(self, value: Any, *, mask: Any = True) -> None:
-        return value.store(self, mask=mask) if isinstance(value, Composite) else self.load()
+    def store(self, value: Operand | View, *, mask: Operand = True) -> None:
+        if not isinstance(value, Composite):
+            raise _needs_whole_warps()
+        value.store(self, mask=mask)
 
     def layout_for(self, group: Group) -> Layout:
         """That of `group.load(self)`, in which a tile can also be stored here."""
@@ -77,44 +96,59 @@ class TensorMemory(Tensor):
 
         return by_lanes(self, group.size).layout
 
-    def _laid_out(self, found: list[list[tuple[int, int]]], width: int) -> TensorMemory:
+    def _laid_out(self, new_modes: list[Leaves], width: int) -> TensorMemory:
         """Other modes over the first `width` elements of every lane."""
-        if self._limits or self._modes != (((LANES, self._lane_stride),), ((known(self.shape[-1]), 1),)):
+        plain_columns = modes.flat((LANES, known(self.shape[-1])), (self._lane_stride, 1))
+        if self._limits or self._modes != plain_columns:
             raise CompileError(f"this takes adjacent columns of all {LANES} lanes; found {self!r}")
         if width > self.shape[1]:
-            need, have = (n * self.dtype.itemsize // WORD for n in (width, self.shape[1]))
+            need = width * self.dtype.itemsize // WORD
+            have = self.shape[1] * self.dtype.itemsize // WORD
             raise CompileError(f"this needs {need} columns of tensor memory, but {self!r} has {have}")
-        return replace(self, _modes=tuple(map(modes.tidy, found)))
+        return replace(self, _modes=tuple(map(modes.tidy, new_modes)))
 
-    def matrix(self, shape: Any, block: Any = None) -> TensorMemory:
-        """The first columns as [..., M, N], in blocks of 128 or 64 rows, as the products take them.
+    def matrix(self, shape: Shape, block: Shape | None = None) -> TensorMemory:
+        """The first columns as [..., M, N], in blocks of 128 or 64 rows, as tcgen05's MMAs take them.
 
         Blocks follow one another down M, then along N, then along the other axes. One of 64 rows takes half of each
         quarter of the lanes, and the next block the other half.
         """
         shape = static_shape(shape)
         *others, m, n = shape if len(shape) > 1 else (0, 0)
-        rows, columns, *rest = (*static_shape(block), 0) if block else (LANES if m % LANES == 0 else LANES // 2, n, 0)
-        if not m or rest != [0] or rows not in (64, LANES) or m % rows or n % columns or columns * self.dtype.bits % 32:
+        default_rows = LANES if m % LANES == 0 else LANES // 2
+        block_shape = static_shape(block) if block else (default_rows, n)
+        if not m or not self._is_block_of(block_shape, m, n):
             raise CompileError(
-                f"the shape {shape} cannot be cut into blocks of {block or (rows, columns)}",
+                f"the shape {shape} cannot be cut into blocks of {block or block_shape}",
                 "a block has 64 or 128 rows and whole columns, and divides the last two axes",
             )
+        rows, columns = block_shape
         lane = self._lane_stride
-        width = columns
-        has_room = rows < LANES
-        found: list[list[tuple[int, int]]] = [[] for _ in others]
-        found += [[(BAND, lane), (4, WARP * lane)] if has_room else [(LANES, lane)], [(columns, 1)]]
-        for axis, count in [(-2, m // rows), (-1, n // columns), *reversed(list(enumerate(others)))]:
-            if has_room and count % 2 == 0:
-                found[axis].append((2, BAND * lane))
-                count = count // 2
-                has_room = False
-            found[axis].append((count, width))
-            width *= count
-        return self._laid_out(found, width)
+        has_spare_lanes = rows < LANES
+        row_mode = [(BAND, lane), (QUARTERS, WARP * lane)] if has_spare_lanes else [(LANES, lane)]
+        column_mode = [(columns, 1)]
+        other_modes: list[Leaves] = [[] for _ in others]
 
-    def scales(self, shape: Any) -> TensorMemory:
+        repeats = [(row_mode, m // rows), (column_mode, n // columns)]
+        repeats += zip(reversed(other_modes), reversed(others), strict=True)
+        width = columns
+        for mode, count in repeats:
+            if has_spare_lanes and count % 2 == 0:
+                mode.append((2, BAND * lane))
+                count //= 2
+                has_spare_lanes = False
+            mode.append((count, width))
+            width *= count
+        return self._laid_out([*other_modes, row_mode, column_mode], width)
+
+    def _is_block_of(self, block: tuple[int, ...], m: int, n: int) -> bool:
+        if len(block) != 2:
+            return False
+        rows, columns = block
+        is_whole_words = columns * self.dtype.bits % 32 == 0
+        return rows in (LANES // 2, LANES) and is_whole_words and m % rows == 0 and n % columns == 0
+
+    def scales(self, shape: Shape) -> TensorMemory:
         """The first columns as block scales of the shape (M or N, count): [4, M or N, count], once in each quarter."""
         shape = static_shape(shape)
         if self.dtype.bits != 8 or len(shape) != 2 or shape[0] % WARP or shape[1] % WORD:
@@ -125,8 +159,10 @@ class TensorMemory(Tensor):
         rows, count = shape
         lane = self._lane_stride
         pitch = rows // WARP * WORD
-        found = [[(4, WARP * lane)], [(WARP, lane), (rows // WARP, WORD)], [(WORD, 1), (count // WORD, pitch)]]
-        return self._laid_out(found, math.prod(shape) // WARP)
+        quarter_mode = [(QUARTERS, WARP * lane)]
+        row_mode = [(WARP, lane), (rows // WARP, WORD)]
+        scale_mode = [(WORD, 1), (count // WORD, pitch)]
+        return self._laid_out([quarter_mode, row_mode, scale_mode], rows * count // WARP)
 
     def __repr__(self) -> str:
         return f"a {self.dtype}[{modes.shown(self.shape)}] tensor in tensor memory"
@@ -154,7 +190,8 @@ class tensor_memory(Fixed):
 
     def _sync(self) -> None:
         tcgen05.tcgen05_fence("before_thread_sync")
-        (groups.cluster if self._cta_group == 2 else self._group).sync()
+        group = groups.cluster if self._cta_group == 2 else self._group
+        group.sync()
         tcgen05.tcgen05_fence("after_thread_sync")
 
     @device
