@@ -17,7 +17,7 @@ from lanewise.isa.nvidia import mma as _mma
 from lanewise.isa.nvidia import packed as _packed
 from lanewise.isa.nvidia import scheduling as _scheduling
 from lanewise.isa.nvidia import tcgen05 as _tcgen05
-from lanewise.isa.nvidia import tcgen05_mma as _tcgen05_products
+from lanewise.isa.nvidia import tcgen05_mma as _tcgen05_mma
 from lanewise.isa.nvidia import tensor_copy as _tensor_copy
 from lanewise.isa.nvidia import warp as _warp
 from lanewise.isa.nvidia import wgmma as _wgmma
@@ -51,7 +51,7 @@ __all__ += _mma.__all__
 __all__ += _packed.__all__
 __all__ += _scheduling.__all__
 __all__ += _tcgen05.__all__
-__all__ += _tcgen05_products.__all__
+__all__ += _tcgen05_mma.__all__
 __all__ += _tensor_copy.__all__
 __all__ += _warp.__all__
 __all__ += _wgmma.__all__

@@ -23,26 +23,31 @@ def lines(kernel, finding):
 @lw.kernel
 def twice(y, SKIP: lw.Const):
     """Warp 4 multiplies into what warps 0 to 3 have stored, and again once they have loaded the first result."""
-    team, done, ready, stage = lw.warps(0, 4), lw.Barrier(1), lw.Barrier(128), lw.shared(lw.f16, (128, 16), swizzle=32)
+    warpgroup, done, ready, stage = (
+        lw.warps(0, 4),
+        lw.Barrier(1),
+        lw.Barrier(128),
+        lw.shared(lw.f16, (128, 16), swizzle=32),
+    )
     with lw.tensor_memory(lw.block, 32) as memory:
-        acc = lw.Accumulator(team, lw.f32, (128, 8), using=nv.tcgen05_mma, inputs=lw.f16, at=memory)
+        acc = lw.Accumulator(warpgroup, lw.f32, (128, 8), using=nv.tcgen05_mma, inputs=lw.f16, at=memory)
         own = memory.tile((32, 8), (lw.warp_idx % 4, 0))
-        if team.active:
-            stage[team.rank] = 1
+        if warpgroup.active:
+            stage[warpgroup.rank] = 1
             if SKIP != "proxy fence":
                 nv.fence_proxy_async("shared")
             nv.tcgen05_st(own, lw.vector([0] * 8, lw.f32), shape="32x32b")
             if SKIP != "wait for stores":
                 nv.tcgen05_wait("st")
         for turn in lw.unroll(2):
-            if team.active:
+            if warpgroup.active:
                 if SKIP != "fence before":
                     nv.tcgen05_fence("before_thread_sync")
                 ready.arrive()
                 done.wait(turn)
                 if SKIP != "fence after commit":
                     nv.tcgen05_fence("after_thread_sync")
-                y[team.rank, :8] = nv.tcgen05_ld(own, shape="32x32b", count=8).view(lw.f32)
+                y[warpgroup.rank, :8] = nv.tcgen05_ld(own, shape="32x32b", count=8).view(lw.f32)
                 if SKIP != "wait for loads" or turn == 1:
                     nv.tcgen05_wait("ld")
             elif nv.elect_sync():
@@ -56,7 +61,7 @@ def twice(y, SKIP: lw.Const):
 @pytest.mark.parametrize(
     ("skip", "kind", "places", "fix"),
     [
-        ("proxy fence", "missing-fence", ("stage[team.rank]", "lw.mma"), "fence_proxy_async"),
+        ("proxy fence", "missing-fence", ("stage[warpgroup.rank]", "lw.mma"), "fence_proxy_async"),
         ("wait for stores", "in-flight", ("tcgen05_st", "lw.mma"), 'tcgen05_wait("st")'),
         ("wait for loads", "in-flight", ("tcgen05_ld", "lw.mma"), 'tcgen05_wait("ld")'),
         ("fence before", "missing-fence", ("tcgen05_st", "lw.mma"), "before_thread_sync"),

@@ -77,7 +77,7 @@ def test_a_warp_cannot_split_between_numbered_barriers():
     def meet():
         nv.bar_arrive(1 + lw.lane_idx // 16, 32)  # <-
 
-    assert "different numbered barriers" in flagged("divergence", meet, meet[1, 32])
+    assert "different named barriers" in flagged("divergence", meet, meet[1, 32])
 
 
 def test_block_barrier_against_a_spin():

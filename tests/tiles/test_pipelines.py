@@ -11,20 +11,20 @@ from lanewise import nv
 
 @lw.kernel
 def column_sums(x, sums, STAGES: lw.Const):
-    """One warp writes rows into the ring with ordinary stores, and two others add them up."""
+    """One warp writes rows into the pipeline with ordinary stores, and two others add them up."""
     stage, writer, readers = lw.shared(x.dtype, (STAGES, 64)), lw.warps(0, 1), lw.warps(1, 3)
-    ring = lw.Pipeline(STAGES, readers, writers=writer.size)
+    pipeline = lw.Pipeline(STAGES, readers, writers=writer.size)
     lw.block.sync()
     if writer.active:
         for i in range(len(x)):
-            s, full = ring.acquire()
+            s, full = pipeline.acquire()
             writer.load(x[i].tile(64, 0)).store(stage[s])
             full.arrive()
     else:
         total = lw.i32(0)
         for i in range(len(x)):
-            total += stage[ring.wait(), 63 - readers.rank]
-            ring.release()
+            total += stage[pipeline.wait(), 63 - readers.rank]
+            pipeline.release()
         sums[63 - readers.rank] = total
 
 
@@ -65,7 +65,7 @@ def gemm(a, b, bias, c, STAGES: lw.Const = 4):
     b_stage = lw.shared(b.dtype, (STAGES, 256, 64), swizzle=128)
     c_stage = lw.shared(c.dtype, (2, 2, 64, 64), swizzle=128)
     loader, workers = lw.warps(0, 4), lw.warps(4, 12)
-    ring = lw.Pipeline(STAGES, readers=workers, across=lw.cluster)
+    pipeline = lw.Pipeline(STAGES, readers=workers, across=lw.cluster)
     lw.cluster.sync()
 
     half, steps = lw.cluster_rank, lw.cdiv(a.shape[1], 64)
@@ -78,39 +78,39 @@ def gemm(a, b, bias, c, STAGES: lw.Const = 4):
             for t in work:
                 m, n = lw.raster(t, tiles, band=8)
                 for k in range(steps):
-                    s, full = ring.acquire(a_stage[0].nbytes + b_stage[0].nbytes)
+                    s, full = pipeline.acquire(a_stage[0].nbytes + b_stage[0].nbytes)
                     b_half = b_stage[s].tile((128, 64), (half, 0))
                     lw.copy(a.box(2 * m + half, k), a_stage[s], barrier=full)
                     lw.copy(b.box(2 * n + half, k), b_half, barrier=full, multicast=0b11)
     else:
         nv.setmaxnreg(232, action="inc")
-        team = workers.split(128)
-        acc = lw.Accumulator(team, lw.f32, (64, 256), using=nv.wgmma_mma_async, inputs=a.dtype)
+        group = workers.split(128)
+        acc = lw.Accumulator(group, lw.f32, (64, 256), using=nv.wgmma_mma_async, inputs=a.dtype)
         for t in work:
             m, n = lw.raster(t, tiles, band=8)
             for k in range(steps):
-                s = ring.wait()
-                lw.mma(acc, a_stage[s].tile((64, 64), (team.index, 0)), b_stage[s].T, accumulate=k > 0)
+                s = pipeline.wait()
+                lw.mma(acc, a_stage[s].tile((64, 64), (group.index, 0)), b_stage[s].T, accumulate=k > 0)
                 nv.wgmma_wait_group(1)
                 if k > 0:
-                    ring.release()
+                    pipeline.release()
             nv.wgmma_wait_group(0)
-            ring.release()
+            pipeline.release()
 
             result = acc.load()
             for j in lw.unroll(4):
-                part, buffer = result.tile((64, 64), (0, j)), c_stage[team.index, j % 2]
-                part += lw.f32(team.load(bias.tile(64, 4 * n + j), part.layout))
-                if team.leader:
+                part, buffer = result.tile((64, 64), (0, j)), c_stage[group.index, j % 2]
+                part += lw.f32(group.load(bias.tile(64, 4 * n + j), part.layout))
+                if group.leader:
                     nv.cp_async_bulk_wait_group(1, read=True)
-                team.sync()
+                group.sync()
                 lw.maximum(part, 0).store(buffer)
                 nv.fence_proxy_async()
-                team.sync()
-                if team.leader:
-                    lw.copy(buffer, c.box(4 * m + 2 * half + team.index, 4 * n + j))
+                group.sync()
+                if group.leader:
+                    lw.copy(buffer, c.box(4 * m + 2 * half + group.index, 4 * n + j))
                     nv.cp_async_bulk_commit_group()
-        if team.leader:
+        if group.leader:
             nv.cp_async_bulk_wait_group(0)
     lw.cluster.sync()
 

@@ -1,4 +1,4 @@
-"""Finds the instructions that go into one `asm` statement: a register fence, its products, their commit and its wait.
+"""Finds the instructions that go into one `asm` statement: a register fence, its MMAs, their commit and its wait.
 
 NVRTC spends some 70 ms on every statement that changes 128 registers, however many instructions are in it.
 """
@@ -27,7 +27,7 @@ def has_sync(op: Op, kind: str, on: str | None = None) -> bool:
 
 
 def _only_prepares(op: Op) -> bool:
-    """Whether it may move ahead of the fence. Vector arithmetic stays where the author has it overlap the products."""
+    """Whether it may move ahead of the fence. Vector arithmetic stays where the author has it overlap the MMAs."""
     is_pure = op.kind not in ("call", "load") and not op.regions and bool(op.results)
     return is_pure and all(node.dtype.kind == "pointer" or node.nbytes <= _DESCRIPTOR_BYTES for node in op.results)
 

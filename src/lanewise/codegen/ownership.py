@@ -2,7 +2,7 @@
 
 To the C++ compiler an asynchronous instruction is over when it starts. It would happily read an accumulator before the
 wait, or put off writing one until after the fence. An empty `asm` that claims to change the registers stops both. We
-follow the program to see which products come after each fence and which may end at each wait, and pin only theirs.
+follow the program to see which MMAs come after each fence and which may end at each wait, and pin only theirs.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def registers_of(operand: Memory, pointer: Node) -> Registers:
     assert buffer is not None and offset is not None
     dtype = dtype if dtype.bits >= 32 else u32
     if dtype.bits == buffer.dtype.bits and buffer.dtype.is_integer:
-        dtype = buffer.dtype  # PTX takes those as any type; a move to floats between two products would serialise them
+        dtype = buffer.dtype  # PTX takes those as any type; a move to floats between two MMAs would serialise them
     return Registers(buffer, dtype, offset // dtype.itemsize, operand.access.nbytes // dtype.itemsize)
 
 

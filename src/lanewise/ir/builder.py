@@ -82,7 +82,7 @@ class Builder:
     def before(self, exit: Op) -> Iterator[None]:
         """Build just ahead of an exit, in a region that is otherwise finished."""
         saved = self._reusable, self._refinements
-        # They may have been built later than this place.
+        # Forget what is known: it may have been built later than this place.
         self._reusable = {}
         self._refinements = {}
         exit.region.ops.pop()
@@ -312,7 +312,7 @@ class Builder:
         """`pointer` plus `count * scale` bytes. Constants are added last, where they fit into an instruction."""
         moving, fixed = (None, count) if isinstance(count, int) else split_constant(self.refined(count))
         if isinstance(count, Node) and moving is not None and (count.dtype.kind == "uint" or count.dtype.bits < 32):
-            # It may be meant to wrap.
+            # An unsigned or narrow sum may be meant to wrap, so its constant stays in it.
             moving = self.refined(count)
             fixed = 0
         fixed *= scale

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,10 @@ from lanewise.isa.record import (
     scope_targets,
     space_of,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
 
 __all__ = ["atom", "red"]
 
@@ -62,7 +66,9 @@ def _combine(op: str, cell: Any) -> Callable[..., Any]:
 
 
 @instruction()
-def atom(cell: Any, value: Any, *, op: str, compare: Any = None, order: str = "relaxed", scope: str = "gpu") -> Form:
+def atom(
+    cell: Tensor, value: Scalar, *, op: str, compare: Scalar | None = None, order: str = "relaxed", scope: str = "gpu"
+) -> Form:
     """Update one element atomically and return what it held.
 
     `op` is "add", "min", "max", "and", "or", "xor" or "exch"; "inc" or "dec", which count a u32 round from 0 to
@@ -91,7 +97,7 @@ def atom(cell: Any, value: Any, *, op: str, compare: Any = None, order: str = "r
 
 
 @instruction()
-def red(cell: Any, value: Any, *, op: str, order: str = "relaxed", scope: str = "gpu") -> Form:
+def red(cell: Tensor, value: Scalar, *, op: str, order: str = "relaxed", scope: str = "gpu") -> Form:
     """As `atom`, but with no result, so the thread does not wait. `order` is "relaxed" or "release".
 
     "add" also takes a run of floats, and is atomic for each: two f16 or bf16 anywhere, and from sm_90 8 or 16 bytes of

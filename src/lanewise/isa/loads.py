@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import bool_
@@ -23,6 +23,10 @@ from lanewise.isa.record import (
     scope_targets,
     space_of,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
 
 __all__ = ["ld", "prefetch", "st"]
 
@@ -86,7 +90,7 @@ def _transfer(
 
 @unpacking(like="src")
 def ld(
-    src: Any,
+    src: Tensor,
     *,
     order: str | None = None,
     scope: str = "gpu",
@@ -120,8 +124,8 @@ def ld(
 
 @instruction()
 def st(
-    dst: Any,
-    value: Any,
+    dst: Tensor,
+    value: Scalar,
     *,
     order: str | None = None,
     scope: str = "gpu",
@@ -141,7 +145,7 @@ def st(
 
 
 @instruction()
-def prefetch(src: Any, *, level: str = "L2", cache_hint: str | None = None) -> Form:
+def prefetch(src: Tensor, *, level: str = "L2", cache_hint: str | None = None) -> Form:
     """Bring the cache line of a global tensor's first element into "L1" or "L2". A bad address is no fault.
 
     In L2, from sm_80, `cache_hint` may be "evict_last" or "evict_normal".

@@ -76,7 +76,7 @@ class Area(NamedTuple):
     column: int
     columns: int
     half: int | None = None  # the even or the odd block of the pair, rather than the thread's own
-    chain: object = None  # products of one chain happen in order
+    chain: object = None  # MMAs of one chain happen in order
 
     @property
     def span(self) -> slice:
@@ -150,7 +150,7 @@ class Machine(Protocol):
         """Whether every running thread of the scope has arrived as often as this one."""
 
     def arrive_named(self, barrier: Array, count: Array) -> None:
-        """Arrive at a numbered barrier of the block, which completes after `count` threads, in whole warps."""
+        """Arrive at a named barrier of the block, which completes after `count` threads, in whole warps."""
 
     def named_complete(self, barrier: Array) -> Array:
         """Whether the use of the barrier that this lane last arrived at is complete."""

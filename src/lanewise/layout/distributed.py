@@ -96,8 +96,8 @@ def blocked(shape: Shape, threads: int, vector: int = 1, order: Sequence[int] | 
     runs = [-(-shape[order[0]] // vector), *(shape[axis] for axis in order[1:])]
     split = _split_threads(runs, threads, fewest=min(runs[0], -(-SHORTEST_ROW // vector), threads))
     run = dealer.take(order[0], vector)
-    spread = [leaf for axis, count in zip(order, split, strict=True) for leaf in dealer.take(axis, count)]
-    return dealer.layout([*spread, (threads // math.prod(split), 0)], run + dealer.finish(order))
+    thread_leaves = [leaf for axis, count in zip(order, split, strict=True) for leaf in dealer.take(axis, count)]
+    return dealer.layout([*thread_leaves, (threads // math.prod(split), 0)], run + dealer.finish(order))
 
 
 def _split_threads(runs: list[int], threads: int, fewest: int) -> list[int]:

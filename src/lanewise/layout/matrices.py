@@ -60,7 +60,7 @@ def _one_of(name: str, given: object, allowed: Sequence[int]) -> int:
 
 
 def _nvidia_fragment(matrix: _Operand, bits: int) -> tuple[list[Leaf], list[Leaf]]:
-    """Four lanes share a row of 16 bytes, or of 8 sums, and eight such rows make the unit of every NVIDIA fragment."""
+    """Every NVIDIA fragment is made of eight rows of 16 bytes, or of 8 accumulators, with four lanes to a row."""
     inner, outer = {"mk": ("k", "m"), "kn": ("k", "n"), "mn": ("n", "m")}[matrix.names]
     values = matrix.take(inner, 2 if inner == "n" else 32 // _one_of("bits", bits, (4, 8, 16, 32)))
     lanes = matrix.take(inner, 4) + matrix.take(outer, 8)

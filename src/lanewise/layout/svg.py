@@ -11,12 +11,14 @@ from lanewise.layout.pictures import Picture, picture
 from lanewise.layout.swizzles import Swizzled
 
 FONTS = "Menlo, Consolas, 'DejaVu Sans Mono', monospace"
-# In pixels.
+
+# Sizes in pixels.
 FONT_SIZE = 11
 CHARACTER = 7
 LINE = 13
 PADDING = 8
 MARGIN = 12
+
 INK = "#1a1a1a"
 FAINT = "#666666"
 

@@ -11,7 +11,7 @@ import numpy as np
 from lanewise.ir.nodes import Array, Dim3, Function, Node
 
 _EXITED = np.iinfo(np.int64).max
-_COUNTED = "counted"  # the scope in which a lane keeps the number of its arrivals at numbered barriers
+_COUNTED = "counted"  # the scope in which a lane keeps the number of its arrivals at named barriers
 
 
 def _coordinates(index: Any, shape: Dim3) -> tuple[Any, Any, Any]:
@@ -156,7 +156,7 @@ class Lanes:
         self._is_gathering[lanes] = ~passed
         return passed
 
-    # A numbered barrier completes after so many warps, whichever they are. A warp arrives with its last running lane.
+    # A named barrier completes after so many warps, whichever they are. A warp arrives with its last running lane.
 
     def _barrier(self, lanes: Array, barrier: Array) -> Any:
         return self.slot[lanes] * self.function.target.named_barriers + barrier

@@ -141,8 +141,8 @@ class Machine:
 
     def assembled(self, size: int) -> Any:
         """Whether all `size` threads of each lane's warp or warpgroup are here."""
-        team = self.lanes.slot[self.active] * self.lanes.function.threads + self.lanes.thread[self.active] // size
-        return np.bincount(team)[team] == size
+        group = self.lanes.slot[self.active] * self.lanes.function.threads + self.lanes.thread[self.active] // size
+        return np.bincount(group)[group] == size
 
     def exchange(self, values: Array, source: Array, members: Array) -> Array:
         own = np.arange(len(self.active))
@@ -174,7 +174,7 @@ class Machine:
             self.report("barrier", f"a barrier's number must be below {limit}, and its count a multiple of {warp}")
         completes, strays = self.lanes.arrive_named(self.active, barrier % limit, np.maximum(count, 1))
         if strays.any():
-            message = "the threads of a warp arrive at different numbered barriers, but those count whole warps"
+            message = "the threads of a warp arrive at different named barriers, but those count whole warps"
             self.among(strays).report("divergence", message)
         if self.checker:
             self.checker.arrived_named(self.op, self.active, barrier % limit, count, completes)

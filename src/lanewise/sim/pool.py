@@ -14,33 +14,33 @@ class RegisterPool:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
         self.gained, self._wanted = np.zeros((2, lanes.count), np.int64)
-        self._teams = np.ones(lanes.count, np.int64)
+        self._group_sizes = np.ones(lanes.count, np.int64)
         self._spare = np.zeros(lanes.slots, np.int64)
 
     def start(self, slots: Array, lanes: Array) -> None:
         self._spare[slots] = self.gained[lanes] = self._wanted[lanes] = 0
 
-    def request(self, lanes: Array, gain: int, team: int) -> None:
+    def request(self, lanes: Array, gain: int, group_size: int) -> None:
         """What is given up is spare at once."""
         self._wanted[lanes] = gain - self.gained[lanes]
-        self._teams[lanes] = team
+        self._group_sizes[lanes] = group_size
         np.add.at(self._spare, self._lanes.slot[lanes], np.maximum(-self._wanted[lanes], 0))
         self._wanted[lanes] = np.maximum(self._wanted[lanes], 0)
         self.gained[lanes] = gain
 
     def grant(self, lanes: Array) -> Array:
-        """Serve whole teams in order, as far as the spare registers go, and say which lanes are served."""
-        team = int(self._teams[lanes[0]])
-        for first in lanes[::team][self._wanted[lanes[::team]] > 0].tolist():
+        """Serve whole warpgroups in order, as far as the spare registers go, and say which lanes are served."""
+        group_size = int(self._group_sizes[lanes[0]])
+        for first in lanes[::group_size][self._wanted[lanes[::group_size]] > 0].tolist():
             slot = self._lanes.slot[first]
-            wanted = self._wanted[first] * team
+            wanted = self._wanted[first] * group_size
             if wanted <= self._spare[slot]:
                 self._spare[slot] -= wanted
-                self._wanted[first : first + team] = 0
+                self._wanted[first : first + group_size] = 0
         served: Array = self._wanted[lanes] == 0
         return served
 
     def shortfall(self, lane: int) -> tuple[int, int] | None:
-        """The registers that a lane's team waits for, and those that are spare."""
-        wanted = int(self._wanted[lane] * self._teams[lane])
+        """The registers that a lane's warpgroup waits for, and those that are spare."""
+        wanted = int(self._wanted[lane] * self._group_sizes[lane])
         return (wanted, int(self._spare[self._lanes.slot[lane]])) if wanted else None

@@ -77,7 +77,10 @@ def coordinates(digits: Sequence[Digit], rank: Rank, ndim: int) -> list[Rank | i
 
 def _along(axis: int | None, distance: int, ndim: int) -> tuple[int, ...]:
     """The coordinates of a move along one axis."""
-    return tuple(distance if other == axis else 0 for other in range(ndim))
+    move = [0] * ndim
+    if axis is not None:
+        move[axis] = distance
+    return tuple(move)
 
 
 def as_mode(digits: Sequence[Digit], ndim: int) -> modes.Mode:

@@ -54,8 +54,8 @@ def gemm(a, b, c):
     """c = a @ b.T in tiles of 128 x 256. One thread loads; two warpgroups take 64 rows each."""
     a_stage, b_stage = lw.shared(a.dtype, (STAGES, 2, 64, 64)), lw.shared(b.dtype, (STAGES, 256, 64))
     full, empty = make_ring(8)
-    steps, team = lw.cdiv(a.shape[1], 64), lw.shuffle(lw.warp_idx // 4, 0)
-    if team == 2:
+    steps, group = lw.cdiv(a.shape[1], 64), lw.shuffle(lw.warp_idx // 4, 0)
+    if group == 2:
         if lw.thread_idx.x == 256:
             for k in range(steps):
                 s = k % STAGES
@@ -68,7 +68,7 @@ def gemm(a, b, c):
         for k in range(steps):
             s = k % STAGES
             wait(full.at(s), k // STAGES % 2)
-            left, right = descriptor(a_stage[s, team]), descriptor(b_stage[s])
+            left, right = descriptor(a_stage[s, group]), descriptor(b_stage[s])
             nv.wgmma_fence()
             for j in lw.unroll(4):
                 nv.wgmma_mma_async(d, left + 2 * j, right + 2 * j, j > 0 or k > 0, shape=(64, 256, 16), atype=a.dtype)
@@ -77,7 +77,7 @@ def gemm(a, b, c):
             if k > 0:
                 release(empty.at((k - 1) % STAGES))
         nv.wgmma_wait_group(0)
-        store_accumulator(d.load(), c, 128 * lw.block_idx.x + 64 * team)
+        store_accumulator(d.load(), c, 128 * lw.block_idx.x + 64 * group)
 
 
 def gemm_case(**options):

@@ -19,11 +19,11 @@ def small(shape, dtype, seed):
 def test_one_wave_with_operands_in_registers(target):
     @lw.kernel
     def cdna_tile(a, b, c):
-        team = lw.warp
-        acc = lw.Accumulator(team, lw.f32, (32, 32), using=amd.mfma, inputs=lw.f16, atom=(32, 32, 8))
+        group = lw.warp
+        acc = lw.Accumulator(group, lw.f32, (32, 32), using=amd.mfma, inputs=lw.f16, atom=(32, 32, 8))
         for k in range(lw.cdiv(a.shape[1], 16)):
-            a_part = team.load(a.tile((32, 16), (0, k)), acc.a_layout(16))
-            b_part = team.load(b.tile((16, 32), (k, 0)), acc.b_layout(16))
+            a_part = group.load(a.tile((32, 16), (0, k)), acc.a_layout(16))
+            b_part = group.load(b.tile((16, 32), (k, 0)), acc.b_layout(16))
             lw.mma(acc, a_part, b_part, accumulate=k > 0)
         acc.load().store(c)
 

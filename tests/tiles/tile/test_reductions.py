@@ -44,12 +44,12 @@ def test_two_row_reductions_in_a_row_share_one_scratch(machine, threads):
 def test_two_row_reductions_in_a_row_over_a_cluster(machine, blocks, threads, mailbox):
     @lw.kernel
     def kernel(x, y):
-        team, scratch = lw.cluster, lw.shared(lw.f32, 64)
+        group, scratch = lw.cluster, lw.shared(lw.f32, 64)
         first = lw.Mailbox(lw.f32, 64) if mailbox else scratch
-        tile = team.load(x.tile((2, team.size * 2), (team.index, 0)), rows_of(team.size // 2, 2))
+        tile = group.load(x.tile((2, group.size * 2), (group.index, 0)), rows_of(group.size // 2, 2))
         tile -= tile.max(1, keepdims=True, scratch=first)
         second = lw.Mailbox(lw.f32, 64) if mailbox else scratch
-        y.tile((2, team.size * 2), (team.index, 0)).store(tile + tile.sum(1, keepdims=True, scratch=second))
+        y.tile((2, group.size * 2), (group.index, 0)).store(tile + tile.sum(1, keepdims=True, scratch=second))
 
     x = integers((6, blocks * threads * 2), np.float32)
     y = np.zeros_like(x)

@@ -47,11 +47,11 @@ def test_f32_is_read_as_packed_f16_and_by_single_columns():
 def test_memory_is_freed_on_every_way_out_and_allocated_again(races):
     @lw.kernel
     def in_turns(y):
-        team = lw.warps(4, 8)
-        for i in range(3 if team.active else 0):
-            with lw.tensor_memory(team, 32, last=False) as memory:
-                team.full(i + 1, lw.f32, memory[:, i].layout_for(team)).store(memory[:, i])
-                team.load(memory[:, i]).store(y[lw.block.index])
+        group = lw.warps(4, 8)
+        for i in range(3 if group.active else 0):
+            with lw.tensor_memory(group, 32, last=False) as memory:
+                group.full(i + 1, lw.f32, memory[:, i].layout_for(group)).store(memory[:, i])
+                group.load(memory[:, i]).store(y[lw.block.index])
                 if i == lw.block.index:
                     return
 
@@ -81,21 +81,21 @@ def test_two_buffers_of_64_rows_share_128_columns():
 def test_four_sliced_products_with_a_in_tensor_memory_add_to_a_preloaded_accumulator():
     @lw.kernel
     def sliced(a, b, c):
-        team, done, right = lw.block, lw.Barrier(1), staged(b.tile((128, 128), 0))
-        with lw.tensor_memory(team, 256) as memory:
+        group, done, right = lw.block, lw.Barrier(1), staged(b.tile((128, 128), 0))
+        with lw.tensor_memory(group, 256) as memory:
             sums, left = memory.matrix((64, 128)), memory[:, 128:].view(lw.f16).matrix((64, 128))
-            team.load(a, left.layout_for(team)).store(left)
-            team.load(c, sums.layout_for(team)).store(sums)
+            group.load(a, left.layout_for(group)).store(left)
+            group.load(c, sums.layout_for(group)).store(sums)
             hand_over()
-            if team.leader:
+            if group.leader:
                 for n, k in np.ndindex(2, 2):
                     part = sums.tile((64, 64), (0, n))
-                    acc = lw.Accumulator(team, lw.f32, (64, 64), using=nv.tcgen05_mma, inputs=lw.f16, at=part)
+                    acc = lw.Accumulator(group, lw.f32, (64, 64), using=nv.tcgen05_mma, inputs=lw.f16, at=part)
                     lw.mma(acc, left.tile((64, 64), (0, k)), right.tile((64, 64), (k, n)))
                 nv.tcgen05_commit(done)
             finish(done)
-            team.load(sums).store(c)
-        if team.leader:
+            group.load(sums).store(c)
+        if group.leader:
             nv.mbarrier_inval(done.cell)
 
     a, b, c = small((64, 128), lw.f16), small((128, 128), lw.f16, 1), small((64, 128), lw.f32, 2)
@@ -223,21 +223,21 @@ def test_a_pair_fills_a_ring_whose_full_barriers_are_in_the_even_block():
     @lw.kernel
     def ring_of_pairs(a, b, c):
         own, stages = lw.cluster_rank, lw.shared(lw.f16, (2, 144, 64), swizzle=128)
-        ring, done = lw.Pipeline(2, readers=lw.warps(1, 2)), lw.Barrier(1)
+        pipeline, done = lw.Pipeline(2, readers=lw.warps(1, 2)), lw.Barrier(1)
         with lw.tensor_memory(lw.block, 32, pair=True) as memory:
             acc = lw.Accumulator(lw.block, lw.f32, (128, 32), using=nv.tcgen05_mma, inputs=lw.f16, at=memory)
             if lw.block.rank == 0:
                 for k in range(5):
-                    s, full = ring.acquire()
+                    s, full = pipeline.acquire()
                     if own == 0:
                         full.arrive(expect_tx=2 * stages[0].nbytes)
                     lw.copy(a.box(own, k), stages[s, :128], barrier=nv.mapa(full.cell, 0), cta_group=2)
                     lw.copy(b.box(own, k), stages[s, 128:], barrier=nv.mapa(full.cell, 0), cta_group=2)
             elif lw.cluster.rank == 32:
                 for k in range(5):
-                    s = ring.wait()
+                    s = pipeline.wait()
                     lw.mma(acc, stages[s, :128], stages[s, 128:].T, accumulate=k > 0)
-                    nv.tcgen05_commit(ring.empty[s], 3, cta_group=2)
+                    nv.tcgen05_commit(pipeline.empty[s], 3, cta_group=2)
                 nv.tcgen05_commit(done, 3, cta_group=2)
             finish(done)
             acc.load().store(c.tile((128, 32), (own, 0)))
@@ -251,19 +251,19 @@ def test_a_pair_fills_a_ring_whose_full_barriers_are_in_the_even_block():
 @lw.kernel
 def scaled_product(a, b, a_scales, b_scales, c, INPUTS: lw.Const, COUNT: lw.Const):
     """One side's scales come through shared memory, and the other's through registers."""
-    team, done, left, right = lw.block, lw.Barrier(1), staged(a.tile((128, 128), 0)), staged(b.tile((64, 128), 0))
+    group, done, left, right = lw.block, lw.Barrier(1), staged(a.tile((128, 128), 0)), staged(b.tile((64, 128), 0))
     chunks = lw.shared(a_scales.dtype, Layout(((32, 4), (4, COUNT // 4)), ((16, 4), (1, 512))))
-    team.load(a_scales.tile(chunks.shape, 0)).store(chunks)
+    group.load(a_scales.tile(chunks.shape, 0)).store(chunks)
     nv.fence_proxy_async("shared")
-    with lw.tensor_memory(team, 128) as memory:
-        acc = lw.Accumulator(team, lw.f32, (128, 64), using=nv.tcgen05_mma, inputs=INPUTS, at=memory)
+    with lw.tensor_memory(group, 128) as memory:
+        acc = lw.Accumulator(group, lw.f32, (128, 64), using=nv.tcgen05_mma, inputs=INPUTS, at=memory)
         by_row = memory[:, 64:].view(a_scales.dtype).scales((128, COUNT))
         by_column = memory[:, 96:].view(b_scales.dtype).scales((64, COUNT))
-        team.load(b_scales.tile((64, COUNT), 0).broadcast_to(by_column.shape), by_column.layout_for(team)).store(
+        group.load(b_scales.tile((64, COUNT), 0).broadcast_to(by_column.shape), by_column.layout_for(group)).store(
             by_column
         )
         hand_over()
-        if team.leader:
+        if group.leader:
             lw.copy(chunks, by_row)
             lw.mma(acc, left, right.T, accumulate=False, scales=(by_row, by_column))
             nv.tcgen05_commit(done)

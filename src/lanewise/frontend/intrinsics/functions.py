@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from lanewise.frontend.intrinsics import signatures
 from lanewise.frontend.scalars.arithmetic import apply, calculate, in_common_type, select
@@ -13,6 +13,7 @@ from lanewise.frontend.scalars.values import (
     Function,
     Like,
     Operand,
+    SameValue,
     Scalar,
     Value,
     Vector,
@@ -28,6 +29,9 @@ from lanewise.frontend.tensors.views import View
 from lanewise.frontend.trace import builder
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, bool_, f32
+
+if TYPE_CHECKING:
+    from lanewise.tiles.tile.core import Tile
 
 
 def vector(items: Iterable[Scalar] | View, dtype: DType | None = None) -> Vector:
@@ -78,9 +82,11 @@ def maximum(a: Operand, b: Operand, /) -> Any:
 @overload
 def cdiv(a: int, b: int) -> int: ...
 @overload
+def cdiv(a: Operand, b: Tile) -> Tile: ...
+@overload
 def cdiv(a: Like, b: Scalar) -> Like: ...
 @overload
-def cdiv(a: float, b: Like) -> Like: ...
+def cdiv(a: float, b: SameValue) -> SameValue: ...
 @overload
 def cdiv(a: float, b: float) -> float: ...  # so that a `lw.Scalar` passes
 def cdiv(a: Any, b: Any) -> Any:

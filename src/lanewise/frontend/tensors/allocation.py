@@ -35,7 +35,7 @@ def _in_bytes(swizzle: Swizzle, itemsize: int) -> Swizzling:
 
 
 def _in_boxes(shape: tuple[int, ...], span: int, dtype: DType) -> tuple[Layout, Swizzling]:
-    """Rows that are wider than the span are kept as the copy engine leaves them: one box of columns after another."""
+    """Rows that are wider than the span are kept as TMA leaves them: one box of columns after another."""
     if span not in SPANS:
         raise CompileError(f"swizzle must be one of {', '.join(map(str, SPANS))} bytes; found {span!r}")
     width = span // dtype.itemsize

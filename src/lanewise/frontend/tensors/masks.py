@@ -37,7 +37,7 @@ def _keys(node: Node, of: Callable[[Node], list[Hashable]], depth: int) -> list[
     if op.kind == "take":
         return [of(op.operands[0])[i] for i in op.attrs["indices"]]
     if op.kind in ("lt", "le") and op.operands[0].dtype.kind == "int":
-        (left, a), (right, b) = (_spread(operand, depth) for operand in op.operands)
+        (left, a), (right, b) = (_as_offsets(operand, depth) for operand in op.operands)
         if left is not None and right is not None:
             # A multiple of `align` plus d is negative for the same multiples as it plus d rounded down.
             return [(node, (i - j - (op.kind == "le")) // min(a, b)) for i, j in zip(left, right, strict=True)]
@@ -47,7 +47,7 @@ def _keys(node: Node, of: Callable[[Node], list[Hashable]], depth: int) -> list[
     return [(node, i) for i in range(count)]
 
 
-def _spread(node: Node, depth: int) -> tuple[list[int] | None, int]:
+def _as_offsets(node: Node, depth: int) -> tuple[list[int] | None, int]:
     """An integer vector as constants plus one run-time scalar, and a power of two that divides that scalar."""
     op = node.op
     if node.constant is not None:
@@ -57,15 +57,15 @@ def _spread(node: Node, depth: int) -> tuple[list[int] | None, int]:
     if op.kind == "splat":
         return [0] * node.length, op.operands[0].facts.align
     if op.kind == "cast" and op.operands[0].dtype.bits <= node.dtype.bits:
-        return _spread(op.operands[0], depth - 1)
+        return _as_offsets(op.operands[0], depth - 1)
     if op.kind == "take":
-        found, align = _spread(op.operands[0], depth - 1)
+        found, align = _as_offsets(op.operands[0], depth - 1)
         return found and [found[i] for i in op.attrs["indices"]], align
     if op.kind == "mul" and (factor := op.operands[1].known):
-        found, align = _spread(op.operands[0], depth - 1)
+        found, align = _as_offsets(op.operands[0], depth - 1)
         return found and [i * factor for i in found], align * alignment(factor)
     if op.kind in ("add", "sub"):
-        (left, a), (right, b) = (_spread(operand, depth - 1) for operand in op.operands)
+        (left, a), (right, b) = (_as_offsets(operand, depth - 1) for operand in op.operands)
         if left is not None and right is not None:
             return [i + j if op.kind == "add" else i - j for i, j in zip(left, right, strict=True)], min(a, b)
     return None, 1

@@ -43,7 +43,7 @@ class Swizzling(Fixed):
     place: Callable[[Any], Any]  # of a byte offset
     granule: int  # aligned pieces of this many bytes stay whole
     period: int  # the pattern repeats after this many bytes
-    span: int | None = None  # if it is the copy engine's and the tensor cores' pattern
+    span: int | None = None  # if it is the pattern of TMA and the tensor cores
 
 
 @dataclass(frozen=True, eq=False, repr=False)

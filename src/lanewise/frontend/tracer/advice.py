@@ -10,7 +10,7 @@ _FIXES = {
     r"does not support ufuncs": "use lw.exp, lw.maximum and so on in place of NumPy's functions",
     rf"{_NUMBERS} object has no attribute '(astype|to|float|half)'": "to convert, call the type, as in lw.f32(x)",
     r"operand type.* for @=?: .*'(Tile|Tensor)'": "multiply matrices by lw.mma, into an lw.Accumulator",
-    r"(operand type|not supported between).*'Accumulator'": "acc.load() gives the sums as a tile",
+    r"(operand type|not supported between).*'Accumulator'": "acc.load() gives its contents as a tile",
     r"(operand type|not supported between).*'Tensor'": (
         "a tensor is a view of memory: index one element, or read it by .load() or by a group's load"
     ),

@@ -98,7 +98,7 @@ def _is_python_number(x: Any) -> bool:
     return is_numeric(x) and is_weak(x) and not isinstance(x, Vector)
 
 
-def _spread_like(tile: Any, number: Any) -> Any:
+def _filled_like(tile: Any, number: Any) -> Any:
     """A stand-in for a tile that has `number` everywhere. It emits nothing: each path converts its own number."""
     return _assembled(tile, vars(tile) | {"regs": number})
 
@@ -183,7 +183,7 @@ class Merger:
         if like is not None and {_is_python_number(x) for x in present if not isinstance(x, Composite)} == {True}:
             if like.regs.dtype.bits < 32 and like.regs.dtype is not bool_:
                 raise self._mismatch(path, present, "work in 32 bits, as in lw.f32(tile), or start from group.full")
-            return self.merge(path, [_spread_like(like, x) if _is_python_number(x) else x for x in arrivals], force)
+            return self.merge(path, [_filled_like(like, x) if _is_python_number(x) else x for x in arrivals], force)
         fix = (
             "only numbers, tuples of equal length and frozen dataclasses can differ between paths; "
             "keep other changing state in lw.local"

@@ -38,10 +38,13 @@ from lanewise.isa.nvidia.span_log import lanes_below, own_lane, take_ticket
 # The hidden parameters, whose names no Python parameter can have.
 LOG = "span log"
 LOG_SHAPE = "span log shape"
+
 WORDS = 2  # of 64 bits, in a record
-# In a header's first record.
+
+# The words of a header's first record.
 TICKETS = 0
 DROPPED = 1
+
 LANES = 32
 CHUNK = 64  # records
 CYCLE_BITS = 46  # which last for hours; a tag lies above them

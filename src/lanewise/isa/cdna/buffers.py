@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,10 @@ from lanewise.isa.record import (
     require_one_of,
     space_of,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
 
 __all__ = ["buffer_load", "buffer_load_lds", "buffer_store", "global_load_lds", "s_waitcnt"]
 
@@ -90,7 +94,7 @@ def _width(buffer: Any, count: Any) -> int:
 
 
 @instruction()
-def buffer_load(buffer: Any, offset: Any, count: int | None = None) -> Form:
+def buffer_load(buffer: Tensor, offset: Scalar, count: int | None = None) -> Form:
     """The element `offset` bytes into `buffer`, or a vector of `count`: 1, 2, 4, 8, 12 or 16 bytes.
 
     `buffer` is one axis of adjacent elements in global memory, of which the first 4 GiB count. It is fastest if it is
@@ -112,7 +116,7 @@ def buffer_load(buffer: Any, offset: Any, count: int | None = None) -> Form:
 
 
 @instruction()
-def buffer_store(buffer: Any, offset: Any, value: Any) -> Form:
+def buffer_store(buffer: Tensor, offset: Scalar, value: Scalar) -> Form:
     """Write a scalar or vector of the buffer's type, as `buffer_load` reads one. Words outside it are dropped."""
     operands = _buffer(buffer, offset, "write")
     length = getattr(value, "length", 0)
@@ -152,7 +156,7 @@ def _to_lds(call: str, operands: dict[str, Register | Memory], model: Any, size:
 
 
 @instruction()
-def buffer_load_lds(dst: Any, buffer: Any, offset: Any, size: int) -> Form:
+def buffer_load_lds(dst: Tensor, buffer: Tensor, offset: Scalar, size: int) -> Form:
     """As `global_load_lds`, with each lane's bytes found as `buffer_load` finds them. Zeros land for those outside."""
     operands = {"dst": _lds(dst, size), **_buffer(buffer, offset, "read", QUEUE)}
 
@@ -164,7 +168,7 @@ def buffer_load_lds(dst: Any, buffer: Any, offset: Any, size: int) -> Form:
 
 
 @instruction()
-def global_load_lds(dst: Any, src: Any, size: int) -> Form:
+def global_load_lds(dst: Tensor, src: Tensor, size: int) -> Form:
     """The whole wave starts copying `size` bytes a lane to shared memory: 4, or on gfx950 also 16.
 
     `dst` is the same in all lanes, and lane `i` fills the `size` bytes from byte `i * size` of it. Only `src`, in

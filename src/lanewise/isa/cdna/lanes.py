@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from lanewise.ir.types import DType, bool_, f32, i32, u32, u64
 from lanewise.isa.cdna.record import FULL_WAVE, WAVE, cpp, instruction
 from lanewise.isa.machine import Machine
 from lanewise.isa.record import Form, Register, require, require_between, require_one_of
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
 
 __all__ = ["ballot", "ds_bpermute", "mov_dpp", "permlane_swap", "readfirstlane", "readlane"]
 
@@ -51,7 +54,7 @@ def require_uniform(machine: Machine, name: str, values: Array) -> None:
 
 
 @instruction()
-def ds_bpermute(value: Any, lane: Any, *, members: Any = FULL_WAVE) -> Form:
+def ds_bpermute(value: Scalar, lane: Scalar, *, members: Scalar = FULL_WAVE) -> Form:
     """A 32-bit `value` as lane `lane % 64` holds it. `members` is the mask of the lanes that are here together."""
     dtype = _word_type(value)
 
@@ -73,7 +76,7 @@ def ds_bpermute(value: Any, lane: Any, *, members: Any = FULL_WAVE) -> Form:
 
 
 @instruction()
-def ballot(flag: Any, *, members: Any = FULL_WAVE) -> Form:
+def ballot(flag: Scalar, *, members: Scalar = FULL_WAVE) -> Form:
     """The u64 mask of the members in which `flag` holds."""
     return cpp(
         "(__builtin_amdgcn_ballot_w64($flag) & $members)",
@@ -85,7 +88,7 @@ def ballot(flag: Any, *, members: Any = FULL_WAVE) -> Form:
 
 
 @instruction()
-def readlane(value: Any, lane: Any) -> Form:
+def readlane(value: Scalar, lane: Scalar) -> Form:
     """A 32-bit `value` as lane `lane % 64` holds it, in a scalar register. The whole wave names the same lane."""
     dtype = _word_type(value)
 
@@ -99,7 +102,7 @@ def readlane(value: Any, lane: Any) -> Form:
 
 
 @instruction()
-def readfirstlane(value: Any) -> Form:
+def readfirstlane(value: Scalar) -> Form:
     """A 32-bit `value` as lane 0 holds it, for the whole wave. The compiler then keeps it in a scalar register."""
     dtype = _word_type(value)
 
@@ -126,7 +129,7 @@ def _pattern(pattern: str, by: Any) -> tuple[int, Array]:
 
 
 @instruction()
-def mov_dpp(value: Any, pattern: str, by: Any = None, *, otherwise: Any = 0) -> Form:
+def mov_dpp(value: Scalar, pattern: str, by: int | tuple[int, ...] | None = None, *, otherwise: Scalar = 0) -> Form:
     """A 32-bit `value` from another lane of the whole wave, by a fixed pattern. A row is 16 lanes.
 
     | `pattern` | Lane `i` reads |
@@ -154,7 +157,7 @@ def mov_dpp(value: Any, pattern: str, by: Any = None, *, otherwise: Any = 0) -> 
 
 
 @instruction("gfx950")
-def permlane_swap(a: Any, b: Any, *, width: int) -> Form:
+def permlane_swap(a: Scalar, b: Scalar, *, width: int) -> Form:
     """The whole wave trades two 32-bit scalars, and gets the new `a` and `b` as a vector.
 
     In runs of `width` lanes, 16 or 32, each odd run of `a` changes places with the even run of `b` before it.

@@ -1,9 +1,9 @@
-"""MFMA: a wave multiplies small matrices that are spread over its registers."""
+"""MFMA: a wave's matrix multiply-accumulate, on fragments in its registers."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from lanewise.isa.cdna.record import WAVE, cpp, instruction
 from lanewise.isa.machine import Machine
 from lanewise.isa.operands import fragment_operand
 from lanewise.isa.record import Form, Register, require, require_one_of
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
 
 __all__ = ["mfma", "mfma_scale"]
 
@@ -57,7 +60,7 @@ def _input_order(side: int, items: int, bits: int) -> Array:
 
 
 @functools.cache
-def _sum_places(side: int) -> Array:
+def _accumulator_places(side: int) -> Array:
     """Where in the row-major C each lane's registers lie."""
     lane, register = np.indices((WAVE, side * side // WAVE))
     places: Array = ((8 * (register // 4) + 4 * (lane // side) + register % 4) * side + lane % side).ravel()
@@ -72,12 +75,12 @@ def _matrices(words: Array, dtype: DType, side: int) -> Array:
 
 def _added(a: Array, b: Array, c: Array) -> Array:
     side = a.shape[1]
-    total = (a @ b.swapaxes(1, 2)).reshape(-1, side * side)[:, _sum_places(side)].reshape(c.shape) + c
+    total = (a @ b.swapaxes(1, 2)).reshape(-1, side * side)[:, _accumulator_places(side)].reshape(c.shape) + c
     result: Array = (total.astype(np.int64) if c.dtype.kind == "i" else total).astype(c.dtype)
     return result
 
 
-def _sums(c: Any, dtype: DType, side: int) -> tuple[Register, str]:
+def _accumulator(c: Any, dtype: DType, side: int) -> tuple[Register, str]:
     length = side * side // WAVE
     fits = getattr(c, "length", 0) in (0, length)
     require(fits, f"for this shape c must be {length} {dtype}; found {c!r}")
@@ -85,7 +88,7 @@ def _sums(c: Any, dtype: DType, side: int) -> tuple[Register, str]:
 
 
 @instruction()
-def mfma(a: Any, b: Any, c: Any, *, shape: Shape, atype: DType, btype: DType | None = None) -> Form:
+def mfma(a: Scalar, b: Scalar, c: Scalar, *, shape: Shape, atype: DType, btype: DType | None = None) -> Form:
     """The whole wave computes `A @ B + C` for `shape` (S, S, K), and each lane gets its part as a vector like `c`.
 
     | `atype`, and `btype`, which is the same by default | `c` | Shapes | Also on gfx950 |
@@ -100,7 +103,8 @@ def mfma(a: Any, b: Any, c: Any, *, shape: Shape, atype: DType, btype: DType | N
     `A[l % S, L (l // S) + e]` or `B[L (l // S) + e, l % S]`, and element r of `c` is
     `C[8 (r // 4) + 4 (l // S) + r % 4, l % S]`.
 
-    Integer sums wrap. The simulator rounds a float sum once; the chip may round more often, and flush subnormals.
+    Integer accumulators wrap. The simulator rounds a float result once; the chip may round more often, and flush
+    subnormals.
     """
     require_one_of("atype", atype, [dtype for mixable in KINDS for dtype in mixable])
     mixable = next(key for key in KINDS if atype in key)
@@ -111,14 +115,14 @@ def mfma(a: Any, b: Any, c: Any, *, shape: Shape, atype: DType, btype: DType | N
     dtype = f32 if atype.is_float else i32
     items = side * depth // WAVE
     targets, ending, kind = KINDS[mixable][items]
-    total, sums = _sums(c, dtype, side)
+    total, c_text = _accumulator(c, dtype, side)
 
     def model(machine: Machine, a: Array, b: Array, c: Array) -> Array:
         return _added(_matrices(a, atype, side), _matrices(b, btype, side), c)
 
     name = f"__builtin_amdgcn_mfma_{dtype}_{side}x{side}x{depth}{ending.format(_FP8.get(atype), _FP8.get(btype))}"
     operands = {"a": fragment_operand("a", a, atype, items), "b": fragment_operand("b", b, btype, items), "c": total}
-    text = f"{name}(bits<{kind}>($a), bits<{kind}>($b), {sums}, 0, 0, 0)"
+    text = f"{name}(bits<{kind}>($a), bits<{kind}>($b), {c_text}, 0, 0, 0)"
     return cpp(text, operands, {"d": (dtype, total.length)}, model, together=WAVE, targets=targets)
 
 
@@ -132,11 +136,11 @@ def _scale(name: str, scale: Any) -> Register:
 
 @instruction("gfx950")
 def mfma_scale(
-    a: Any,
-    b: Any,
-    c: Any,
-    a_scale: Any = None,
-    b_scale: Any = None,
+    a: Scalar,
+    b: Scalar,
+    c: Scalar,
+    a_scale: Scalar | None = None,
+    b_scale: Scalar | None = None,
     *,
     shape: Shape,
     atype: DType,
@@ -154,12 +158,12 @@ def mfma_scale(
     require_one_of("btype", btype, SCALED_FORMATS)
     _require_shape(shape, [shape_of(side, SCALED_ITEMS) for side in SIDES], "")
     side, _, depth = shape
-    total, sums = _sums(c, f32, shape[0])
+    total, c_text = _accumulator(c, f32, shape[0])
 
     def scaled(words: Array, dtype: DType, codes: Array) -> Array:
         scales = np.where(codes == 255, np.nan, 2.0 ** (codes.astype(np.int64) - 127)).reshape(-1, WAVE // side, side)
-        product: Array = _matrices(words, dtype, side) * scales.swapaxes(1, 2).repeat(SCALED_ITEMS, axis=2)
-        return product
+        scaled: Array = _matrices(words, dtype, side) * scales.swapaxes(1, 2).repeat(SCALED_ITEMS, axis=2)
+        return scaled
 
     def model(machine: Machine, a: Array, b: Array, c: Array, a_scale: Array, b_scale: Array) -> Array:
         return _added(scaled(a, atype, a_scale), scaled(b, btype, b_scale), c)
@@ -172,6 +176,8 @@ def mfma_scale(
     operands |= {"a_scale": _scale("a_scale", a_scale), "b_scale": _scale("b_scale", b_scale)}
     # To the compiler two scales of 0 mean none, and then it picks the unscaled instruction. Other constants are hidden.
     scales = "0, 0, 0, 0" if a_scale is None and b_scale is None else "0, opaque($a_scale), 0, opaque($b_scale)"
-    inputs = f"bits<Wide<i32, 8>>($a), bits<Wide<i32, 8>>($b), {sums}, {SCALED_FORMATS[atype]}, {SCALED_FORMATS[btype]}"
+    inputs = (
+        f"bits<Wide<i32, 8>>($a), bits<Wide<i32, 8>>($b), {c_text}, {SCALED_FORMATS[atype]}, {SCALED_FORMATS[btype]}"
+    )
     text = f"__builtin_amdgcn_mfma_scale_f32_{side}x{side}x{depth}_f8f6f4({inputs}, {scales})"
     return cpp(text, operands, {"d": (f32, total.length)}, model, together=WAVE)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lanewise.ir.targets import CDNA
 from lanewise.ir.types import bf16, f16, u64
 from lanewise.isa import atomics, loads
 from lanewise.isa.cdna.record import FULL_WAVE, IN_ORDER, cpp, instruction
 from lanewise.isa.record import Form, Register, Sync, require, require_between, require_one_of, space_of
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
 
 __all__ = ["atomic_load", "atomic_store", "fence", "s_barrier", "s_setprio", "s_sleep", "sched_barrier"]
 
@@ -112,7 +116,7 @@ def atomic(cell: Any, value: Any, *, op: str, compare: Any = None, order: str = 
 
 
 @instruction()
-def atomic_load(src: Any, *, order: str = "acquire", scope: str = "gpu") -> Form:
+def atomic_load(src: Tensor, *, order: str = "acquire", scope: str = "gpu") -> Form:
     """Read one element of 2, 4 or 8 bytes that other threads may be writing. `order` is "acquire" or "relaxed"."""
     require_one_of("order", order, ("acquire", "relaxed"))
     kind, pointer, reach = _place("src", src, scope)
@@ -121,7 +125,7 @@ def atomic_load(src: Any, *, order: str = "acquire", scope: str = "gpu") -> Form
 
 
 @instruction()
-def atomic_store(dst: Any, value: Any, *, order: str = "release", scope: str = "gpu") -> Form:
+def atomic_store(dst: Tensor, value: Scalar, *, order: str = "release", scope: str = "gpu") -> Form:
     """Write one element of 2, 4 or 8 bytes that other threads may be reading. `order` is "release" or "relaxed"."""
     require_one_of("order", order, ("release", "relaxed"))
     kind, pointer, reach = _place("dst", dst, scope)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import u8, u32
@@ -23,6 +23,11 @@ from lanewise.isa.record import (
     require_one_of,
 )
 
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
+    from lanewise.tiles.pipelines import Barrier
+
 __all__ = ["cp_async", "cp_async_commit_group", "cp_async_mbarrier_arrive", "cp_async_wait_all", "cp_async_wait_group"]
 
 QUEUE = "cp.async"
@@ -30,10 +35,10 @@ QUEUE = "cp.async"
 
 @instruction("sm_80+")
 def cp_async(
-    dst: Any,
-    src: Any,
+    dst: Tensor,
+    src: Tensor,
     size: int,
-    src_size: Any = None,
+    src_size: Scalar | None = None,
     *,
     cache: str | None = None,
     cache_hint: str | None = None,
@@ -95,7 +100,7 @@ def cp_async_wait_all() -> Form:
 
 
 @instruction("sm_80+")
-def cp_async_mbarrier_arrive(barrier: Any, *, noinc: bool = False) -> Form:
+def cp_async_mbarrier_arrive(barrier: Barrier | Tensor, *, noinc: bool = False) -> Form:
     """Keep the phase of the block's own mbarrier open until this thread's earlier copies are done.
 
     With `noinc` their end is one of the arrivals that the barrier was made for; without, it is an extra one. A wait on

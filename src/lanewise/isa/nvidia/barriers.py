@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import u32
@@ -20,6 +20,9 @@ from lanewise.isa.record import (
     require_one_of,
     scope_targets,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
 
 __all__ = [
     "bar_arrive",
@@ -72,7 +75,7 @@ def _named(verb: str, barrier: Any, count: Any) -> Form:
 
 
 @instruction()
-def bar_sync(barrier: Any = 0, count: Any = None) -> Form:
+def bar_sync(barrier: Scalar = 0, count: Scalar | None = None) -> Form:
     """Wait at one of the block's 16 barriers for `count` threads; by default at barrier 0 for all still running.
 
     A barrier counts whole warps. A thread first waits for the others of its warp that are still running, and the warp
@@ -85,13 +88,13 @@ def bar_sync(barrier: Any = 0, count: Any = None) -> Form:
 
 
 @instruction()
-def bar_arrive(barrier: Any, count: Any) -> Form:
+def bar_arrive(barrier: Scalar, count: Scalar) -> Form:
     """Count towards a barrier of `count` threads, as `bar_sync` does, and go on without waiting for other warps."""
     return _named("arrive", barrier, count)
 
 
 @instruction()
-def bar_warp_sync(members: Any = FULL_WARP) -> Form:
+def bar_warp_sync(members: Scalar = FULL_WARP) -> Form:
     """Wait for the warp's lanes in the mask `members`, and order their memory accesses."""
     if isinstance(members, int) and members == FULL_WARP:
         return _whole("warp", "bar.warp.sync 0xffffffff;")

@@ -6,7 +6,7 @@ These copies go through the async proxy. Ordinary accesses that came first need 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -39,6 +39,11 @@ from lanewise.isa.record import (
     require_one_of,
     space_of,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
+    from lanewise.tiles.pipelines import Barrier
 
 __all__ = [
     "cp_async_bulk",
@@ -132,7 +137,13 @@ def _hinted(form: Form, cache_hint: Any) -> Form:
 
 @instruction("sm_90+")
 def cp_async_bulk(
-    dst: Any, src: Any, size: Any, barrier: Any = None, multicast: Any = None, *, cache_hint: Any = None
+    dst: Tensor,
+    src: Tensor,
+    size: Scalar,
+    barrier: Barrier | Tensor | None = None,
+    multicast: Scalar | None = None,
+    *,
+    cache_hint: Scalar | str | None = None,
 ) -> Form:
     """Start copying `size` bytes: global to shared, shared to global, or shared to another block's (see `mapa`).
 
@@ -154,7 +165,13 @@ def _reduction_type(op: str, dtype: DType) -> str:
 
 @instruction("sm_90+")
 def cp_reduce_async_bulk(
-    dst: Any, src: Any, size: Any, barrier: Any = None, *, op: str, cache_hint: Any = None
+    dst: Tensor,
+    src: Tensor,
+    size: Scalar,
+    barrier: Barrier | Tensor | None = None,
+    *,
+    op: str,
+    cache_hint: Scalar | str | None = None,
 ) -> Form:
     """Like `cp_async_bulk` from shared memory, but each element is combined with that of `dst` atomically.
 
@@ -169,7 +186,7 @@ def cp_reduce_async_bulk(
 
 
 @instruction("sm_90+")
-def cp_async_bulk_prefetch(src: Any, size: Any, *, cache_hint: Any = None) -> Form:
+def cp_async_bulk_prefetch(src: Tensor, size: Scalar, *, cache_hint: Scalar | str | None = None) -> Form:
     """Start bringing `size` bytes of global memory into the L2 cache. The size and address are multiples of 16."""
 
     def model(machine: Machine, src: Cells, size: Array, **operands: Array) -> None:

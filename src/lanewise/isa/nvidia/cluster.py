@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lanewise.ir.nodes import Array
 from lanewise.ir.types import POINTERS, i32, u32
@@ -23,11 +23,16 @@ from lanewise.isa.record import (
     space_of,
 )
 
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
+    from lanewise.tiles.pipelines import Barrier
+
 __all__ = ["mapa", "red_async", "st_async"]
 
 
 @instruction("sm_90+")
-def mapa(tensor: Any, rank: Any) -> Form:
+def mapa(tensor: Tensor, rank: Scalar) -> Form:
     """The same shared tensor in block `rank` of the cluster. That block must be running while it is used.
 
     The result can be indexed, and given to `ld`, `st`, `atom`, `red` and the mbarrier instructions that do not wait.
@@ -60,7 +65,7 @@ def _counted(name: str, tail: str, dst: Memory, value: Register, barrier: Any, l
 
 
 @instruction("sm_90+")
-def st_async(dst: Any, value: Any, barrier: Any) -> Form:
+def st_async(dst: Tensor, value: Scalar, barrier: Barrier | Tensor) -> Form:
     """Store 4, 8 or 16 bytes into a block of the cluster, and count them on an mbarrier of that same block."""
     dtype = getattr(value, "dtype", None)
     length = getattr(value, "length", 0)
@@ -75,7 +80,7 @@ def st_async(dst: Any, value: Any, barrier: Any) -> Form:
 
 
 @instruction("sm_90+")
-def red_async(dst: Any, value: Any, barrier: Any, *, op: str) -> Form:
+def red_async(dst: Tensor, value: Scalar, barrier: Barrier | Tensor, *, op: str) -> Form:
     """As `red` on an integer in another block, and count its bytes on an mbarrier of that same block.
 
     64-bit integers have only "add".

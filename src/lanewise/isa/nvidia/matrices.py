@@ -12,12 +12,12 @@ from lanewise.ir.types import DType, e2m1, f32
 from lanewise.isa.boxes import RUN, swizzled
 from lanewise.isa.record import require, require_one_of
 
-K_BYTES = 32  # of one wgmma or tcgen05 product
+K_BYTES = 32  # of one wgmma or tcgen05 MMA
 TF32_BITS = 0xFFFFE000  # of an f32
 
 
 def numbers(octets: Array, dtype: DType) -> Array:
-    """As f32, in which even the sums of the integer products are exact."""
+    """As f32, in which even an integer MMA's results are exact."""
     if dtype is f32:
         return (octets.view(np.uint32) & TF32_BITS).view(np.float32)
     if dtype is e2m1:

@@ -6,7 +6,7 @@ Lanes 8j to 8j + 7 name the eight rows of matrix j. In registers, word j of lane
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from lanewise.ir.types import u16, u32
 from lanewise.isa.machine import Cells, Machine
 from lanewise.isa.operands import aligned_operand
 from lanewise.isa.record import Access, Form, Memory, Register, instruction, require, require_one_of
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Value
+    from lanewise.frontend.tensors.tensor import Tensor
 
 __all__ = ["ldmatrix", "stmatrix"]
 
@@ -36,7 +40,7 @@ def _spelling(verb: str, count: int, trans: bool) -> tuple[str, str]:
 
 
 @instruction()
-def ldmatrix(row: Any, count: int = 1, *, trans: bool = False) -> Form:
+def ldmatrix(row: Tensor, count: int = 1, *, trans: bool = False) -> Form:
     """The whole warp loads 1, 2 or 4 matrices of 8 × 8 16-bit elements. Each lane gets a u32 vector of `count`.
 
     `row` starts at 16 aligned bytes of shared memory: in lane 8j + r, row r of matrix j. That of the lanes from
@@ -56,7 +60,7 @@ def ldmatrix(row: Any, count: int = 1, *, trans: bool = False) -> Form:
 
 
 @instruction("sm_90+")
-def stmatrix(row: Any, value: Any, *, trans: bool = False) -> Form:
+def stmatrix(row: Tensor, value: Value, *, trans: bool = False) -> Form:
     """The reverse of `ldmatrix`. `value` is 1, 2 or 4 u32, or a vector of any type that fills as many registers.
 
     Lanes read what it wrote after a `lw.sync_warp()`.

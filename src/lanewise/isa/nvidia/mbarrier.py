@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,11 @@ from lanewise.isa.record import (
     space_of,
 )
 
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
+    from lanewise.tiles.pipelines import Barrier
+
 __all__ = [
     "fence_mbarrier_init",
     "mbarrier_arrive",
@@ -40,9 +45,8 @@ __all__ = [
 
 LIMIT = 2**20 - 1  # of the counts of arrivals and of bytes
 _SCOPES = ("cta", "cluster")
-# The marks of a barrier, and of a state token that holds a pending count.
-_LIVE = 1
-_COUNTED = 2
+_LIVE = 1  # marks an initialised barrier
+_COUNTED = 2  # marks a state token that holds a pending count
 
 
 class State(NamedTuple):
@@ -123,7 +127,7 @@ def _check_count(machine: Machine, count: Any) -> None:
 
 
 @instruction("sm_80+")
-def mbarrier_init(barrier: Any, count: Any) -> Form:
+def mbarrier_init(barrier: Barrier | Tensor, count: Scalar) -> Form:
     """Make 8 bytes of shared memory a barrier whose phases each await `count` arrivals.
 
     Other threads may use it after a barrier of the block, or of the cluster if they are in other blocks. Wherever an
@@ -145,7 +149,7 @@ def mbarrier_init(barrier: Any, count: Any) -> Form:
 
 
 @instruction("sm_80+")
-def mbarrier_inval(barrier: Any) -> Form:
+def mbarrier_inval(barrier: Barrier | Tensor) -> Form:
     """End a barrier's life. This must come before its bytes are used again, even for a new barrier."""
 
     def model(machine: Machine, barrier: Cells) -> None:
@@ -210,10 +214,10 @@ def _arrival(verb: str, barrier: Any, count: Any, tx: Any, order: str, scope: st
 
 @instruction("sm_80+")
 def mbarrier_arrive(
-    barrier: Any,
-    count: Any = None,
+    barrier: Barrier | Tensor,
+    count: Scalar | None = None,
     *,
-    expect_tx: Any = None,
+    expect_tx: Scalar | None = None,
     order: str = "release",
     scope: str = "cta",
     no_complete: bool = False,
@@ -229,10 +233,10 @@ def mbarrier_arrive(
 
 @instruction("sm_80+")
 def mbarrier_arrive_drop(
-    barrier: Any,
-    count: Any = None,
+    barrier: Barrier | Tensor,
+    count: Scalar | None = None,
     *,
-    expect_tx: Any = None,
+    expect_tx: Scalar | None = None,
     order: str = "release",
     scope: str = "cta",
     no_complete: bool = False,
@@ -242,7 +246,7 @@ def mbarrier_arrive_drop(
 
 
 @instruction("sm_80+")
-def mbarrier_pending_count(state: Any) -> Form:
+def mbarrier_pending_count(state: Scalar) -> Form:
     """How many arrivals were awaited just before the `no_complete` arrival that returned `state`, as a u32."""
 
     def model(machine: Machine, state: Array) -> Any:
@@ -268,13 +272,13 @@ def _transaction(verb: str, sign: int, barrier: Any, tx: Any, scope: str) -> For
 
 
 @instruction("sm_90+")
-def mbarrier_expect_tx(barrier: Any, tx: Any, *, scope: str = "cta") -> Form:
+def mbarrier_expect_tx(barrier: Barrier | Tensor, tx: Scalar, *, scope: str = "cta") -> Form:
     """Add `tx` bytes to what the current phase awaits. This orders no memory."""
     return _transaction("expect_tx", 1, barrier, tx, scope)
 
 
 @instruction("sm_90+")
-def mbarrier_complete_tx(barrier: Any, tx: Any, *, scope: str = "cta") -> Form:
+def mbarrier_complete_tx(barrier: Barrier | Tensor, tx: Scalar, *, scope: str = "cta") -> Form:
     """Count `tx` bytes as delivered, as a copy does when it ends. This orders no memory."""
     return _transaction("complete_tx", -1, barrier, tx, scope)
 
@@ -317,7 +321,12 @@ def _wait(verb: str, barrier: Any, parity: Any, state: Any, order: str, scope: s
 
 @instruction("sm_80+")
 def mbarrier_test_wait(
-    barrier: Any, parity: Any = None, *, state: Any = None, order: str = "acquire", scope: str = "cta"
+    barrier: Barrier | Tensor,
+    parity: Scalar | None = None,
+    *,
+    state: Scalar | None = None,
+    order: str = "acquire",
+    scope: str = "cta",
 ) -> Form:
     """Whether a phase of the block's own barrier is complete: the one of this `parity`, or the one that `state` names.
 
@@ -329,13 +338,13 @@ def mbarrier_test_wait(
 
 @instruction("sm_80+")
 def mbarrier_try_wait(
-    barrier: Any,
-    parity: Any = None,
+    barrier: Barrier | Tensor,
+    parity: Scalar | None = None,
     *,
-    state: Any = None,
+    state: Scalar | None = None,
     order: str = "acquire",
     scope: str = "cta",
-    suspend_ns: Any = None,
+    suspend_ns: Scalar | None = None,
 ) -> Form:
     """As `mbarrier_test_wait`, but it may sleep until the phase is complete. It may give up early, so loop on it.
 

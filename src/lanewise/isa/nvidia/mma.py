@@ -1,9 +1,9 @@
-"""`mma.sync`: a warp multiplies small matrices that are spread over its registers."""
+"""`mma.sync`: a warp's matrix multiply-accumulate, on fragments in its registers."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from lanewise.isa.nvidia.matrices import TF32_BITS
 from lanewise.isa.operands import fragment_operand, integer_name, packed_operand, unpacking
 from lanewise.isa.record import Form, Memory, Register, require, require_one_of
 
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+
 __all__ = ["mma_sync"]
 
 Shape = tuple[int, int, int]
 
-# Input types that mix with one another: the types of their sums, and the targets of each shape.
+# Input types that mix with one another: the types of their accumulators, and the targets of each shape.
 _KINDS: dict[tuple[DType, ...], tuple[tuple[DType, ...], dict[Shape, str]]] = {
     (f16,): ((f32, f16), {(16, 8, 8): "sm_75+", (16, 8, 16): "sm_80+"}),
     (bf16,): ((f32,), {(16, 8, 8): "sm_80+", (16, 8, 16): "sm_80+"}),
@@ -46,11 +49,11 @@ def _elements(words: Array, dtype: DType) -> Array:
     return np.ascontiguousarray(words & TF32_BITS if dtype is f32 else words).view(dtype.numpy)
 
 
-_SHORT_FP8_SUMS = "sm_89"
+_SHORT_FP8_ACCUMULATOR = "sm_89"
 
 
-def cut_fp8_sum(total: Array) -> Array:
-    """An f32 with the 13 bits of mantissa that some tensor cores keep of a sum of 8-bit floats."""
+def truncate_fp8_accumulator(total: Array) -> Array:
+    """An f32 with the 13 bits of mantissa that some tensor cores keep when they accumulate 8-bit floats."""
     return (total.view(np.uint32) & np.uint32(0xFFFFFC00)).view(np.float32)
 
 
@@ -60,7 +63,7 @@ def _name(dtype: DType) -> str:
 
 @unpacking(like="c")
 def mma_sync(
-    a: Any, b: Any, c: Any, *, shape: Shape, atype: DType, btype: DType | None = None, satfinite: bool = False
+    a: Scalar, b: Scalar, c: Scalar, *, shape: Shape, atype: DType, btype: DType | None = None, satfinite: bool = False
 ) -> Form:
     """The whole warp computes `A @ B + C` for `shape` (m, n, k), and each lane gets its part as a vector like `c`.
 
@@ -76,21 +79,21 @@ def mma_sync(
     word w is `A[g + 8 (w % 2), p (4 (w // 2) + t) + e]` or `B[p (4w + t) + e, g]`, and element i of `c` is
     `C[g + 8 (i // 2), 2t + i % 2]`.
 
-    Integer sums are exact, and wrap unless `satfinite`. The simulator rounds a float sum once. The chip truncates as
-    it adds, so the two differ by up to 2^-18 of `|A| @ |B| + |C|` for f32 sums, and 2^-9 for f16 sums. sm_89 is
-    reported to keep only 13 bits of a sum of 8-bit floats, and is simulated so.
+    Integer accumulation is exact, and wraps unless `satfinite`. The simulator rounds a float result once. The chip
+    truncates as it adds, so the two differ by up to 2^-18 of `|A| @ |B| + |C|` with an f32 accumulator, and 2^-9 with
+    f16. sm_89 is reported to accumulate 8-bit floats with only 13 bits of mantissa, and is simulated so.
     """
     require_one_of("atype", atype, [dtype for mixable in _KINDS for dtype in mixable])
     mixable = next(key for key in _KINDS if atype in key)
     btype = atype if btype is None else btype
     require_one_of("btype", btype, mixable)
-    sums, shapes = _KINDS[mixable]
+    c_types, shapes = _KINDS[mixable]
     is_constant = isinstance(shape, tuple) and all(isinstance(extent, int | np.integer) for extent in shape)
     require(is_constant and shape in shapes, f"for {atype}, shape must be one of {list(shapes)}; found {shape!r}")
     require_one_of("satfinite", satfinite, (False, True) if atype.is_integer else (False,))
     m, n, k = shape
-    dtype = getattr(c, "dtype", sums[0])
-    require_one_of("the type of c", dtype, sums)
+    dtype = getattr(c, "dtype", c_types[0])
+    require_one_of("the type of c", dtype, c_types)
     (_, a_order), (_, b_order), (c_places, c_order) = _fragments(shape, 32 // atype.bits)
 
     def matrices(values: Array, order: Array, rows: int) -> Array:
@@ -99,8 +102,8 @@ def mma_sync(
     def model(machine: Machine, a: Array, b: Array, c: Array) -> Any:
         d = matrices(_elements(a, atype), a_order, m) @ matrices(_elements(b, btype), b_order, k)
         d += matrices(np.ascontiguousarray(c).view(dtype.numpy), c_order, m)
-        if atype.is_float and atype.bits == 8 and machine.target.matches(_SHORT_FP8_SUMS):
-            d = cut_fp8_sum(d.astype(np.float32))
+        if atype.is_float and atype.bits == 8 and machine.target.matches(_SHORT_FP8_ACCUMULATOR):
+            d = truncate_fp8_accumulator(d.astype(np.float32))
         if dtype is i32:
             d = (np.clip(d, i32.lowest, i32.highest) if satfinite else d).astype(np.int64)
         return d.reshape(-1, m * n)[:, c_places].astype(dtype.numpy, "C").view(c.dtype).reshape(c.shape)

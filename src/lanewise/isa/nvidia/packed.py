@@ -7,7 +7,7 @@ unpacks it. On vectors of words they repeat for each element.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from lanewise.isa.record import (
     require_between,
     require_one_of,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
 
 __all__ = ["cvt_pack", "cvt_tf32", "cvt_x2", "dp2a", "dp4a", "fma_x2", "lop3", "max3", "min3", "prmt"]
 
@@ -83,7 +86,13 @@ def _encode(x: Array, dtype: DType, round: str = "nearest", relu: bool = False, 
 
 @instruction("sm_80+")
 def cvt_x2(
-    high: Any, low: Any, *, dtype: DType, round: str = "nearest", relu: bool = False, satfinite: bool | None = None
+    high: Scalar,
+    low: Scalar,
+    *,
+    dtype: DType,
+    round: str = "nearest",
+    relu: bool = False,
+    satfinite: bool | None = None,
 ) -> Form:
     """Round two f32 to f16, bf16, e4m3 or e5m2, side by side in a u32; 8-bit floats, from sm_89, fill its low half.
 
@@ -108,7 +117,7 @@ def cvt_x2(
 
 
 @instruction("sm_80+")
-def cvt_tf32(value: Any, *, round: str = "away") -> Form:
+def cvt_tf32(value: Scalar, *, round: str = "away") -> Form:
     """Round an f32 to the 10 mantissa bits that tensor cores read. The result is an f32 too.
 
     "away" rounds to nearest with ties away from zero. From sm_90 "nearest", with ties to even, and "zero" are faster.
@@ -127,7 +136,7 @@ def cvt_tf32(value: Any, *, round: str = "away") -> Form:
 
 
 @instruction()
-def fma_x2(a: Any, b: Any, c: Any, *, dtype: DType, relu: bool = False) -> Form:
+def fma_x2(a: Scalar, b: Scalar, c: Scalar, *, dtype: DType, relu: bool = False) -> Form:
     """`a * b + c`, rounded once, on both halves of words that hold two f16 or bf16. bf16 and `relu` need sm_80."""
     require_one_of("dtype", dtype, (f16, bf16))
     require_one_of("relu", relu, (False, True))
@@ -152,7 +161,7 @@ def fma_x2(a: Any, b: Any, c: Any, *, dtype: DType, relu: bool = False) -> Form:
 
 
 @instruction()
-def cvt_pack(high: Any, low: Any, rest: Any = None, *, dtype: DType) -> Form:
+def cvt_pack(high: Scalar, low: Scalar, rest: Scalar | None = None, *, dtype: DType) -> Form:
     """Clamp two i32 to u8, i8, u16 or i16, side by side in a u32. Above two bytes goes the low half of `rest`.
 
     So `cvt_pack(b, a, cvt_pack(d, c, dtype=t), dtype=t)` packs the bytes a, b, c, d. From sm_86 each call also absorbs
@@ -189,7 +198,7 @@ def _dot(name: str, a: Any, b: Any, c: Any, a_types: tuple[DType, DType], b_byte
 
 
 @instruction()
-def dp4a(a: Any, b: Any, c: Any) -> Form:
+def dp4a(a: Scalar, b: Scalar, c: Scalar) -> Form:
     """`c` plus the dot product of the four bytes of `a` and of `b`, wrapping. An i32's bytes are signed; a u32's not.
 
     A Python number for `a` or `b` takes the other's type.
@@ -198,14 +207,14 @@ def dp4a(a: Any, b: Any, c: Any) -> Form:
 
 
 @instruction()
-def dp2a(a: Any, b: Any, c: Any, *, half: str = "lo") -> Form:
+def dp2a(a: Scalar, b: Scalar, c: Scalar, *, half: str = "lo") -> Form:
     """As `dp4a`, for the two 16-bit halves of `a` and the two bytes in the "lo" or "hi" half of `b`."""
     require_one_of("half", half, ("lo", "hi"))
     return _dot(f"dp2a.{half}", a, b, c, (i16, u16), slice(2) if half == "lo" else slice(2, 4))
 
 
 @instruction()
-def prmt(a: Any, b: Any, selector: Any) -> Form:
+def prmt(a: Scalar, b: Scalar, selector: Scalar) -> Form:
     """A u32 whose byte i is picked by hex digit i of `selector`: 0 to 3 from `a`, 4 to 7 from `b`.
 
     Adding 8 to a digit fills the byte with the sign bit of the one picked.
@@ -223,7 +232,7 @@ def prmt(a: Any, b: Any, selector: Any) -> Form:
 
 
 @instruction()
-def lop3(a: Any, b: Any, c: Any, table: int) -> Form:
+def lop3(a: Scalar, b: Scalar, c: Scalar, table: int) -> Form:
     """Any bitwise function f of three words, as a u32. `table` is `f(0xF0, 0xCC, 0xAA) & 0xFF`."""
     require_between("table", table, 0, 255, constant=True)
 
@@ -254,12 +263,12 @@ def _extreme(op: str, choose: np.ufunc, **values: Any) -> Form:
 
 
 @instruction()
-def max3(a: Any, b: Any, c: Any) -> Form:
+def max3(a: Scalar, b: Scalar, c: Scalar) -> Form:
     """The largest of three i32 or u32. It is one machine instruction on sm_90."""
     return _extreme("max", np.maximum, a=a, b=b, c=c)
 
 
 @instruction()
-def min3(a: Any, b: Any, c: Any) -> Form:
+def min3(a: Scalar, b: Scalar, c: Scalar) -> Form:
     """The smallest of three i32 or u32. It is one machine instruction on sm_90."""
     return _extreme("min", np.minimum, a=a, b=b, c=c)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from lanewise.ir.nodes import Function
 from lanewise.ir.types import UNSIGNED, bool_, f32, u8, u32, u64
 from lanewise.isa.machine import Machine
 from lanewise.isa.record import Form, Instruction, P, Register, Sync, instruction, require, require_one_of
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar, Value
 
 __all__ = ["clock64", "globaltimer", "nanosleep", "pin", "schedule_barrier"]
 
@@ -55,7 +58,7 @@ def _on_words(describe: Callable[P, Form]) -> Instruction[P]:
 
 
 @_on_words
-def pin(value: Any) -> Form:
+def pin(value: Value) -> Form:
     """`value`, a scalar or a vector of any type, as the C++ compiler must have it ready at this point.
 
     What makes it stays before this point, and what uses the result stays after. That costs no instruction, and does
@@ -84,7 +87,7 @@ def schedule_barrier() -> Form:
 
 
 @instruction()
-def nanosleep(nanoseconds: Any) -> Form:
+def nanosleep(nanoseconds: Scalar) -> Form:
     """Sleep for up to twice this long, and at most a millisecond. The simulator goes straight on."""
     return Form("nanosleep.u32 $nanoseconds;", {"nanoseconds": Register(nanoseconds, u32)}, volatile=True)
 

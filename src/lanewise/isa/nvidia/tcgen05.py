@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -44,6 +44,11 @@ from lanewise.isa.record import (
     require_one_of,
 )
 
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar, Value
+    from lanewise.frontend.tensors.tensor import Tensor
+    from lanewise.tiles.pipelines import Barrier
+
 __all__ = [
     "tcgen05_alloc",
     "tcgen05_commit",
@@ -83,7 +88,7 @@ def _managing(verb: str, group: int, tail: str, operands: dict[str, Register | M
 
 
 @instruction(TARGETS)
-def tcgen05_alloc(dst: Any, columns: int, *, cta_group: int = 1) -> Form:
+def tcgen05_alloc(dst: Tensor, columns: int, *, cta_group: int = 1) -> Form:
     """A whole warp allocates 32, 64, 128, 256 or 512 columns, and writes their u32 address to shared memory at `dst`.
 
     It waits until the SM has them. No allocation may be larger than the block's one before, and all must be freed. With
@@ -100,7 +105,7 @@ def tcgen05_alloc(dst: Any, columns: int, *, cta_group: int = 1) -> Form:
 
 
 @instruction(TARGETS)
-def tcgen05_dealloc(address: Any, columns: int, *, cta_group: int | None = None) -> Form:
+def tcgen05_dealloc(address: Tensor | Scalar, columns: int, *, cta_group: int | None = None) -> Form:
     """A whole warp frees an allocation, once every access to it is over."""
     require_one_of("columns", columns, ALLOCATIONS)
 
@@ -165,7 +170,7 @@ class _Move:
 
 @instruction(TARGETS)
 def tcgen05_ld(
-    address: Any, *, shape: str, count: int = 1, pack: bool = False, half_split_offset: int | None = None
+    address: Tensor | Scalar, *, shape: str, count: int = 1, pack: bool = False, half_split_offset: int | None = None
 ) -> Form:
     """A whole warp starts loading from its own 32 lanes, and gets a vector of u32. Warp w's start at `w % 4 * 32`.
 
@@ -192,7 +197,7 @@ def tcgen05_ld(
 
 @instruction(TARGETS)
 def tcgen05_st(
-    address: Any, value: Any, *, shape: str, unpack: bool = False, half_split_offset: int | None = None
+    address: Tensor | Scalar, value: Value, *, shape: str, unpack: bool = False, half_split_offset: int | None = None
 ) -> Form:
     """The reverse of `tcgen05_ld`, for a vector of whole words. It ends at `tcgen05_wait("st")`."""
     require_one_of("unpack", unpack, (False, True))
@@ -249,8 +254,8 @@ def tcgen05_fence(when: str) -> Form:
 
 
 @instruction(TARGETS)
-def tcgen05_commit(barrier: Any, multicast: Any = None, *, cta_group: int = 1) -> Form:
-    """Arrive once on an mbarrier when all of this thread's earlier products and copies are over.
+def tcgen05_commit(barrier: Barrier | Tensor, multicast: Scalar | None = None, *, cta_group: int = 1) -> Form:
+    """Arrive once on an mbarrier when all of this thread's earlier MMAs and copies are over.
 
     With the mask `multicast`, it arrives on that barrier in each of those blocks of the cluster.
     """
@@ -278,12 +283,12 @@ def tcgen05_commit(barrier: Any, multicast: Any = None, *, cta_group: int = 1) -
 
 
 @instruction(TARGETS)
-def tcgen05_cp(address: Any, src: Any, *, shape: str, cta_group: int | None = None) -> Form:
+def tcgen05_cp(address: Tensor | Scalar, src: Scalar, *, shape: str, cta_group: int | None = None) -> Form:
     """One thread starts copying the K-major matrix that the descriptor `src` describes into all 128 lanes.
 
     `shape` is rows by bits: "128x256b" or "128x128b"; or, with rows that repeat in the four quarters of the lanes,
     "64x128b.warpx2::02_13", "64x128b.warpx2::01_23" or "32x128b.warpx4". In a pair, each block copies its own matrix.
-    It ends at a commit, and this thread's later products wait for it.
+    It ends at a commit, and this thread's later MMAs wait for it.
     """
     require_one_of("shape", shape, COPY_SHAPES)
     nbytes, rows = COPY_SHAPES[shape]

@@ -1,9 +1,9 @@
-"""`tcgen05.mma`: one thread starts a matrix product whose sums are in tensor memory."""
+"""`tcgen05.mma`: one thread starts an MMA whose accumulator is in tensor memory."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,10 @@ from lanewise.isa.nvidia.tcgen05_operands import (
 )
 from lanewise.isa.record import Form, Memory, Register, constant_of, instruction, require, require_one_of
 
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
+
 __all__ = ["tcgen05_mma"]
 
 # The types of A and B that may be mixed: their kind, and the types of D.
@@ -43,7 +47,7 @@ _SUM_CODES = {f16: 0, f32: 1, i32: 2}
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Mma:
     shape: tuple[int, int, int]
     atype: DType
     btype: DType
@@ -141,10 +145,10 @@ class _Product:
 
 @instruction(TARGETS)
 def tcgen05_mma(
-    d: Any,
-    a: Any,
-    b: Any,
-    enable_input_d: Any = True,
+    d: Tensor | Scalar,
+    a: Tensor | Scalar,
+    b: Scalar,
+    enable_input_d: Scalar = True,
     *,
     shape: tuple[int, int, int],
     atype: DType,
@@ -166,8 +170,8 @@ def tcgen05_mma(
     `d` is in tensor memory, `b` is a descriptor, and `a` is either. `shape` is (M, N, K): M is 64 or 128 for each block
     of `cta_group`, and K spans 32 bytes. In a pair, each block has its own rows of `a` and `d`, and half of `b`'s N.
     The types are f16, bf16, f32 (read as tf32), any pair of e4m3 and e5m2, any pair of i8 and u8, or e2m1. `dtype` is
-    that of the sums: f32 or i32 by default, or f16 in the low half of each column. `trans_a` and `trans_b` mean
-    MN-major, for 8- and 16-bit types. Integer sums wrap unless `satfinite`.
+    that of the accumulator: f32 or i32 by default, or f16 in the low half of each column. `trans_a` and `trans_b` mean
+    MN-major, for 8- and 16-bit types. Integer accumulators wrap unless `satfinite`.
 
     `scales` are the places in tensor memory of the factors of `a` and `b`, one for every `scale_block` elements along
     K, from the bytes `scale_ids` of each column on. 8-bit floats may have e8m0 for 32. e2m1 must have that, or e8m0 or
@@ -175,10 +179,10 @@ def tcgen05_mma(
     """
     require_one_of("atype", atype, [x for family in _FAMILIES for x in family])
     family = next(family for family in _FAMILIES if atype in family)
-    kind, sums = _FAMILIES[family]
+    kind, d_types = _FAMILIES[family]
     group = group_of(cta_group, d, a)
     require_one_of(f"with {atype}, btype", btype or atype, family)
-    require_one_of(f"with {atype}, dtype", dtype or sums[0], sums if scales is None else sums[:1])
+    require_one_of(f"with {atype}, dtype", dtype or d_types[0], d_types if scales is None else d_types[:1])
     require_triple(shape)
     require_flags(atype, trans_a=trans_a, trans_b=trans_b, negate_a=negate_a, negate_b=negate_b, satfinite=satfinite)
     require(atype.bits in (8, 16) or not (trans_a or trans_b), f"only 8- and 16-bit types transpose; found {atype}")
@@ -193,7 +197,7 @@ def tcgen05_mma(
         "keeps": Register(bool(known) if (known := constant_of(enable_input_d)) is not None else enable_input_d, bool_),
     }
     if scales is None:
-        require(atype is not e2m1, "a product of e2m1 needs scales")
+        require(atype is not e2m1, "an MMA of e2m1 needs scales")
     else:
         require(isinstance(scales, tuple) and len(scales) == 2, f"scales must be a pair; found {scales!r}")
         require_one_of("scale_type", scale_type, (e8m0, e4m3))
@@ -207,15 +211,25 @@ def tcgen05_mma(
             require_one_of("each of scale_ids", first, range(0, 4, 8 * K_BYTES // atype.bits // scale_block))
         operands |= {f"scale_{x}": address_operand("each of scales", at) for x, at in zip("ab", scales, strict=True)}
     scaling = scale_type if scales is not None else None, scale_block, scale_ids
-    product = _Product(
-        shape, atype, btype or atype, dtype or sums[0], group, trans_a, trans_b, negate_a, negate_b, satfinite, *scaling
+    mma = _Mma(
+        shape,
+        atype,
+        btype or atype,
+        dtype or d_types[0],
+        group,
+        trans_a,
+        trans_b,
+        negate_a,
+        negate_b,
+        satfinite,
+        *scaling,
     )
-    product.require_shape()
-    places = f"[$d], {'[$a]' if is_held else '$a'}, $b, {product.descriptor:#x}"
+    mma.require_shape()
+    places = f"[$d], {'[$a]' if is_held else '$a'}, $b, {mma.descriptor:#x}"
     return Form(
         f"tcgen05.mma.cta_group::{group}.kind::{kind} {places}, {'[$scale_a], [$scale_b], ' * bool(scales)}$keeps;",
         operands,
-        model=lambda machine, **given: product.model(machine, *given.values()),
+        model=lambda machine, **given: mma.model(machine, *given.values()),
         cta_group=group,
         targets="sm_100a sm_110a" if atype.is_integer else TARGETS,
     )

@@ -20,7 +20,7 @@ from lanewise.isa.nvidia.matrices import run_offsets, start_addresses
 from lanewise.isa.record import Access, Register, require
 
 TARGETS = TENSOR_MEMORY
-QUEUE = "tcgen05"  # of the products and copies, which end at a commit
+QUEUE = "tcgen05"  # of the MMAs and copies, which end at a commit
 LANES = 128
 COLUMNS = 512
 WARP = 32

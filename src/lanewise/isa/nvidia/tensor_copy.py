@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -34,6 +34,11 @@ from lanewise.isa.record import (
     require_one_of,
     space_of,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
+    from lanewise.tiles.pipelines import Barrier
 
 __all__ = ["cp_async_bulk_prefetch_tensor", "cp_async_bulk_tensor", "cp_reduce_async_bulk_tensor", "prefetch_tensormap"]
 
@@ -139,7 +144,13 @@ def _store(dst: Any, src: Any, op: str | None) -> Form:
 
 @instruction("sm_90+")
 def cp_async_bulk_tensor(
-    dst: Any, src: Any, barrier: Any = None, multicast: Any = None, *, cache_hint: Any = None, cta_group: int = 1
+    dst: Any,
+    src: Any,
+    barrier: Barrier | Tensor | None = None,
+    multicast: Scalar | None = None,
+    *,
+    cache_hint: Scalar | str | None = None,
+    cta_group: int = 1,
 ) -> Form:
     """Start copying a box. One side is `(map, x, y, ...)`, innermost coordinate first, and the other shared memory.
 
@@ -156,7 +167,7 @@ def cp_async_bulk_tensor(
 
 
 @instruction("sm_90+")
-def cp_reduce_async_bulk_tensor(dst: Any, src: Any, *, op: str, cache_hint: Any = None) -> Form:
+def cp_reduce_async_bulk_tensor(dst: Any, src: Any, *, op: str, cache_hint: Scalar | str | None = None) -> Form:
     """Like a store by `cp_async_bulk_tensor`, but each element is combined with the array's atomically.
 
     `op` is "add", "min", "max", "inc", "dec", "and", "or" or "xor", in the map's type.
@@ -168,7 +179,7 @@ def cp_reduce_async_bulk_tensor(dst: Any, src: Any, *, op: str, cache_hint: Any 
 
 
 @instruction("sm_90+")
-def cp_async_bulk_prefetch_tensor(src: Any, *, cache_hint: Any = None) -> Form:
+def cp_async_bulk_prefetch_tensor(src: Any, *, cache_hint: Scalar | str | None = None) -> Form:
     """Start bringing the box at `(map, x, y, ...)` into the L2 cache."""
     place = _Place("src", src, _NO_ACCESS)
 

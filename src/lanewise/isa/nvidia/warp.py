@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from lanewise.ir.types import bool_, f32, i32, u32
 from lanewise.isa.machine import Machine
 from lanewise.isa.nvidia.barriers import FULL_WARP
 from lanewise.isa.record import Form, Register, instruction, require, require_one_of
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
 
 __all__ = ["elect_sync", "match_sync", "redux_sync", "shfl_sync", "vote_sync"]
 
@@ -26,7 +29,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 
 
 @instruction()
-def shfl_sync(value: Any, lane: Any, *, mode: str = "idx", width: int = 32, members: Any = FULL_WARP) -> Form:
+def shfl_sync(value: Scalar, lane: Scalar, *, mode: str = "idx", width: int = 32, members: Scalar = FULL_WARP) -> Form:
     """A 32-bit `value` as another lane holds it, within segments of `width` lanes.
 
     The source is `lane` itself ("idx"), or the caller's lane minus it ("up"), plus it ("down") or xor it ("bfly").
@@ -65,7 +68,7 @@ def shfl_sync(value: Any, lane: Any, *, mode: str = "idx", width: int = 32, memb
 
 
 @instruction()
-def vote_sync(flag: Any, *, mode: str = "ballot", members: Any = FULL_WARP) -> Form:
+def vote_sync(flag: Scalar, *, mode: str = "ballot", members: Scalar = FULL_WARP) -> Form:
     """Whether `flag` holds in "any" or "all" of the members, or with "ballot" the u32 mask of those where it does."""
     require_one_of("mode", mode, ("ballot", "any", "all"))
 
@@ -97,7 +100,7 @@ def _gather(machine: Machine, value: Array, members: Array) -> tuple[Array, Arra
 
 
 @instruction("sm_90+")
-def elect_sync(members: Any = FULL_WARP) -> Form:
+def elect_sync(members: Scalar = FULL_WARP) -> Form:
     """True in one of the members, the same one each time. The simulator elects the lowest."""
 
     def model(machine: Machine, members: Array) -> Any:
@@ -109,7 +112,7 @@ def elect_sync(members: Any = FULL_WARP) -> Form:
 
 
 @instruction()
-def match_sync(value: Any, *, mode: str = "any", members: Any = FULL_WARP) -> Form:
+def match_sync(value: Scalar, *, mode: str = "any", members: Scalar = FULL_WARP) -> Form:
     """The u32 mask of the members whose 32- or 64-bit `value` has the same bits; with "all", 0 unless all do."""
     require_one_of("mode", mode, ("any", "all"))
     dtype: Any = getattr(value, "dtype", None)
@@ -132,7 +135,7 @@ def match_sync(value: Any, *, mode: str = "any", members: Any = FULL_WARP) -> Fo
 
 
 @instruction("sm_80+")
-def redux_sync(value: Any, *, op: str, members: Any = FULL_WARP) -> Form:
+def redux_sync(value: Scalar, *, op: str, members: Scalar = FULL_WARP) -> Form:
     """Reduce an i32 or u32 over the members by "add", which wraps, "min", "max", "and", "or" or "xor"."""
     require_one_of("op", op, _REDUCTIONS)
     dtype: Any = getattr(value, "dtype", None)

@@ -1,13 +1,13 @@
-"""`wgmma`: the 128 threads of a warpgroup start a matrix product, and wait for it later.
+"""`wgmma`: the 128 threads of a warpgroup start an MMA, and wait for it later.
 
-From the start to the wait, the product owns its accumulator and any registers of A. Those are `lw.local` storage that
+From the start to the wait, the MMA owns its accumulator and any registers of A. Those are `lw.local` storage that
 it reaches through the async proxy, and `wgmma_fence` is that proxy's fence for registers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lanewise.ir.types import DType, bf16, bool_, e4m3, e5m2, f16, f32, i8, i32,
 from lanewise.isa.boxes import RUN
 from lanewise.isa.machine import Cells, Machine
 from lanewise.isa.nvidia.matrices import K_BYTES, numbers, require_flags, require_triple
-from lanewise.isa.nvidia.mma import cut_fp8_sum
+from lanewise.isa.nvidia.mma import truncate_fp8_accumulator
 from lanewise.isa.nvidia.wgmma_operands import THREADS, M, from_registers, from_shared, to_threads, uniform
 from lanewise.isa.record import (
     Access,
@@ -31,6 +31,10 @@ from lanewise.isa.record import (
     require_one_of,
     space_of,
 )
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Scalar
+    from lanewise.frontend.tensors.tensor import Tensor
 
 __all__ = ["wgmma_commit_group", "wgmma_fence", "wgmma_mma_async", "wgmma_wait_group"]
 
@@ -82,7 +86,7 @@ def _require_shape(shape: Any, atype: DType) -> int:
     return int(n)
 
 
-def _summing(atype: DType, dtype: DType, satfinite: bool) -> Callable[[Array, Array | None], Any]:
+def _accumulating(atype: DType, dtype: DType, satfinite: bool) -> Callable[[Array, Array | None], Any]:
     """From the f32 product and the old accumulator to the new one."""
 
     def integers(product: Array, old: Array | None) -> Any:
@@ -92,7 +96,7 @@ def _summing(atype: DType, dtype: DType, satfinite: bool) -> Callable[[Array, Ar
     def floats(product: Array, old: Array | None) -> Any:
         total = product if old is None else product + old
         if atype.bits == 8:
-            total = cut_fp8_sum(total)
+            total = truncate_fp8_accumulator(total)
         return total.astype(dtype.numpy, copy=False)
 
     return integers if dtype.is_integer else floats
@@ -100,10 +104,10 @@ def _summing(atype: DType, dtype: DType, satfinite: bool) -> Callable[[Array, Ar
 
 @instruction("sm_90a")
 def wgmma_mma_async(
-    d: Any,
-    a: Any,
-    b: Any,
-    scale_d: Any = True,
+    d: Tensor,
+    a: Tensor | Scalar,
+    b: Scalar,
+    scale_d: Scalar = True,
     *,
     shape: tuple[int, int, int],
     atype: DType,
@@ -119,7 +123,7 @@ def wgmma_mma_async(
     `d` is N / 2 adjacent elements of a `lw.local` array, of f32, f16 or i32. `b` is a descriptor. `a` is one too, or
     16 bytes of registers: a `lw.local` tensor or a vector. The types are f16, bf16, f32 (read as tf32), any pair of
     e4m3 and e5m2, or any pair of i8 and u8. Descriptors are K-major, or MN-major with `trans_a` and `trans_b`, which
-    need a 16-bit type. Integer sums wrap unless `satfinite`. Sums of fp8 products keep only 13 bits of mantissa.
+    need a 16-bit type. Integer accumulators wrap unless `satfinite`. With fp8 they keep only 13 bits of mantissa.
     """
     space_of("d", d, ("local",))
     require_one_of("atype", atype, [dtype for family in _FAMILIES for dtype in family])
@@ -142,7 +146,7 @@ def wgmma_mma_async(
     require(a_is_shared or not trans_a, "trans_a needs a in shared memory")
     if (keeps := constant_of(scale_d)) is None:
         operands["scale_d"] = Register(scale_d, bool_)
-    summed = _summing(atype, dtype, satfinite)
+    accumulated = _accumulating(atype, dtype, satfinite)
 
     def model(machine: Machine, d: Cells, a: Any, b: Array, scale_d: Array | None = None) -> None:
         if a_is_shared:
@@ -155,7 +159,7 @@ def wgmma_mma_async(
         if old is None and kept.any():
             old = np.zeros(product.shape, dtype.numpy)
             old[kept] = d.among(kept).read(dtype)
-        d.write(summed(-product if negate_a != negate_b else product, old))
+        d.write(accumulated(-product if negate_a != negate_b else product, old))
 
     types = [dtype.name.replace("i", "s"), *(_PTX_TYPES.get(x, x.name) for x in (atype, right))]
     tail = ["$scale_d" if keeps is None else int(bool(keeps))]
@@ -167,9 +171,9 @@ def wgmma_mma_async(
 
 @instruction("sm_90a")
 def wgmma_fence() -> Form:
-    """Order this thread's use of accumulators and registers of A before the products that follow.
+    """Order this thread's use of accumulators and registers of A before the MMAs that follow.
 
-    It goes before the first product, and after any other access to those registers. Products of one shape that follow
+    It goes before the first MMA, and after any other access to those registers. MMAs of one shape that follow
     one another into one accumulator need none between them.
     """
     return Form("wgmma.fence.sync.aligned;", syncs=(Sync("fence", on="async.local"),), together=THREADS)
@@ -177,7 +181,7 @@ def wgmma_fence() -> Form:
 
 @instruction("sm_90a")
 def wgmma_commit_group() -> Form:
-    """Close a group of this warpgroup's products."""
+    """Close a group of this warpgroup's MMAs."""
     return Form(
         "wgmma.commit_group.sync.aligned;",
         model=lambda machine: machine.commit(QUEUE),

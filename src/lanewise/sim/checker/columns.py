@@ -1,7 +1,7 @@
 """The columns of a kernel's clocks. A kernel gets only those that its instructions call for.
 
-A plane has a column for each thread of the cluster, or for each team that issues as one. Each column has a strength,
-which is what a synchronisation needs in order to carry it to another thread:
+A plane has a column for each thread of the cluster, or for each warpgroup that issues as one. Each column has a
+strength, which is what a synchronisation needs in order to carry it to another thread:
 
     RAN       how far a thread has got. Any synchronisation tells that, even a relaxed one.
     READ      its reads are over. That takes a release and an acquire, of any scope.
@@ -25,10 +25,12 @@ from lanewise.isa.record import Access, BarrierAccess, Form, Memory
 RAN = 0
 READ = 1
 WRITTEN = 2
+
 # How far apart two threads are, and how far a scope reaches.
 BLOCK = 0
 CLUSTER = 1
 GRID = 2
+
 REACH = {"warp": BLOCK, "cta": BLOCK, "cluster": CLUSTER, "gpu": GRID, "sys": GRID}
 RELEASES = ("release", "acq_rel", "sc")
 ACQUIRES = ("acquire", "acq_rel", "sc")
@@ -51,7 +53,7 @@ class Queue(NamedTuple):
     reads: Plane
     writes: Plane
     depth: int  # the groups that waits can tell apart
-    team: int
+    group_size: int
 
 
 class Twins(NamedTuple):
@@ -126,12 +128,14 @@ class Columns:
         self.width += width
         return self.width - width
 
-    def _plane(self, strength: int, team: int = 1) -> Plane:
+    def _plane(self, strength: int, group_size: int = 1) -> Plane:
         block, thread = np.divmod(np.arange(self.threads), self.function.threads)
-        teams = block * (-(-self.function.threads // team) if team < self.threads else 0) + thread // team
-        width = int(teams[-1]) + 1
+        group_of_thread = (
+            block * (-(-self.function.threads // group_size) if group_size < self.threads else 0) + thread // group_size
+        )
+        width = int(group_of_thread[-1]) + 1
         self._planes.append(Plane(len(self._planes), self._span(strength, width), width))
-        self._owned.append(self._planes[-1].start + teams)
+        self._owned.append(self._planes[-1].start + group_of_thread)
         return self._planes[-1]
 
     def _count_mbarriers(self) -> int:
@@ -145,12 +149,12 @@ class Columns:
     def _queue(self, name: str) -> Queue:
         own = [(access, together) for access, together in self.accesses if access.completion == name]
         drains = [sync for sync in self.syncs if (sync.kind, sync.on) == ("drain", name)]
-        team = max(min(together for _, together in own), 1)
+        group_size = max(min(together for _, together in own), 1)
         stores = any(access.kind != "read" and access.space != "local" for access, _ in own)
-        writes = self._plane(WRITTEN if stores else READ, team)
+        writes = self._plane(WRITTEN if stores else READ, group_size)
         apart = any(sync.reads_only for sync in drains) or (stores and self.reads != self.writes)
-        reads = self._plane(READ, team) if apart else writes
-        return Queue(reads, writes, max((sync.pending for sync in drains), default=0) + 1, team)
+        reads = self._plane(READ, group_size) if apart else writes
+        return Queue(reads, writes, max((sync.pending for sync in drains), default=0) + 1, group_size)
 
     def _twins(self, space: str) -> tuple[list[tuple[int, int, int]], list[tuple[slice, slice]], list[tuple[int, int]]]:
         # A fenced write to shared memory has landed, so a peer that is told so in any scope may copy over it.
@@ -159,12 +163,12 @@ class Columns:
         sources = [(source, 1, [self.reads, self.writes])]
         for name, queue in self.queues.items():
             if name in generic:
-                sources.append((queue.writes, queue.team, [queue.reads, queue.writes]))
+                sources.append((queue.writes, queue.group_size, [queue.reads, queue.writes]))
         aliases = []
         columns = []
         planes = []
-        for plane, team, served in sources:
-            twin = self._plane(strength, team)
+        for plane, group_size, served in sources:
+            twin = self._plane(strength, group_size)
             aliases += [(each.start, twin.start, twin.width) for each in served]
             columns.append((slice(plane.start, plane.start + plane.width), slice(twin.start, twin.start + twin.width)))
             planes.append((plane.number, twin.number))

@@ -272,8 +272,7 @@ class Checker:
     def _queue(self, sync: Sync, lanes: Array) -> None:
         if (queue := self._columns.queues.get(sync.on)) is None:
             return
-        # The times of each lane's commits, the newest first.
-        commits = self._commits[sync.on]
+        commits = self._commits[sync.on]  # the times of each lane's commits, the newest first
         own = self._clocks.own
         if sync.kind == "commit":
             commits[lanes, 1:] = commits[lanes, :-1]

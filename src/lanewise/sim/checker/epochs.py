@@ -26,7 +26,7 @@ class Site:
     verb: str
     access: Access | None
     observes: bool  # it is atomic or strong, and the thread looks at what it read
-    team: int  # the threads that make one asynchronous access together
+    group_size: int  # the threads that make one asynchronous access together
     width: int  # the bytes in each element, if it is atomic or strong
 
     @property
@@ -80,12 +80,12 @@ class Epochs:
         if key not in self._of_op:
             is_strong = access is not None and access.order != "weak" and not isinstance(access, BarrierAccess)
             observes = is_strong and verb != "write" and any(node in self._used for node in op.results)
-            team = op.attrs["form"].together if access is not None and access.completion else 0
+            group_size = op.attrs["form"].together if access is not None and access.completion else 0
             if access is not None and access.proxy == "generic" and access.space in ("global", "shared"):
-                team = 0  # each lane has its own address
+                group_size = 0  # each lane has its own address
             operands = op.attrs["form"].operands.values() if is_strong else ()
             width = next((x.value.dtype.itemsize for x in operands if isinstance(x, Memory) and x.access is access), 0)
-            site = Site(op.location, verb, access, observes, team, width)
+            site = Site(op.location, verb, access, observes, group_size, width)
             number = self._of_op[key] = self._numbers.setdefault(site, len(self.sites))
             if number == len(self.sites):
                 self.sites.append(site)

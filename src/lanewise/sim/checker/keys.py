@@ -41,7 +41,7 @@ def ends(keys: Array) -> Array:
     return np.union1d(distinct(keys)[0], len(keys) - 1 - distinct(keys[::-1])[0])
 
 
-def spread(starts: Array, counts: Array) -> tuple[Array, Array]:
+def expand_ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
     """For ranges of integers: which range each member is from, and the member."""
     which = np.arange(len(starts)).repeat(counts)
     return which, np.arange(len(which)) + (starts - counts.cumsum() + counts)[which]
@@ -55,6 +55,6 @@ def matches(left: Array, right: Array) -> Iterator[tuple[Array, Array]]:
     counts = ordered.searchsorted(left, "right") - starts
     step = len(left) if counts.sum() <= _CHUNK else max(_CHUNK // int(counts.max()), 1)
     for first in range(0, len(left), max(step, 1)):
-        which, members = spread(starts[first : first + step], counts[first : first + step])
+        which, members = expand_ranges(starts[first : first + step], counts[first : first + step])
         if len(which):
             yield which + first, order[members]

@@ -35,7 +35,7 @@ class Lifetime:
         clocks = self._clocks
         columns = self._clocks.columns
         site = self._epochs.sites[number]
-        outlasts = site.completion == "mbarrier" or (site.in_async_proxy and not site.team)
+        outlasts = site.completion == "mbarrier" or (site.in_async_proxy and not site.group_size)
         if touch.owners is None or not (outlasts or touch.is_remote):
             return
         firsts = run_starts(touch.lanes, touch.owners).nonzero()[0]

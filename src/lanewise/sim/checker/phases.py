@@ -1,4 +1,4 @@
-"""Barriers that count arrivals and are used again and again: mbarriers, and a block's numbered barriers.
+"""Barriers that count arrivals and are used again and again: mbarriers, and a block's named barriers.
 
 Which phase an arrival or a wait falls into must not depend on timing. So each is held to the phases around it:
 
@@ -27,7 +27,7 @@ _WAIT_BETWEEN = "have the arriving thread wait until the other side has taken th
 
 
 class Phases:
-    """Every array has an entry for each barrier of each resident block. A block's numbered barriers come first."""
+    """Every array has an entry for each barrier of each resident block. A block's named barriers come first."""
 
     def __init__(self, lanes: Lanes, clocks: VectorClocks, fences: Fences, reporter: Reporter) -> None:
         self._lanes = lanes
@@ -184,7 +184,7 @@ class Phases:
         self._clocks.pour(self._open, barriers, source)
 
     def pass_on(self, barriers: Array, lanes: Array) -> None:
-        """A product that is over came after all that its thread had learnt, though not after its own accesses."""
+        """An MMA that is over came after all that its thread had learnt, though not after its own accesses."""
         clocks = self._clocks
         source = self._clocks.source(lanes)
         remote = barriers // self._each != self._lanes.slot[lanes]
@@ -235,7 +235,7 @@ class Phases:
         self.expected[barriers] = self.delivered[barriers] = self._waits[barriers] = 0
 
     def _require_waited(self, barriers: Array, rows: Array, epochs: Array) -> None:
-        """A team counts as one here if its later asynchronous work is known to be over."""
+        """A warpgroup counts as one here if its later asynchronous work is known to be over."""
         which, waiters = self._waits[barriers].nonzero()
         if not len(which):
             return
@@ -243,8 +243,8 @@ class Phases:
         waits = self._waits[barriers[which], waiters]
         ranks = barriers[which] % self._in_cluster // self._each * self._lanes.function.threads + waiters
         late = np.arange(len(waits))
-        teams = [queue.reads for queue in columns.queues.values() if queue.team > 1]
-        for plane in (columns.ran, *teams):
+        warpgroup_planes = [queue.reads for queue in columns.queues.values() if queue.group_size > 1]
+        for plane in (columns.ran, *warpgroup_planes):
             known = self._clocks.table[rows[which[late]], columns.owned[ranks[late], plane.number]]
             if not len(late := late[known < self._epochs.time(waits[late])]):
                 return

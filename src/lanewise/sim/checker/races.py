@@ -183,7 +183,7 @@ class Races:
         if not site.coherent:
             return epochs.nonzero()[0]
         twins = self._clocks.columns.twins[visit.touch.allocation.space].of if site.in_async_proxy else None
-        return self._clocks.unordered(epochs, lanes, twins, site.team)
+        return self._clocks.unordered(epochs, lanes, twins, site.group_size)
 
     def _hold(self, visit: Visit, positions: Array | None, epochs: Array) -> None:
         """Report the epochs that are not ordered before the visit's accesses at `positions`."""

@@ -15,7 +15,7 @@ from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 from lanewise.sim.memory import Allocation, Memory, Touch
 
-_FENCE = "call nv.wgmma_fence() after the last other use of these registers, and before the product"
+_FENCE = "call nv.wgmma_fence() after the last other use of these registers, and before the wgmma"
 
 
 @dataclass(eq=False)

@@ -130,35 +130,35 @@ class ReleaseAcquire:
         # Lanes of one block act as one at each location, unless each can hear from those before it.
         places = touch.places + origin
         keys = places * self._lanes.slots + self._lanes.slot[lanes]
-        firsts, teams = (np.arange(len(lanes)),) * 2 if releases and (listeners or restarts) else distinct(keys)
+        firsts, groups = (np.arange(len(lanes)),) * 2 if releases and (listeners or restarts) else distinct(keys)
         leaders = lanes[firsts]
         clusters = clocks.cluster[leaders].tolist()
         told: list[list[tuple[int, Known]]] = [[] for _ in clusters]
         for reach, some, source in releases:
-            tellers, which = distinct(teams[some])
+            tellers, which = distinct(groups[some])
             rows = clocks.pooled(np.zeros(len(tellers), np.int64), which, source)
-            for team, row in zip(teams[some][tellers].tolist(), rows.tolist(), strict=True):
-                told[team].append((reach, clocks.export(row, clusters[team])))
+            for group, row in zip(groups[some][tellers].tolist(), rows.tolist(), strict=True):
+                told[group].append((reach, clocks.export(row, clusters[group])))
 
         heard: list[list[Known]] = [[] for _ in listeners]
         size = self._lanes.function.cluster_size
         blocks = (clocks.cluster[leaders] * size + self._lanes.slot[leaders] % size).tolist()
         writers = visit.shadow.writer[visit.granules[firsts * visit.each]].tolist()
-        for team, place in enumerate(places[firsts].tolist()):
-            circles = (blocks[team], clusters[team], 0)
-            if restarts or place not in locations or locations[place].since != writers[team]:
-                locations[place] = _Released(writers[team], {})
+        for group, place in enumerate(places[firsts].tolist()):
+            circles = (blocks[group], clusters[group], 0)
+            if restarts or place not in locations or locations[place].since != writers[group]:
+                locations[place] = _Released(writers[group], {})
             known = locations[place].known
             for news, (reach, _) in zip(heard, listeners, strict=True):
                 found = UNKNOWN
                 for far in range(reach + 1):
                     found = found.union(known.get((far, circles[far]), UNKNOWN))
                 news.append(found)
-            for reach, telling in told[team]:
+            for reach, telling in told[group]:
                 for far in range(GRID + 1):
                     if far == reach or (far < reach and far in self._reaches):
                         known[far, circles[far]] = known.get((far, circles[far]), UNKNOWN).union(telling)
         for news, (_, holder) in zip(heard, listeners, strict=True):
             if any(found is not UNKNOWN for found in news):
                 self.has_acquired = True
-                holder[lanes] = clocks.joined(holder[lanes], clocks.imported(news, clusters)[teams])
+                holder[lanes] = clocks.joined(holder[lanes], clocks.imported(news, clusters)[groups])

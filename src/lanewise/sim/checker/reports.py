@@ -117,7 +117,7 @@ class Reporter:
         missing, fix = _SYNCS[distance]
         if not later.coherent:
             return "race", "through a cache that may hold an older value whatever comes between", "leave out nc=True"
-        if later.in_async_proxy and not len(clocks.unordered(epochs, lanes, team=later.team)):
+        if later.in_async_proxy and not len(clocks.unordered(epochs, lanes, group_size=later.group_size)):
             assert later.access is not None
             fix = (
                 f'call nv.fence_proxy_async("{space_of(later.access)}") in each thread that {self.verb(earlier)} it, '
@@ -143,13 +143,13 @@ class Reporter:
         if min(earlier.reach, later.reach) > WEAK:
             scope = '"cluster"' if distance == CLUSTER else '"gpu"'
             return "race", "but their scopes do not hold both threads", f"give both scope={scope}"
-        if distance <= CLUSTER and columns.ran != columns.writes and not later.team:
+        if distance <= CLUSTER and columns.ran != columns.writes and not later.group_size:
             reached = columns.owned[rank : rank + 1, columns.ran.number]
             if not len(clocks.unknown(lanes, reached, np.array([time]))):
                 scope = '"cluster"' if distance == CLUSTER else '"cta"'
                 missing = "and what orders the two threads does not order their memory accesses"
                 return "race", missing, f"make the arrival a release and the wait an acquire, both with scope={scope}"
-        if distance == BLOCK and self._lanes.warp[owner] == self._lanes.warp[lane] and not later.team:
+        if distance == BLOCK and self._lanes.warp[owner] == self._lanes.warp[lane] and not later.group_size:
             missing = "no barrier"
             fix = "put lw.sync_warp() between them: running in step, shuffles and elect order nothing"
         return "race", f"with {missing} between them", fix

@@ -17,14 +17,16 @@ import numpy as np
 from lanewise.ir.nodes import Array
 from lanewise.sim.checker.columns import GRID
 from lanewise.sim.checker.epochs import Epochs
-from lanewise.sim.checker.keys import run_starts, spread
+from lanewise.sim.checker.keys import expand_ranges, run_starts
 
 WIDEST = 128  # bytes in a granule
 _PAGE_BITS = 12
 _PAGED_FROM = 1 << 26
-# Entries, before they are sorted into one.
+
+# The most entries that a log scans, and keeps, before they are sorted into one.
 _MOST_SCANNED = 96
 _MOST_KEPT = 512
+
 _EMPTY = np.zeros(0, np.int64)
 
 
@@ -105,7 +107,7 @@ class Log:
         if len((older := self._older).granules):
             wanted = wanted if remove else np.unique(wanted)
             starts = older.granules.searchsorted(wanted)
-            found = spread(starts, older.granules.searchsorted(wanted, "right") - starts)[1]
+            found = expand_ranges(starts, older.granules.searchsorted(wanted, "right") - starts)[1]
             found = found[older.epochs[found] != 0]
             places.append(older.granules[found])
             epochs.append(older.epochs[found])

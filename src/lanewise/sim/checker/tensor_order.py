@@ -1,10 +1,10 @@
 """The order of accesses to tensor memory, which has rules of its own.
 
     a load or a store     is over at its warp's tcgen05.wait, and other threads can learn that after a fence::before
-    a product or a copy   is over when a phase ends that a later commit of its thread arrives in
+    an MMA or a copy      is over when a phase ends that a later commit of its thread arrives in
     either                is known to a later access only from that thread's last fence::after
 
-A product also follows a copy, or a product of its own shape and accumulator, that is merely ordered before it. Any
+An MMA also follows a copy, or an MMA of its own shape and accumulator, that is merely ordered before it. Any
 synchronisation carries all this, even a relaxed one. Accesses are rectangles, and a block has few different ones.
 """
 
@@ -26,9 +26,8 @@ from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.lanes import Lanes
 
 _NEVER = np.iinfo(np.int32).max
-# The other operations are over at once.
 _COMMITTED = ("mma", "cp")
-_AWAITED = ("ld", "st")
+_AWAITED = ("ld", "st")  # any other operation is over at once
 _BEFORE, _AFTER = (f'nv.tcgen05_fence(when="{side}_thread_sync")' for side in ("before", "after"))
 
 
@@ -170,7 +169,7 @@ class TensorOrder:
         else:
             kind = "race"
             missing = "no barrier comes between them"
-            fix = f"put {_BEFORE}, a barrier and {_AFTER} between them; one thread alone issues a product or a copy"
+            fix = f"put {_BEFORE}, a barrier and {_AFTER} between them; one thread alone issues an MMA or a copy"
         first, second = (
             f"a tcgen05.{x.area.operation} of {self._reporter.thread(int(x.lanes[0]))} "
             f"{'writes' if x.writes else 'reads'} {x.area} ({line_of(x.op.location)})"

@@ -240,18 +240,19 @@ class VectorClocks:
             doubts = doubts[~is_own | (self.own.take(lanes * count + planes) < times)]
         return doubts
 
-    def unordered(self, epochs: Array, lanes: Array, twins: Array | None = None, team: int = 0) -> Array:
+    def unordered(self, epochs: Array, lanes: Array, twins: Array | None = None, group_size: int = 0) -> Array:
         """The positions at which an epoch's access is not known to be over.
 
-        With `twins` the lanes look through the async proxy. With `team`, each stands for that many, who must all know.
+        With `twins` the lanes look through the async proxy. With `group_size`, each lane stands for that many
+        threads, who must all know.
         """
-        if team:
-            everyone = (lanes[run_starts(lanes)][:, None] + np.arange(team)).reshape(-1)
-            starts = run_starts(self.row[everyone], np.arange(len(everyone)) // team)
+        if group_size:
+            everyone = (lanes[run_starts(lanes)][:, None] + np.arange(group_size)).reshape(-1)
+            starts = run_starts(self.row[everyone], np.arange(len(everyone)) // group_size)
             members = (starts | np.roll(starts, -1)).nonzero()[0]  # the two ends of each run stand for it
             found = [
                 ours[self.unordered(epochs[ours], everyone[members[theirs]], twins)]
-                for ours, theirs in matches(lanes, everyone[members - members % team])
+                for ours, theirs in matches(lanes, everyone[members - members % group_size])
             ]
             return np.unique(np.concatenate(found))
         columns = self.epochs.column(epochs)

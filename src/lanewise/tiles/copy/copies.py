@@ -95,10 +95,9 @@ def _copy_through_registers(src: View, dst: Tensor, mask: Scalar, fill: Scalar |
 
 
 @device
-def _start(dst: Tensor, src: Tensor, size: int, src_size: Integer, is_wanted: Value | bool) -> None:
+def _start(dst: Tensor, src: Tensor, size: int, src_size: Integer | None, is_wanted: Value | bool) -> None:
     if is_wanted:
-        is_whole = known(src_size) == size
-        cp_async(dst, src, size, None if is_whole else src_size)
+        cp_async(dst, src, size, src_size)
 
 
 def _is_positive_zero(fill: Scalar) -> bool:
@@ -134,7 +133,8 @@ def _copy_async(src: Tensor, dst: Tensor, mask: Scalar, fill: Scalar | None) -> 
                 is_wanted = is_wanted & flag
             else:
                 src_size = where(flag, src_size, 0)
-            _start(dst_place, src_place, size, fold_constant(src_size), is_wanted)
+            is_whole = known(src_size) == size
+            _start(dst_place, src_place, size, None if is_whole else fold_constant(src_size), is_wanted)
 
 
 def _widest_copy(itemsize: int, most: int) -> int:
