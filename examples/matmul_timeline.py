@@ -30,7 +30,7 @@ def operands():
 
 
 def summarise(timeline):
-    """A share is of the warps' time from their first span to their last. None of the product's spans nest."""
+    """A share is of the warps' time from their first span to their last. None of the GEMM's spans nest."""
     warps = defaultdict(list)
     durations = defaultdict(lambda: defaultdict(list))
     totals = Counter()

@@ -9,8 +9,10 @@ from unittest import mock
 import numpy as np
 
 import lanewise as lw
-from lanewise.runtime import operators
+from lanewise.runtime import new_arrays
 from lanewise.runtime.arrays import array
+from lanewise.runtime.compilation.compiled import Compiled
+from lanewise.runtime.watchers.dry_run import DryRun
 
 
 @functools.cache
@@ -109,7 +111,7 @@ class Gpu:
             is_mirror = isinstance(like._source, _Mirror)
             return array.allocate(shape, dtype, array.describe("", torch.empty(0).cuda()) if is_mirror else like)
 
-        with mock.patch.object(operators, "allocate", allocate):
+        with mock.patch.object(new_arrays, "allocate", allocate):
             result = function(*map(move, args), **{name: move(value) for name, value in kwargs.items()})
         torch.cuda.synchronize()
         for host, there in buffers.values():
@@ -134,3 +136,9 @@ def findings(launch, *args, target="sm_90a", **settings):
     with lw.simulate(target, strict=False, **settings) as run:
         launch(*args)
     return run.findings
+
+
+def built(call, target="sm_90a"):
+    """The `lw.Compiled` of each launch that a call would make. None of them runs."""
+    with lw.simulate(target):
+        return [Compiled(pending.specialization) for pending in DryRun(call).launches]

@@ -120,15 +120,15 @@ def speed(folder):
     return picture(height, parts)
 
 
-# The product's timeline
+# The GEMM's timeline
 
 COLOURS = {
     "wait for an empty stage": "grey",
-    "fetch": "green",
+    "TMA load": "green",
     "wait for a full stage": "orange",
-    "multiply": "blue",
-    "store a piece": "purple",
-    "finish": "purple",
+    "MMA": "blue",
+    "store a subtile": "purple",
+    "epilogue": "purple",
 }
 BEFORE, AFTER = 5, 7  # microseconds that are shown around the end of the first tile
 
@@ -143,7 +143,7 @@ def timeline(path):
     tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     tracks = {tid: name for tid, name in tracks.items() if int(re.search(r"warp (\d+)", name)[1]) % 4 == 0}
     spans = [event for event in events if event["ph"] == "X" and event["tid"] in tracks]
-    first = math.floor(min(span["ts"] for span in spans if span["name"] == "finish")) - BEFORE
+    first = math.floor(min(span["ts"] for span in spans if span["name"] == "epilogue")) - BEFORE
     last = first + BEFORE + AFTER
 
     def across(time):

@@ -19,12 +19,7 @@ from lanewise.cli import app
 from lanewise.runtime.kernel import observing_specializations
 
 STORED = Path(__file__).parents[2] / "docs" / "benchmarks"
-pytestmark = pytest.mark.usefixtures("timed", "mock_layer_norm")
-
-
-def layer_norm(x, weight, bias, eps):
-    weight, bias = (None if given is None else given.float() for given in (weight, bias))
-    return F.layer_norm(x.float(), x.shape[1:], weight, bias, eps).to(x.dtype)
+pytestmark = pytest.mark.usefixtures("timed")
 
 
 def fused_rms_norm_backward(grad, x, shape, inv_rms, weight, wanted):
@@ -32,11 +27,6 @@ def fused_rms_norm_backward(grad, x, shape, inv_rms, weight, wanted):
     normalized = x * inv_rms
     scaled = grad.float() * weight
     return (scaled - normalized * (scaled * normalized).mean(1, keepdim=True)) * inv_rms, (grad * normalized).sum(0)
-
-
-@pytest.fixture
-def mock_layer_norm(monkeypatch):
-    monkeypatch.setattr(ops, "layer_norm", layer_norm, raising=False)
 
 
 @pytest.fixture
@@ -129,6 +119,8 @@ def test_a_norms_flags(timed, name):
 
 
 def test_a_norms_error_is_that_of_its_worst_row(monkeypatch):
+    layer_norm = ops.layer_norm
+
     def wrong_in_the_last_row(*arguments):
         y = layer_norm(*arguments)
         y[-1] *= 1.5

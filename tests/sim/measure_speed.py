@@ -27,9 +27,9 @@ def main():
         ("RMSNorm, 64 × 4096", "sm_90a", lambda: ops.rms_norm(x, weight)),
         ("RMSNorm, 2048 × 4096, in place", "sm_90a", lambda: ops.rms_norm(many, weight, out=many)),
         ("RMSNorm, 16 × 65536, in clusters", "sm_90a", lambda: ops.rms_norm(long)),
-        ("Product by TMA and wgmma, 1024 × 1024 × 1024", "sm_90a", lambda: ops.matmul(a, b)),
-        ("Product by TMA and wgmma, 128 × 128 × 4096", "sm_90a", lambda: ops.matmul(narrow, deep)),
-        ("Product by cp.async and mma.sync, 256 × 256 × 1024", "sm_80", lambda: ops.matmul(a[:256], b[:, :256])),
+        ("GEMM by TMA and wgmma, 1024 × 1024 × 1024", "sm_90a", lambda: ops.matmul(a, b)),
+        ("GEMM by TMA and wgmma, 128 × 128 × 4096", "sm_90a", lambda: ops.matmul(narrow, deep)),
+        ("GEMM by cp.async and mma.sync, 256 × 256 × 1024", "sm_80", lambda: ops.matmul(a[:256], b[:, :256])),
     ):
         times = [[seconds(call, target, races) for races in (False, True)] for _ in range(4)]
         plain, checked = np.min(times, axis=0)

@@ -18,11 +18,13 @@ from sim.workloads import HOPPER, WORKLOADS, normal
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.ops.decode import plans as decode_plans
+from lanewise.ops.decode import config as decode_config
 from lanewise.runtime.arrays.array import describe
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-THROTTLE = "weights.py: self.ring.wait()"  # the one wait that is for speed and not for order; the last test holds it
+THROTTLE = (
+    "weights.py: self.pipeline.wait()"  # the one wait that is for speed and not for order; the last test holds it
+)
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +71,12 @@ def test_every_deletion_is_flagged(launches):
     assert not survivors, f"delete these lines, or add a workload that needs them: {list(map(spelled, survivors))}"
 
 
-def test_the_throttle_orders_nothing_but_holds_the_queue_to_its_plan():
+def test_the_throttle_orders_nothing_but_holds_the_queue_to_its_limit():
     (launch,) = recorded(*WORKLOADS["projection of constant weights"])
     (waits,) = [ops for site, ops in launch.sites().items() if spelled(site) == THROTTLE]
     x, weight = (describe("", normal(*shape)) for shape in ((1, 4096), (1, 64, 4096)))
-    plan, _ = decode_plans.choose(x, weight, False, True, HOPPER)
-    assert launch.most_in_flight() == plan.in_flight < plan.stages
+    config, _ = decode_config.choose(x, weight, False, True, HOPPER)
+    assert launch.most_in_flight() == config.in_flight < config.stages
     with deleted(waits):
-        assert launch.most_in_flight() == plan.stages
+        assert launch.most_in_flight() == config.stages
         assert not launch.findings()

@@ -15,8 +15,9 @@ import lanewise as lw
 from lanewise import nv, ops
 from lanewise.ir.targets import TARGETS
 from lanewise.layout import blocked
-from lanewise.ops.attention import plans as attention_plans
-from lanewise.ops.gemm import plans, tilings
+from lanewise.ops.attention import config as attention_config
+from lanewise.ops.gemm import hopper, hopper_config
+from lanewise.ops.rowwise.layer_norm import layer_norm_backward
 
 HOPPER, AMPERE, BLACKWELL, CDNA = (replace(TARGETS[x], sm_count=2) for x in ("sm_90a", "sm_80", "sm_100a", "gfx950"))
 
@@ -25,18 +26,19 @@ def normal(*shape, dtype=np.float16):
     return aligned(np.random.default_rng(0).standard_normal(shape).astype(dtype))
 
 
-def product(m, n, k, tile, cluster=(1, 1), splits=1, dtype=np.float16, **options):
+def gemm(m, n, k, tile, cluster=(1, 1), splits=1, dtype=np.float16, **options):
     def choose(problem, target):
-        plan = tilings.hopper_plan(problem, target, tile, cluster, splits)
-        return plan._replace(tiling=plan.tiling._replace(stages=2))
+        config = hopper_config.config_for(problem, target, tile, cluster, splits)
+        return config._replace(tile=config.tile._replace(stages=2))
 
-    with mock.patch.object(plans, "choose", choose):
+    with mock.patch.object(hopper, "choose", choose):
         ops.matmul(normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T, **options)
 
 
-def attention(heads, queries, keys, plan=attention_plans.TWO, drift=0, **options):
+def attention(heads, queries, keys, drift=0, **options):
     k = normal(1, 1, keys, 64) + np.linspace(0, drift, keys, dtype=np.float16)[:, None]
-    with mock.patch.object(attention_plans, "choose", lambda *_: plan):
+    config = attention_config.TWO if lw.target_of(k).name == "sm_90a" else attention_config.MMA_SYNC
+    with mock.patch.object(attention_config, "choose", lambda *_: config):
         ops.int8_attention(normal(1, heads, queries, 64), aligned(k), normal(1, 1, keys, 64), **options)
 
 
@@ -53,7 +55,7 @@ def transpose_tiles(x, y):
 
 
 @lw.kernel
-def product_from_tensor_memory(a, b, c):
+def mma_from_tensor_memory(a, b, c):
     """Only the second allocation comes between every warp's stores of `a` and the one thread that multiplies it."""
     team, done, stage = lw.block, lw.Barrier(1), lw.shared(b.dtype, (32, 64), swizzle=128)
     team.load(b.tile(stage.shape)).store(stage)
@@ -76,17 +78,19 @@ WORKLOADS = {
     "norm in a block": (HOPPER, lambda: ops.add_rms_norm(normal(2, 2048), normal(2, 2048), normal(2048))),
     "norm in a cluster": (HOPPER, lambda: ops.rms_norm(normal(1, 32768))),
     "norm with staged weights": (replace(HOPPER, max_cluster=2), lambda: ops.rms_norm(normal(1, 32768), normal(32768))),
+    "layer norm in a cluster": (HOPPER, lambda: ops.layer_norm(normal(1, 16384))),
+    "backward of a layer norm": (HOPPER, lambda: layer_norm_backward(*[normal(4, 16384)] * 2, None, None, 0.1, False)),
     "backward of short rows": (HOPPER, lambda: ops.rms_norm_backward(normal(40, 64), normal(40, 64), normal(64))),
     "backward in a block": (HOPPER, lambda: ops.rms_norm_backward(normal(9, 4096), normal(9, 4096))),
     "backward in a cluster": (HOPPER, lambda: ops.rms_norm_backward(normal(4, 16384), normal(4, 16384))),
-    "product in a cluster": (HOPPER, lambda: product(256, 128, 192, (64, 128), (2, 1), bias=normal(128))),
-    "product of one piece a tile": (HOPPER, lambda: product(192, 64, 64, (64, 64))),
-    "product of wide results": (HOPPER, lambda: product(64, 128, 128, (64, 128), out_dtype=np.float32)),
-    "product of fp8, split": (HOPPER, lambda: product(64, 64, 768, (64, 64), splits=2, dtype=ml_dtypes.float8_e4m3fn)),
-    "product by tcgen05": (BLACKWELL, lambda: ops.matmul(normal(768, 192), normal(192, 256))),
-    "product by MFMA": (CDNA, lambda: ops.matmul(normal(64, 384), normal(384, 64))),
-    "product by mma.sync": (AMPERE, lambda: ops.matmul(normal(64, 384), normal(384, 64))),
-    "product of a strided array": (
+    "GEMM in a cluster": (HOPPER, lambda: gemm(256, 128, 192, (64, 128), (2, 1), bias=normal(128))),
+    "GEMM of one subtile a tile": (HOPPER, lambda: gemm(192, 64, 64, (64, 64))),
+    "GEMM of wide results": (HOPPER, lambda: gemm(64, 128, 128, (64, 128), out_dtype=np.float32)),
+    "GEMM of fp8, split": (HOPPER, lambda: gemm(64, 64, 768, (64, 64), splits=2, dtype=ml_dtypes.float8_e4m3fn)),
+    "GEMM by tcgen05": (BLACKWELL, lambda: ops.matmul(normal(768, 192), normal(192, 256))),
+    "GEMM by MFMA": (CDNA, lambda: ops.matmul(normal(64, 384), normal(384, 64))),
+    "GEMM by mma.sync": (AMPERE, lambda: ops.matmul(normal(64, 384), normal(384, 64))),
+    "GEMM of a strided array": (
         AMPERE,
         lambda: ops.matmul(normal(16, 64, dtype=np.int8).T, normal(16, 16, dtype=np.int8)),
     ),
@@ -94,7 +98,7 @@ WORKLOADS = {
     "projection of constant weights": (
         HOPPER,
         lambda: ops.rms_norm_linear(normal(1, 4096), None, normal(64, 4096), constant_weights=True),
-        ("weight",),
+        ("args.weight",),
     ),
     "projection from registers": (AMPERE, lambda: ops.rms_norm_linear(normal(2, 256), normal(256), normal(96, 256))),
     "projection of many rows": (
@@ -104,7 +108,7 @@ WORKLOADS = {
     "conversions on one scratch": (AMPERE, lambda: transpose_tiles[1, 128](normal(2, 32, 32), normal(2, 32, 32))),
     "two allocations": (
         BLACKWELL,
-        lambda: product_from_tensor_memory[1, 128](normal(128, 64), normal(32, 64), normal(128, 32)),
+        lambda: mma_from_tensor_memory[1, 128](normal(128, 64), normal(32, 64), normal(128, 32)),
     ),
     "attention": (HOPPER, lambda: attention(2, 64, 768)),
     "attention, causal": (HOPPER, lambda: attention(4, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),

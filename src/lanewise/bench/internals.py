@@ -1,14 +1,16 @@
-"""Every use that the benchmarks make of the internals of `lanewise.ops`.
-
-Each function has its own imports, so that a change to one operator breaks only the row that needs it.
-"""
+"""Every use that the benchmarks make of the internals of `lanewise.ops`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.ops.attention.api import attend_with
+from lanewise.ops.attention.config import MMA_SYNC
+from lanewise.ops.gemm.hopper import gemm_hopper
+from lanewise.ops.rowwise.rms_norm import rms_norm_kernel
 
 if TYPE_CHECKING:
     import torch
@@ -16,23 +18,18 @@ if TYPE_CHECKING:
 
 def attention_by_mma_sync(quantized: ops.PrequantizedInt8Attention) -> torch.Tensor:
     """`ops.int8_attention_from_prequantized` with the mma.sync kernel, even on a GPU that has wgmma."""
-    from lanewise.ops.attention import host
+    return attend_with(quantized, MMA_SYNC)
 
-    return host.attend(*quantized, use_wgmma=False)
+
+def _afresh(operator: Callable[..., object], kernel: lw.Kernel) -> Callable[..., torch.Tensor]:
+    """The operator with no call to replay, and with its kernel to be traced and compiled again."""
+    kernel._specializations.clear()
+    return lw.operator(vars(operator)["__wrapped__"])
 
 
 def recompiled_rms_norm(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, eps: float) -> None:
-    """Launches a new copy of the RMSNorm kernel, which has to be traced and compiled."""
-    from lanewise.ops import norm
-
-    launch, constants = norm.configure(tuple(x.shape), lw.bf16, lw.target_of(x))
-    fresh = lw.kernel(norm.rms_norm_rows.__wrapped__)  # type: ignore[attr-defined]
-    fresh.configure(launch.grid, launch.block, pdl=constants["PDL"])(x, weight, out, eps, **constants)
+    _afresh(ops.rms_norm, rms_norm_kernel)(x, weight, eps, out=out)
 
 
 def recompiled_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`ops.matmul` with no launch to replay, and with Hopper's kernel to be traced and compiled again."""
-    from lanewise.ops.gemm import hopper
-
-    hopper.hopper_matmul._specializations.clear()
-    return lw.operator(ops.matmul.__wrapped__)(a, b)  # type: ignore[attr-defined]
+    return _afresh(ops.matmul, gemm_hopper)(a, b)

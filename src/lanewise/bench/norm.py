@@ -88,7 +88,7 @@ LAYER_NORM = Norm(
     name="layer-norm",
     title="LayerNorm",
     parameter_count=2,
-    ours=lambda x, weight, bias, eps: ops.layer_norm(x, weight, bias, eps),  # type: ignore[attr-defined]
+    ours=lambda x, weight, bias, eps: ops.layer_norm(x, weight, bias, eps),
     exact=_exact_layer_norm,
     pytorch=F.layer_norm,
 )

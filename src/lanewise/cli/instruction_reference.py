@@ -25,11 +25,11 @@ _FAMILIES = {
     "async_copy": "Asynchronous copies",
     "bulk_copy": "Bulk and tensor copies",
     "tensor_copy": "Bulk and tensor copies",
-    "matrix_moves": "Warp matrix products",
-    "mma": "Warp matrix products",
-    "wgmma": "Warpgroup matrix products",
-    "tcgen05": "Tensor memory and its products",
-    "tcgen05_mma": "Tensor memory and its products",
+    "matrix_moves": "Warp MMA",
+    "mma": "Warp MMA",
+    "wgmma": "Warpgroup MMA",
+    "tcgen05": "Tensor memory and its MMA",
+    "tcgen05_mma": "Tensor memory and its MMA",
     "packed": "Packed numbers and three-operand integers",
     "scheduling": "Scheduling",
     "nv": "Scheduling",
@@ -37,7 +37,7 @@ _FAMILIES = {
     "lanes": "Waves",
     "ordering": "Ordering and scheduling",
     "buffers": "Buffers, and loads to LDS",
-    "matrices": "Matrix products",
+    "matrices": "MFMA",
 }
 _INTRODUCTION = f"""\
 # NVIDIA instructions

@@ -1,22 +1,22 @@
 """Fast operators, written in Lanewise. They take and return NumPy, PyTorch, CuPy or JAX arrays."""
 
-from lanewise.ops.attention.operands import PrequantizedInt8Attention
-from lanewise.ops.dispatch import (
-    add_rms_norm,
+from lanewise.ops.attention.api import (
+    PrequantizedInt8Attention,
     int8_attention,
     int8_attention_from_prequantized,
-    matmul,
     prequantize_int8_attention,
-    rms_norm,
-    rms_norm_backward,
-    rms_norm_linear,
 )
+from lanewise.ops.decode.api import rms_norm_linear
+from lanewise.ops.gemm.api import matmul
+from lanewise.ops.rowwise.layer_norm import layer_norm
+from lanewise.ops.rowwise.rms_norm import add_rms_norm, rms_norm, rms_norm_backward
 
 __all__ = [
     "PrequantizedInt8Attention",
     "add_rms_norm",
     "int8_attention",
     "int8_attention_from_prequantized",
+    "layer_norm",
     "matmul",
     "prequantize_int8_attention",
     "rms_norm",

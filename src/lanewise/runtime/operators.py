@@ -20,9 +20,9 @@ from typing import Any, ParamSpec, cast
 import numpy as np
 
 from lanewise.frontend.tracer.annotations import NOTHING, Declared, reading
-from lanewise.frontend.tracer.guards import guard
+from lanewise.frontend.tracer.guards import always, guard
 from lanewise.frontend.tracer.keys import identities
-from lanewise.frontend.tracer.state import is_fixed
+from lanewise.frontend.tracer.state import is_fixed, is_inert
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.runtime.arrays.array import (
@@ -39,6 +39,7 @@ from lanewise.runtime.launch.arguments import checked_number, named_parameters
 from lanewise.runtime.launch.entry_points import (
     Launcher,
     Launchers,
+    caller,
     describes_its_arrays,
     operator_entry_point,
     watching,
@@ -88,10 +89,11 @@ class _Operator:
         self.launchers = Launchers()
         self._function = function
         self._name = function.__name__
+        self._author = inspect.unwrap(function, stop=lambda outer: not is_fixed(outer))  # past libraries' decorators
         parameters = named_parameters(function)
         annotated = reading(inspect.unwrap(function))() if isinstance(inspect.unwrap(function), FunctionType) else {}
         self._parameters = {name: _for_operator(annotated.get(name, NOTHING)) for name in parameters}
-        self._keywords = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
+        self._call = caller(function)
         self._custom_op = custom_op
         self._autocast = autocast
 
@@ -105,13 +107,13 @@ class _Operator:
         return functools.wraps(self._function)(call)
 
     def first_call(self, key: Hashable, given: tuple[object, ...]) -> object:
-        call = Flattened(self._parameters, given)
         if may_have_tangents():  # a custom op would give zeros for them
-            for name, (value, _) in call.leaves.items():
+            for name, (value, _) in Flattened(self._parameters, given).leaves.items():
                 if is_torch(value) and has_tangent(value):
                     raise ValueError(f"{name} has a forward-mode derivative, which {self._name} does not give")
-        if self._custom_op and needs_dispatcher([leaf.value for leaf in call.leaves.values()], self._autocast):
+        if self._custom_op and needs_dispatcher(given, self._autocast):
             return self._call(self._custom_op, given)
+        call = Flattened(self._parameters, given)
         values = {name: _described(name, leaf) for name, leaf in call.leaves.items()}
         arrays = {name: value for name, value in values.items() if isinstance(value, Array)}
         device = common_device(arrays)
@@ -133,17 +135,14 @@ class _Operator:
 
     def _guard(self, constants: tuple[object, ...]) -> Callable[[], bool] | None:
         """A test that the host code would do the same again, if there can be one."""
-        function = inspect.unwrap(self._function, stop=lambda outer: not is_fixed(outer))
+        if is_fixed(self._author) and all(map(is_inert, constants)):
+            return always
         try:
-            return guard(function, dict(zip(self._parameters, constants, strict=True)))
+            return guard(self._author, dict(zip(self._parameters, constants, strict=True)))
         except CompileError as error:
             message = f"{self._name} runs its host code at every call: {error.message}"
             warnings.warn_explicit(message, PerformanceWarning, error.file or self._name, error.line or 0)
             return None
-
-    def _call(self, function: Launcher, values: tuple[object, ...]) -> object:
-        count = len(values) - len(self._keywords)
-        return function(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
 
     def _check_gradients(self, arrays: dict[str, Array]) -> bool:
         """Whether this call is allowed only because gradients are off."""

@@ -6,6 +6,7 @@ import re
 import weakref
 from dataclasses import replace
 
+import machines
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,9 +15,13 @@ import torch
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.ops.attention import hopper, host, plans, selection, softmax
-from lanewise.ops.attention.operands import WIDTHS
-from lanewise.runtime.arrays.array import describe
+from lanewise.ops.attention import config as configs
+from lanewise.ops.attention import selection
+from lanewise.ops.attention.api import attend_with
+from lanewise.ops.attention.int8 import probabilities
+from lanewise.ops.attention.int8.operands import HEAD_DIMS, QuantizedQKV
+from lanewise.ops.attention.schedule import Schedule, work_index
+from lanewise.runtime.watchers.dry_run import DryRun
 
 F16, BF16, F32 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32))
 NORMAL, ELSEWHERE, RISING = 0.02, 0.03, 0.04  # the most error
@@ -45,7 +50,7 @@ def error(found, wanted):
 
 
 def by_mma_sync(q, k, v, **options):
-    return host.attend(*ops.prequantize_int8_attention(q, k, v, **options), use_wgmma=False)
+    return attend_with(ops.prequantize_int8_attention(q, k, v, **options), configs.MMA_SYNC)
 
 
 @pytest.fixture
@@ -121,35 +126,40 @@ def test_nothing_to_attend(attention, shape):
 
 
 @pytest.mark.parametrize(
-    ("plan", "size", "is_causal"), [(plans.TWO, 128, True), (plans.THREE, 128, True), (plans.FOUR, 64, False)]
+    ("config", "size", "is_causal"), [(configs.TWO, 128, True), (configs.THREE, 128, True), (configs.FOUR, 64, False)]
 )
-def test_each_plan_over_several_turns(machine, plan, size, is_causal):
-    def planned(*qkv, **options):
-        return host.attend(*ops.prequantize_int8_attention(*qkv, **options), plan=plan)
+def test_each_config_over_several_turns(machine, config, size, is_causal):
+    def configured(*qkv, **options):
+        return attend_with(ops.prequantize_int8_attention(*qkv, **options), config)
 
     qkv = inputs(390, 390, size, heads=140 if machine.is_gpu else 2)
     with contextlib.nullcontext() if machine.is_gpu else lw.simulate(replace(TARGETS["sm_90a"], sm_count=4)):
-        check(functools.partial(machine.call, planned), qkv, is_causal=is_causal)
+        check(functools.partial(machine.call, configured), qkv, is_causal=is_causal)
 
 
-def test_long_inputs_take_more_teams():
-    def teams(width, queries, has_mask=False):
-        return plans.choose(width, 32, queries, has_mask, False, TARGETS["sm_90a"]).teams
+def test_long_inputs_take_more_consumers():
+    def consumers(width, queries, has_mask=False):
+        return configs.choose(width, 32, queries, has_mask, False, TARGETS["sm_90a"]).consumers
 
-    assert [teams(128, 1024), teams(128, 30000), teams(64, 30000), teams(128, 30000, has_mask=True)] == [2, 3, 4, 2]
+    assert [
+        consumers(128, 1024),
+        consumers(128, 30000),
+        consumers(64, 30000),
+        consumers(128, 30000, has_mask=True),
+    ] == [2, 3, 4, 2]
 
 
 @lw.kernel
-def deal(takers, heads, windows, band):
+def deal(takers, heads, schedule):
     clusters, turn = lw.block_dim.x, 0
-    while (number := hopper.ticket(turn, lw.thread_idx.x, clusters)) < heads * windows:
-        takers[hopper.causal_window(number, heads, windows, band)] = lw.thread_idx.x
+    while (number := work_index(turn, lw.thread_idx.x, clusters)) < heads * schedule.q_blocks:
+        takers[schedule.locate(number, heads, is_causal=True)] = lw.thread_idx.x
         turn += 1
 
 
 @pytest.mark.parametrize(("heads", "windows"), [(32, 64), (32, 86), (5, 40), (56, 7), (1, 1)])
 def test_causal_windows_are_each_taken_once_and_fairly(heads, windows):
-    deal[1, 66](takers := np.full((heads, windows), -1), heads, windows, plans.band(windows, 66))
+    deal[1, 66](takers := np.full((heads, windows), -1), heads, Schedule.of(windows, 66))
     shares = np.bincount(takers.ravel(), np.tile(np.arange(windows) + 1, heads), 66)  # which refuses a -1
     assert shares.max() <= shares.mean() + windows
 
@@ -226,22 +236,22 @@ def test_key_masks_that_leave_tiles_empty(machine, attention, is_causal, hidden)
         check(functools.partial(machine.call, by_mma_sync), qkv, attn_mask=mask, is_causal=is_causal)
 
 
-@pytest.mark.parametrize("use_wgmma", [True, False])
-def test_empty_tiles_are_skipped(use_wgmma):
+@pytest.mark.parametrize("config", [configs.TWO, configs.MMA_SYNC])
+def test_empty_tiles_are_skipped(config):
     """So changing the mask there between the two steps, which a caller must not do, changes nothing."""
     qkv, mask = inputs(16, 640, 64, heads=4, k_heads=2), padded_rows(640)
     wanted, given = exact(*qkv, attn_mask=mask), ops.prequantize_int8_attention(*qkv, attn_mask=mask)
     tiles = mask.reshape(4, 5, 128)
     tiles[~tiles.any(axis=2)] = True
-    assert error(host.attend(*given, use_wgmma=use_wgmma), wanted) < NORMAL
+    assert error(attend_with(given, config), wanted) < NORMAL
 
 
 def test_tiles_are_listed_past_one_round_of_a_warp():
     kinds = np.random.default_rng(1).integers(3, size=64)  # plain, mixed and empty
     mask = np.arange(128) < np.array([128, 5, 0])[kinds, None]
     ranges, lists = np.empty((1, 1, 64, 2), F32), np.full((1, 1, 2, 2, 65), -1, np.int32)
-    selection.measure_tiles[64, 32](mask.reshape(1, 1, -1), ranges, PDL=False)
-    selection.list_tiles[1, 32](ranges, lists, CAUSAL=True, PDL=False)
+    selection.measure_blocks[64, 32](mask.reshape(1, 1, -1), ranges)
+    selection.list_blocks[1, 32](ranges, lists, CAUSAL=True)
     for kind, (members, before) in enumerate(lists[0, 0]):
         np.testing.assert_array_equal(members[members >= 0], np.flatnonzero(kinds == kind))
         np.testing.assert_array_equal(before, [0, *np.cumsum(kinds == kind)])
@@ -256,7 +266,9 @@ def follow_curve(drops, octets, CURVE: lw.Const):
     octets[own, :4] = CURVE.function(lw.fma(drops[own, :4].load(), CURVE.slope, CURVE.top))
 
 
-@pytest.mark.parametrize(("curve", "most"), [(softmax.EXPONENTIAL, 0.501), (softmax.CUBIC, 1.6)], ids=["exp", "cubic"])
+@pytest.mark.parametrize(
+    ("curve", "most"), [(probabilities.HARDWARE, 0.501), (probabilities.CUBIC, 1.6)], ids=["exp", "cubic"]
+)
 def test_curves_fall_from_255_to_0(machine, curve, most):
     drops = np.append(-np.arange(2**15 - 2) / 2048, [-1e30, -np.inf]).astype(F32)  # every f16 near the top is reached
     machine.run(follow_curve[32, 256], drops.reshape(-1, 4), octets := np.empty((2**13, 4), np.uint8), curve)
@@ -327,21 +339,21 @@ def test_logits_that_rise_over_many_keys(machine, either):
 
 
 @pytest.mark.parametrize(
-    ("size", "plan", "masked"), [(64, plans.FOUR, False), (128, plans.TWO, True), (256, plans.WIDE, False)]
+    ("size", "config", "masked"), [(64, configs.FOUR, False), (128, configs.TWO, True), (256, configs.WIDE, False)]
 )
-def test_each_query_near_its_own_far_keys(machine, size, plan, masked):
+def test_each_query_near_its_own_far_keys(machine, size, config, masked):
     """Under `is_causal` no one centre would serve. Only the first head drifts, and only it gets more centres."""
     length = 8200 if machine.is_gpu else 400
     q, k, v = inputs(length, length, size, heads=2, dtype=F32)
     q[0, 0, :, 0], k[0, 0, :, 0] = math.sqrt(size) / 8, np.arange(length)
     mask = np.arange(length) // 100 != 1 if masked else None
 
-    def planned(*qkv, **options):
+    def configured(*qkv, **options):
         given = ops.prequantize_int8_attention(*qkv, **options)
-        assert (given.k_scales[:, 0, 1, 0] > 0).tolist() == [True, False]
-        return host.attend(*given, plan=plan)
+        assert (QuantizedQKV(*given.arrays[:7]).k_scales[:, 0, 1, 0] > 0).tolist() == [True, False]
+        return attend_with(given, config)
 
-    check(functools.partial(machine.call, planned), [q, k, v], RISING, attn_mask=mask, is_causal=True)
+    check(functools.partial(machine.call, configured), [q, k, v], RISING, attn_mask=mask, is_causal=True)
 
 
 @pytest.mark.parametrize("keys", [100, 300])
@@ -377,10 +389,10 @@ def test_two_steps_give_the_same_bits_and_keep_no_input(machine):
 @pytest.mark.parametrize(("length", "size"), [(128, 64), (4096, 64), (4096, 256)])
 def test_scratch_is_under_six_tenths_of_the_inputs(monkeypatch, length, size, is_causal):
     sizes, empty = [], lw.empty
-    monkeypatch.setattr(host, "start", lambda *args, **settings: None)
     monkeypatch.setattr(lw, "empty", lambda *args, **like: sizes.append(x := empty(*args, **like)) or x)
     q = np.empty((2, 3, length, size), BF16)
-    ops.prequantize_int8_attention(q, q, q, attn_mask=np.empty((2, 3, 1, length), F32), is_causal=is_causal)
+    mask = np.empty((2, 3, 1, length), F32)
+    DryRun(lambda: ops.prequantize_int8_attention(q, q, q, attn_mask=mask, is_causal=is_causal))
     assert 0.5 < sum(x.size * x.dtype.itemsize for x in sizes) / (3 * q.nbytes) < 0.6
 
 
@@ -424,22 +436,18 @@ def test_other_refusals():
 # Machine code
 
 
-def built(monkeypatch, target, size=128, plan=None, **options):
+def built(monkeypatch, target, size=128, config=None, **options):
     """The attention kernel. A spill or a serialised wgmma would be a warning, which the tests make an error."""
-    monkeypatch.setattr(host, "start", lambda *args, **settings: None)
     monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
     q = blank(1, 2, 512, size)
-    with lw.simulate(target):
-        given = ops.prequantize_int8_attention(q, q, q, **options)
-        given = given._make(describe("operand", x) or x for x in given)
-        launch, arguments, settings = host.configure(given, describe("out", q), plan=plan)
-        return launch.compile(*arguments, **settings, target=target)
+    config = config or configs.MMA_SYNC
+    return machines.built(lambda: attend_with(ops.prequantize_int8_attention(q, q, q, **options), config), target)[-1]
 
 
 @pytest.mark.parametrize(
     ("target", "size", "options", "wanted"),
     [
-        ("sm_90a", 128, {"is_causal": True, "plan": plans.THREE}, {"IGMMA", "IMMA", "F2IP"}),
+        ("sm_90a", 128, {"is_causal": True, "config": configs.THREE}, {"IGMMA", "IMMA", "F2IP"}),
         ("sm_80", 64, {}, {"IMMA"}),
         ("sm_120", 256, {}, {"IMMA", "F2IP"}),
     ],
@@ -455,8 +463,8 @@ def test_machine_code_converts_no_score_or_sum(monkeypatch, target, size, option
 @pytest.mark.parametrize(
     "mask", [None, blank(512, dtype=bool), blank(512), blank(512, 512)], ids=["none", "keys", "bias", "dense"]
 )
-@pytest.mark.parametrize("size", WIDTHS)
-def test_no_plan_spills(monkeypatch, size, mask, is_causal):
+@pytest.mark.parametrize("size", HEAD_DIMS)
+def test_no_config_spills(monkeypatch, size, mask, is_causal):
     has_mask, target = mask is not None and (is_causal or mask.dtype != bool), TARGETS["sm_90a"]
-    for plan in {plans.choose(size, 32, n, has_mask, is_causal, target) for n in range(256, 2**15, 256)}:
-        assert not built(monkeypatch, "sm_90a", size, plan, attn_mask=mask, is_causal=is_causal).spill_bytes
+    for config in {configs.choose(size, 32, n, has_mask, is_causal, target) for n in range(256, 2**15, 256)}:
+        assert not built(monkeypatch, "sm_90a", size, config, attn_mask=mask, is_causal=is_causal).spill_bytes

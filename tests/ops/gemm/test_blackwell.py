@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import machines
 import numpy as np
 import pytest
 from blackwell_chip import TARGET, small
@@ -9,8 +10,8 @@ from blackwell_chip import TARGET, small
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.ops.gemm import blackwell, host, tilings
-from lanewise.runtime.arrays.array import describe
+from lanewise.ops.gemm import blackwell
+from lanewise.ops.gemm.config import Problem
 from lanewise.runtime.compilation.compiled import Compiled
 from lanewise.runtime.watchers.dry_run import DryRun
 
@@ -27,8 +28,8 @@ from lanewise.runtime.watchers.dry_run import DryRun
 )
 def test_matmul(shape, dtype, result, orders, sms, plan):
     (m, n, k), chip = shape, replace(TARGETS[TARGET], sm_count=sms)
-    chosen = host.choose(tilings.Problem(1, m, n, k, dtype, result), chip)
-    assert (chosen.tiling.tile[1], chosen.splits) == plan
+    chosen = blackwell.choose(Problem(1, m, n, k, dtype, result), chip)
+    assert (chosen.tile.block_n, chosen.splits) == plan
     a, b = np.asarray(small((m, k), dtype), order=orders[0]), np.asarray(small((k, n), dtype, 1), order=orders[1])
     bias = small(n, result, 2)
     with lw.simulate(chip, seed=1):
@@ -49,13 +50,9 @@ def test_a_batch_of_products():
     ids=str,
 )
 def test_the_kernel_builds(dtype, result, orders, activation, name):
-    with lw.simulate(TARGET):
-        a, c = (describe("x", np.empty((1, 8192, 8192), t.numpy)) for t in (dtype, result))
-        problem = tilings.Problem(1, 8192, 8192, 8192, dtype, result, *orders)
-        plan = blackwell.choose(problem, TARGETS[TARGET])
-        launch, (left, right, out) = host.configure(a, a, c, problem, plan)
-        bias, form = np.zeros(8192, result.numpy), problem.form(plan, activation)
-        built = launch.compile(left, right, bias, out, 1, 1, 1, TILING=plan.tiling, FORM=form)
+    a, bias = np.empty((8192, 8192), dtype.numpy), np.zeros(8192, result.numpy)
+    b = a.T if orders[1] > 0 else a
+    (built,) = machines.built(lambda: ops.matmul(a, b, bias=bias, activation=activation, out_dtype=result), TARGET)
     assert (built.spill_bytes, built.local_bytes) == (0, 0)
     assert built.assembly.count(name) == 4 and all(x in built.assembly for x in ("UTMALDG", "UTMASTG", "LDTM"))
     assert "BRA.U.ANY" not in built.assembly  # the loop around an instruction whose operands may differ by thread

@@ -77,8 +77,8 @@ def test_rms_norm_backward(target, n):
 @pytest.mark.parametrize(
     ("target", "types", "message"),
     [
-        ("gfx942", (lw.e4m3, lw.e4m3), "a is e4m3, whose product needs sm_89 or later, gfx950; this is gfx942"),
-        ("gfx950", (lw.e4m3fnuz, lw.e4m3fnuz), "a is e4m3fnuz, whose product needs gfx942; this is gfx950"),
+        ("gfx942", (lw.e4m3, lw.e4m3), "a is e4m3, whose MMA needs sm_89 or later, gfx950; this is gfx942"),
+        ("gfx950", (lw.e4m3fnuz, lw.e4m3fnuz), "a is e4m3fnuz, whose MMA needs gfx942; this is gfx950"),
         ("sm_90a", (lw.e5m2fnuz, lw.e4m3fnuz), "needs gfx942; this is sm_90a"),
         ("gfx950", (lw.i8, lw.u8), "b is u8, but gfx950 multiplies only signed integers"),
     ],

@@ -6,12 +6,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from machines import built
 
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.ops.gemm import host, plans, tilings
-from lanewise.runtime.arrays.array import describe
+from lanewise.ops.gemm import ampere, hopper, hopper_config
+from lanewise.ops.gemm import launch as gemm_launch
+from lanewise.ops.gemm.config import Problem
 
 F16, BF16, F32, E4M3, E5M2 = map(
     np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
@@ -39,7 +41,7 @@ def assert_product(c, a, b, bias=0, activation=lambda x: x):
 @pytest.fixture(params=["wgmma", "mma.sync"])
 def either_kernel(request, monkeypatch):
     if request.param == "mma.sync":
-        monkeypatch.setattr(plans, "uses_wgmma", lambda target: False)
+        monkeypatch.setattr(gemm_launch, "backend_for", lambda dtype, target: ampere)
 
 
 @pytest.fixture
@@ -141,7 +143,7 @@ def test_bias_and_activation_with_and_without_a_split(matmul, name, function, k)
     c = matmul(a, b, bias=bias, activation=name)
     assert_product(c, a, b, bias, function)
     np.testing.assert_array_equal(matmul(a, b, bias=bias, activation=name), c)
-    assert (plans.choose(tilings.Problem(1, 20, 72, k, lw.bf16, lw.bf16), HOPPER).splits > 1) == (k == 4096)
+    assert (hopper.choose(Problem(1, 20, 72, k, lw.bf16, lw.bf16), HOPPER).splits > 1) == (k == 4096)
 
 
 def test_gelu_is_within_its_bound_everywhere(machine):
@@ -158,7 +160,7 @@ def test_a_long_sum_of_fp8_products_keeps_its_small_terms(matmul):
     np.testing.assert_allclose(matmul(a, a.T, out_dtype=F32), 448**2 + 4095 / 16, atol=8)
 
 
-PLANS = [
+CONFIGS = [
     ((128, 256), (2, 1), 1, BF16, "CF"),
     ((128, 256), (1, 2), 1, BF16, "FC"),
     ((128, 192), (2, 1), 1, BF16, "CC"),
@@ -174,11 +176,13 @@ PLANS = [
 ]
 
 
-@pytest.mark.parametrize(("tile", "cluster", "splits", "dtype", "orders"), PLANS, ids=str)
+@pytest.mark.parametrize(("tile", "cluster", "splits", "dtype", "orders"), CONFIGS, ids=str)
 def test_every_tiling_over_several_tiles_a_block(machine, monkeypatch, tile, cluster, splits, dtype, orders):
     small = replace(HOPPER, sm_count=4)
-    monkeypatch.setattr(lw, "target_of", lambda array: small)
-    monkeypatch.setattr(plans, "choose", lambda problem, _: tilings.hopper_plan(problem, small, tile, cluster, splits))
+    monkeypatch.setattr(lw, "target_of", lambda array=None: small)
+    monkeypatch.setattr(
+        hopper, "choose", lambda problem, _: hopper_config.config_for(problem, small, tile, cluster, splits)
+    )
     a, b = (
         np.asarray(normal(shape, dtype, 1), order=o) for shape, o in zip([(400, 336), (336, 528)], orders, strict=True)
     )
@@ -187,13 +191,10 @@ def test_every_tiling_over_several_tiles_a_block(machine, monkeypatch, tile, clu
 
 
 def built_for(target, dtype, result, orders=(1, 1), bias=None, activation=None):
-    with lw.simulate(target):
-        a, c = (describe("x", np.empty((1, 8192, 8192), t.numpy)) for t in (dtype, result))
-        problem = tilings.Problem(1, 8192, 8192, 8192, dtype, result, *orders)
-        plan = plans.choose(problem, TARGETS[target])
-        form = problem.form(plan, activation)
-        launch, (left, right, out) = host.configure(a, a, c, problem, plan)
-        return launch.compile(left, right, bias, out, 1, 1, 1, TILING=plan.tiling, FORM=form)
+    a, b = (np.empty((8192, 8192), dtype.numpy) for _ in range(2))
+    a, b = a if orders[0] > 0 else a.T, b.T if orders[1] > 0 else b
+    (kernel,) = built(lambda: ops.matmul(a, b, bias=bias, activation=activation, out_dtype=result), target)
+    return kernel
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-import lanewise.ops.pytorch  # noqa: F401
+import lanewise.nn
+import lanewise.ops.pytorch
 from lanewise import ops
 
 BF16 = torch.bfloat16
@@ -105,37 +107,8 @@ def test_a_weights_gradient_has_its_layout_and_a_second_derivative(new):
     )
 
 
-SAMPLES = {
-    "rms_norm": lambda new: (new(3, 64, grad=True), new(64, grad=True), 1e-6, 0.0, False),
-    "add_rms_norm": lambda new: (new(3, 64, grad=True), new(3, 64), None, 1e-6, 0.0, False),
-    "rms_norm_backward": lambda new: (new(3, 64), new(64, 3).T, new(64), 1e-6, 0.0, None, 0),
-    "matmul": lambda new: (new(2, 8, 16, grad=True), new(16, 8), None, "relu", torch.float32),
-    "rms_norm_linear": lambda new: (new(2, 64), new(64), new(16, 64), 1e-6, new(2, 8), "swiglu", True),
-    "int8_attention": lambda new: (
-        new(1, 5, 2, 64).transpose(1, 2),
-        new(1, 1, 7, 64),
-        new(1, 1, 7, 64),
-        None,
-        None,
-        False,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SAMPLES)
-def test_opcheck(new, name):
-    torch.library.opcheck(getattr(torch.ops.lanewise, name).default, SAMPLES[name](new))
-
-
-def test_opcheck_of_the_two_steps_of_attention(new):
-    q, k, v, mask = new(1, 2, 5, 64), new(1, 1, 7, 64), new(1, 1, 7, 64), new(7)
-    torch.library.opcheck(torch.ops.lanewise.prequantize_int8_attention.default, (q, k, v, None, mask, False))
-    fields = ops.prequantize_int8_attention(q, k, v, attn_mask=mask)._replace(dtype=BF16)
-    torch.library.opcheck(torch.ops.lanewise.int8_attention_from_prequantized.default, tuple(fields))
-
-
 def outline(result):
-    return [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in result]
+    return [x if x is None else (x.shape, x.dtype) for x in result]
 
 
 @pytest.mark.parametrize("shape", [None, (7,), (5, 7), (2, 1, 1, 7), (1, 4, 1, 7)])
@@ -146,7 +119,7 @@ def test_the_quantised_operands_have_the_shapes_that_tracing_expects(shape, dtyp
     def quantise(device):
         q, k = torch.empty(2, 4, 5, 80, device=device), torch.empty(2, 2, 7, 80, device=device)
         mask = shape and torch.empty(shape, dtype=dtype, device=device)
-        return ops.prequantize_int8_attention(q, k, k, attn_mask=mask, is_causal=is_causal)
+        return ops.prequantize_int8_attention(q, k, k, attn_mask=mask, is_causal=is_causal).arrays
 
     real = []
     DryRun(lambda: real.extend(getattr(field, "_source", field) for field in quantise("cpu")))
@@ -328,3 +301,77 @@ print(torch.compile(lambda x: ops.rms_norm(x, eps=0.0) + 1, fullgraph=True, back
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "tensor([2., 2.])\n", done.stderr
+
+
+@pytest.fixture
+def data_dependent_shapes():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.compiler.reset()
+        yield lambda function: torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("shape", [(6, 16), (6, 2, 16)])
+def test_row_counts_that_depend_on_data(data_dependent_shapes, shape):
+    def expert(x, keep, gamma, weight):
+        return ops.matmul(ops.layer_norm(ops.rms_norm(x[keep], gamma), gamma, gamma), weight)
+
+    run = data_dependent_shapes(expert)
+    x, gamma, weight = (torch.randn(size, dtype=BF16, requires_grad=True) for size in (shape, (16,), (16, 8)))
+    for kept in (4, 1, 0):
+        results = [f(x, torch.arange(6) < kept, gamma, weight) for f in (run, expert)]
+        found, wanted = ((y, *torch.autograd.grad(y.sum(), (x, weight))) for y in results)
+        assert all(map(torch.equal, found, wanted))
+
+
+def test_query_counts_that_depend_on_data(data_dependent_shapes):
+    def attend(q, keep):
+        return ops.int8_attention_from_prequantized(ops.prequantize_int8_attention(q[:, :, keep], q, q, attn_mask=keep))
+
+    run, q = data_dependent_shapes(attend), torch.randn(1, 1, 6, 64)
+    for kept in (4, 1, 0):
+        assert torch.equal(run(q, torch.arange(6) < kept), attend(q, torch.arange(6) < kept))
+
+
+def jagged(values):
+    return torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 2, 5], device=values.device))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+def test_a_jagged_tensor_stays_jagged(new, device, name, is_compiled):
+    ours, theirs = (getattr(library, name)(16, eps=1e-6, device=device) for library in (lanewise.nn, torch.nn))
+    values = new(5, 16, dtype=torch.float32, grad=True)
+    x = jagged(values)
+    y = (torch.compile(ours, fullgraph=True, backend="aot_eager") if is_compiled else ours)(x)
+    assert y.is_nested and y.shape == x.shape
+    torch.testing.assert_close(y.values(), theirs(values))
+    found = torch.autograd.grad((y.values() * values.detach()).sum(), (values, ours.weight))
+    wanted = torch.autograd.grad((theirs(values) * values.detach()).sum(), (values, theirs.weight))
+    torch.testing.assert_close(found, wanted)
+
+
+def test_jagged_tensors_elsewhere():
+    x = jagged(torch.randn(5, 16, dtype=BF16))
+    y, total = ops.add_rms_norm(x, x)
+    assert torch.equal(total.values(), 2 * x.values()) and torch.equal(y.values(), ops.rms_norm(2 * x.values()))
+    with pytest.raises(ValueError, match="residual must be jagged with the offsets of x"):
+        ops.add_rms_norm(x, jagged(x.values()))
+    with pytest.raises(TypeError, match="a is a nested tensor, which matmul does not take"):
+        ops.matmul(x, torch.ones(16, 8, dtype=BF16))
+    with pytest.raises(TypeError, match="rows of one length"):
+        ops.rms_norm(x.transpose(1, 2))
+
+
+@pytest.mark.parametrize("heads", [1, 2, 3])
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize("step", [ops.int8_attention, ops.prequantize_int8_attention])
+def test_a_lazy_causal_mask_is_not_read_as_an_array(new, step, bias, heads):
+    q = new(1, heads, 4, 64)
+    with pytest.raises(TypeError, match="attn_mask is a CausalBias, whose storage may not be its value"):
+        step(q, q, q, attn_mask=bias(4, 4))
+
+
+def test_an_old_pytorch_is_refused():
+    script = "import torch; torch.__version__ = type(torch.__version__)('2.7.1'); import lanewise.nn"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ImportError: Lanewise needs PyTorch 2.8 or later; found 2.7.1" in done.stderr

@@ -1,6 +1,7 @@
 import itertools
 import re
 
+import machines
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.ops import norm
+from lanewise.ops.rowwise.config import forward_config
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 
@@ -50,11 +51,11 @@ def test_any_length(machine, n):
 
 
 def test_the_lengths_cover_every_way_of_sharing_a_row():
-    shares = [norm.share_row(n, lw.bf16, TARGETS["sm_90a"]) for n in LENGTHS]
-    assert {share.threads for share in shares} >= {8, 16, 32, 64, 128, 256}
-    assert {share.blocks for share in shares} >= {1, 2, 4, 8, 16}
-    assert {share.run for share in shares} == {1, 2, 4, 8}
-    assert {share.rereads for share in shares} == {False, True}
+    configs = [forward_config(n, lw.bf16, TARGETS["sm_90a"]) for n in LENGTHS]
+    assert {config.threads_per_row for config in configs} >= {8, 16, 32, 64, 128, 256}
+    assert {config.blocks_per_row for config in configs} >= {1, 2, 4, 8, 16}
+    assert {config.vector for config in configs} == {1, 2, 4, 8}
+    assert {config.rereads for config in configs} == {False, True}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -64,11 +65,10 @@ def test_every_target_simulates_and_compiles(target, n, dtype):
     with lw.simulate(target, seed=1):
         y = ops.rms_norm(x, weight)
     assert_rounds_to(y, exact(x, weight))
-    launch, settings = norm.configure((2, n), {F16: lw.f16, BF16: lw.bf16, F32: lw.f32}[dtype], TARGETS[target])
-    built = launch.compile(x, weight, y, 1e-6, **settings, target=target)
+    (built,) = machines.built(lambda: ops.rms_norm(x, weight), target)
     assert (built.spill_bytes, built.local_bytes) == (0, 0)
     if n % 8 == 0:
-        accesses = re.findall(r"\b(?:LDG|STG|global_load|global_store)\S*", built.assembly)
+        accesses = re.findall(r"\b(?:LDG\.|LDGSTS|STG|global_load|global_store)\S*", built.assembly)
         assert accesses and all(".128" in access or "dwordx4" in access for access in accesses)
 
 

@@ -9,7 +9,7 @@ import torch
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.ops import norm_backward
+from lanewise.ops.rowwise.config import backward_config
 from lanewise.runtime.watchers.dry_run import DryRun
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
@@ -76,8 +76,8 @@ def test_any_length(machine, n):
 
 
 def test_the_lengths_cover_every_way_of_sharing_a_row():
-    shares = [norm_backward.share_row(n, lw.bf16, TARGETS["sm_90a"]) for n in LENGTHS]
-    assert {(share.rows > 1, share.blocks > 1, share.rereads) for share in shares} == {
+    configs = [backward_config(n, lw.bf16, TARGETS["sm_90a"]) for n in LENGTHS]
+    assert {(x.rows_per_block > 1, x.blocks_per_row > 1, x.rereads) for x in configs} == {
         (True, False, False),
         (False, False, False),
         (False, True, False),

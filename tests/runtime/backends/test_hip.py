@@ -141,7 +141,7 @@ def test_tuning_times_each_candidate_and_frees_what_it_took(rocm, scale):
 
 
 def test_an_operator_is_recorded_and_repeated(rocm):
-    norm = lw.operator(ops.norm.rms_norm.__wrapped__)  # which remembers no earlier launch
+    norm = lw.operator(ops.rms_norm.__wrapped__)  # which remembers no earlier launch
     for seed in range(3):
         x = torch.randn(3, 88, generator=torch.Generator().manual_seed(seed))
         rocm.log.clear()

@@ -232,8 +232,8 @@ def test_the_product_shows_its_producer_and_consumers(machine):
     with lw.timeline(blocks=range(1)) as timeline:
         product = machine.call(ops.matmul, a, b.T)
     np.testing.assert_array_equal(product, a.astype(np.float64) @ b.T)
-    consumer = ["wait for a full stage", "multiply"] * 3 + ["finish"]
-    assert names(timeline) == consumer * 4 + ["wait for an empty stage", "fetch"] * 3
+    consumer = ["wait for a full stage", "MMA"] * 3 + ["epilogue"]
+    assert names(timeline) == consumer * 4 + ["wait for an empty stage", "TMA load"] * 3
     assert {x.warp: x.role for x in timeline.spans if x.role} == dict(enumerate(["consumer"] * 4 + ["producer"]))
 
 
@@ -387,7 +387,7 @@ def test_the_example_writes_a_trace_and_sums_it_up(tmp_path, monkeypatch, capsys
     runpy.run_path(str(Path(__file__).parents[3] / "examples" / "matmul_timeline.py"), run_name="__main__")
     counts = Counter(event["name"] for event in read(tmp_path / "trace.json")["traceEvents"] if event["ph"] == "X")
     rows = re.findall(r"(?m)^(?:producer|consumer) +(\D+?) +(\d+) ", capsys.readouterr().out)
-    assert {name: int(count) for name, count in rows} == counts and "multiply" in counts
+    assert {name: int(count) for name, count in rows} == counts and "MMA" in counts
 
 
 def test_the_manuals_example(tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""Attention with 8-bit operands: `host` checks and launches, `quantise` makes the operands, two kernels use them."""
+"""Attention: what any kernel needs of masks and schedules, and in `int8` the quantised kernels."""

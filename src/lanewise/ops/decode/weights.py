@@ -1,84 +1,91 @@
-"""Two ways for a block to get its weights, in chunks of eight rows. For each chunk it calls `take`, then `release`."""
+"""Two ways for a block to get its weights, eight rows by a block of K at a time: by `take` and then `release`."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import lanewise as lw
 from lanewise import nv
-from lanewise.ops.decode.plans import AT_ONCE, Plan
+from lanewise.ops.common import pdl
+from lanewise.ops.decode.config import MMA_ROWS, DecodeConfig
 
 
 @lw.device
-def own_tiles(weight: Any, plan: Plan) -> range:
+def own_tiles(weight: lw.Tensor, config: DecodeConfig) -> range:
     """Blocks take turns, so at any time they all read from one small part of the weight."""
-    return range(lw.block_idx.y, lw.cdiv(weight.shape[1], plan.outputs), max(lw.grid_dim.y, 1))
+    return range(lw.block_idx.y, lw.cdiv(weight.shape[1], config.block_n), lw.maximum(lw.grid_dim.y, 1))
 
 
 class InRegisters:
-    """Each thread loads its own part of the next chunk. Any strides will do."""
+    """Each thread loads its own part of the next block of K. Any strides will do."""
 
-    def __init__(self, weight: Any, team: lw.Group, plan: Plan) -> None:
-        self.weight, self.team, self.plan = weight, team, plan
-        self.held = lw.local(weight.dtype, plan.steps * plan.run)
+    def __init__(self, weight: lw.Tensor, consumers: lw.Group, config: DecodeConfig) -> None:
+        self.weight = weight
+        self.consumers = consumers
+        self.config = config
+        self.held = lw.local(weight.dtype, config.vectors_per_thread * config.vector)
 
-    def fetch(self, tile: Any, chunk: Any) -> None:
-        plan = self.plan
-        window = self.weight.tile((plan.parts, plan.outputs, plan.width), (0, tile, chunk)).reshape(AT_ONCE, -1)
-        self.held.store(self.team.load(window, plan.layout(AT_ONCE)).regs)
+    def load(self, tile: lw.Scalar, k_block: lw.Scalar) -> None:
+        config = self.config
+        rows = self.weight.tile((config.projections, config.block_n, config.block_k), (0, tile, k_block))
+        self.held.store(self.consumers.load(rows.reshape(MMA_ROWS, -1), config.layout(MMA_ROWS)).regs)
 
-    def take(self, chunk: Any) -> lw.Tile:
-        return lw.Tile(self.held.load(), self.plan.layout(AT_ONCE), self.team)
+    def take(self, k_block: lw.Scalar) -> lw.Tile:
+        return lw.Tile(self.held.load(), self.config.layout(MMA_ROWS), self.consumers)
 
     @lw.device
-    def release(self, tile: Any, chunk: Any) -> None:
-        is_last = (chunk + 1) * self.plan.width >= self.weight.shape[2]
-        self.fetch(*((tile + lw.grid_dim.y, 0) if is_last else (tile, chunk + 1)))
+    def release(self, tile: lw.Scalar, k_block: lw.Scalar) -> None:
+        is_last = (k_block + 1) * self.config.block_k >= self.weight.shape[2]
+        following = (tile + lw.grid_dim.y, 0) if is_last else (tile, k_block + 1)
+        self.load(*following)
 
 
-class InRing:
-    """One thread copies chunks into a ring in shared memory, far ahead of the warps that multiply."""
+class InPipeline:
+    """A producer thread copies them into shared memory, far ahead of the consumers."""
 
-    def __init__(self, weight: Any, team: lw.Group, plan: Plan) -> None:
-        self.weight, self.team, self.plan = weight, team, plan
-        self.stages = lw.shared(weight.dtype, (plan.stages, AT_ONCE, plan.width + plan.padding), align=128)
-        self.ring = lw.Pipeline(plan.stages, readers=team)
+    def __init__(self, weight: lw.Tensor, consumers: lw.Group, config: DecodeConfig) -> None:
+        self.weight = weight
+        self.consumers = consumers
+        self.config = config
+        self.stages = lw.shared(weight.dtype, (config.stages, MMA_ROWS, config.block_k + config.padding), align=128)
+        self.pipeline = lw.Pipeline(config.stages, readers=consumers)
         lw.block.sync()
 
-    def _length(self, chunk: Any) -> Any:
-        return lw.minimum(self.weight.shape[2] - chunk * self.plan.width, self.plan.width)
+    def _length(self, k_block: lw.Scalar) -> lw.Scalar:
+        return lw.minimum(self.weight.shape[2] - k_block * self.config.block_k, self.config.block_k)
 
-    def _rows(self, tile: Any) -> list[Any]:
+    def _rows(self, tile: lw.Scalar) -> list[lw.Tensor]:
         """Past the weight's last row, that one repeats."""
-        last, outputs = self.weight.shape[1] - 1, self.plan.outputs
-        return [self.weight[i // outputs, lw.minimum(tile * outputs + i % outputs, last)] for i in range(AT_ONCE)]
+        block_n = self.config.block_n
+        last = self.weight.shape[1] - 1
+        return [self.weight[i // block_n, lw.minimum(tile * block_n + i % block_n, last)] for i in range(MMA_ROWS)]
 
     @lw.device
-    def feed(self) -> None:
-        plan, weight, count = self.plan, self.weight, 0
-        if not plan.loads_early:
-            if plan.prefetched:  # L2 is never stale, so this needs no promise
-                nbytes = min(weight.shape[2] * weight.dtype.itemsize, plan.prefetched)
+    def produce(self) -> None:
+        config = self.config
+        weight = self.weight
+        if not config.loads_early:
+            if config.prefetch_bytes:  # L2 is never stale, so this needs no promise
+                nbytes = min(weight.shape[2] * weight.dtype.itemsize, config.prefetch_bytes)
                 for row in self._rows(lw.block_idx.y):
                     nv.cp_async_bulk_prefetch(row, nbytes)
-            nv.griddepcontrol_wait()
-        for tile in own_tiles(weight, plan):
+            pdl.wait()
+        issued = 0
+        for tile in own_tiles(weight, config):
             rows = self._rows(tile)
-            for chunk in range(lw.cdiv(weight.shape[2], plan.width)):
-                if plan.in_flight and count >= plan.in_flight:
-                    self.ring.wait()
-                nbytes = self._length(chunk) * weight.dtype.itemsize
-                stage, full = self.ring.acquire(AT_ONCE * nbytes)
-                if count >= plan.stages:
+            for k_block in range(lw.cdiv(weight.shape[2], config.block_k)):
+                if config.in_flight and issued >= config.in_flight:
+                    self.pipeline.wait()  # only a throttle
+                nbytes = self._length(k_block) * weight.dtype.itemsize
+                stage, full = self.pipeline.acquire(MMA_ROWS * nbytes)
+                if issued >= config.stages:
                     nv.fence_proxy_async("shared")
                 for i, row in enumerate(rows):
-                    source = row.at(chunk * plan.width)
+                    source = row.at(k_block * config.block_k)
                     nv.cp_async_bulk(self.stages[stage, i], source, nbytes, full.cell, cache_hint="evict_first")
-                count += 1
+                issued += 1
 
-    def take(self, chunk: Any) -> lw.Tile:
-        stage = self.stages[self.ring.wait(), :, : self._length(chunk)]
-        return self.team.load(stage.tile((AT_ONCE, self.plan.width), (0, 0)), self.plan.layout(AT_ONCE))
+    def take(self, k_block: lw.Scalar) -> lw.Tile:
+        stage = self.stages[self.pipeline.wait(), :, : self._length(k_block)]
+        return self.consumers.load(stage.tile((MMA_ROWS, self.config.block_k), (0, 0)), self.config.layout(MMA_ROWS))
 
-    def release(self, tile: Any, chunk: Any) -> None:
-        self.ring.release()
+    def release(self, tile: lw.Scalar, k_block: lw.Scalar) -> None:
+        self.pipeline.release()

@@ -1,1 +1,1 @@
-"""The matrix product: `host.py` checks and launches, `plans.py` picks the tiles, and the other files hold kernels."""
+"""GEMM: `ops.matmul`, with a kernel for each kind of chip."""

@@ -1,63 +1,52 @@
-"""The product by MFMA, for AMD's CDNA chips. One block makes one tile.
+"""GEMM by MFMA, for AMD's CDNA chips. A block makes one tile.
 
-A step's operands wait in registers while the step before it is multiplied, so one stage of shared memory will do.
+A block of K waits in registers while the one before it is multiplied, so one stage of shared memory will do.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import lanewise as lw
 from lanewise import amd
-from lanewise.layout import blocked
-from lanewise.ops.gemm.epilogue import finish
-from lanewise.ops.gemm.tilings import SPAN, Plan, Problem, Tiling
+from lanewise.ops.common.scheduler import TileScheduler
+from lanewise.ops.gemm.arguments import GemmArgs, vector_layout
+from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype, large_or_small
 
-THREADS = 256
-
-
-def fetch(source: Any, stage: Any, batch: Any, index: Any) -> Any:
-    share = blocked(stage.shape, lw.block.size, vector=16 // stage.dtype.itemsize)
-    return lw.block.load(source[lw.where(source.shape[0] > 1, batch, 0)].tile(stage.shape, index), share)
+_THREADS = 256
 
 
 @lw.kernel
-def cdna_matmul(
-    a: Any, b: Any, bias: Any, c: Any, steps: int, splits: int, band: int, *, TILING: lw.Const, FORM: lw.Const
-) -> None:
-    """`c[batch * splits + i]` gets the i-th `steps` steps of `a[batch] @ b[batch]`."""
-    team, (rows, columns), depth = lw.block, TILING.tile, SPAN // a.dtype.itemsize
-    a_stage = lw.shared(a.dtype, (rows, depth)[:: FORM.a_order], swizzle=SPAN)
-    b_stage = lw.shared(b.dtype, (columns, depth)[:: FORM.b_order], swizzle=SPAN)
-    acc = lw.Accumulator(team, FORM.sums, (rows, columns), using=amd.mfma, inputs=(a.dtype, b.dtype))
-    grid = lw.cdiv(c.shape[1], rows), lw.cdiv(c.shape[2], columns)
-    layer, t = divmod(lw.block_idx.x, grid[0] * grid[1])
-    (batch, split), (m, n) = divmod(layer, splits), lw.raster(t, grid, band)
+def gemm_cdna(args: GemmArgs, *, CONFIG: lw.Const) -> None:
+    a, b, c, epilogue, schedule = args
+    a_stage = a.stages(1, CONFIG.block_m)[0]
+    b_stage = b.stages(1, CONFIG.block_n)[0]
+    acc = lw.Accumulator(lw.block, accumulator_dtype(a.dtype), CONFIG.shape, using=amd.mfma, inputs=(a.dtype, b.dtype))
+    scheduler = TileScheduler(c.shape, schedule, CONFIG.shape)
+    tile = scheduler.locate(lw.block_idx.x)
+    batch, first_k_block = scheduler.batch_and_first_k_block(tile)
 
-    def operands(k: Any) -> Any:
-        left = fetch(a, a_stage, batch, (m, split * steps + k)[:: FORM.a_order])
-        return left, fetch(b, b_stage, batch, (n, split * steps + k)[:: FORM.b_order])
+    def load(k: lw.Scalar) -> tuple[lw.Tile, lw.Tile]:
+        a_tile = lw.block.load(a.tile(a_stage, batch, tile.m, first_k_block + k), vector_layout(a_stage))
+        b_tile = lw.block.load(b.tile(b_stage, batch, tile.n, first_k_block + k), vector_layout(b_stage))
+        return a_tile, b_tile
 
     acc.store(0)
-    left, right = operands(0)
-    for k in range(steps):
-        team.sync()  # every wave is done with the step before
-        left.store(a_stage)
-        right.store(b_stage)
-        team.sync()
-        if k + 1 < steps:
-            left, right = operands(k + 1)
-        lw.mma(acc, a_stage if FORM.a_order > 0 else a_stage.T, b_stage.T if FORM.b_order > 0 else b_stage)
-    offsets = None if bias is None else team.load(bias.tile(columns, n), acc.layout)
-    finish(acc.load(), offsets, FORM.activation, c.dtype).store(c[layer].tile((rows, columns), (m, n)))
+    a_tile, b_tile = load(0)
+    for k in range(schedule.k_blocks):
+        lw.block.sync()  # every wave is done with the block before
+        a_tile.store(a_stage)
+        b_tile.store(b_stage)
+        lw.block.sync()
+        if k + 1 < schedule.k_blocks:
+            a_tile, b_tile = load(k + 1)
+        lw.mma(acc, a.k_last(a_stage), b.k_last(b_stage).T)
+    bias = epilogue.load_bias(lw.block, acc.layout, CONFIG.block_n, tile.n)
+    epilogue.apply(c.dtype, acc.load(), bias=bias).store(args.result_tile(CONFIG.shape, tile))
 
 
-def choose(problem: Problem, target: lw.Target) -> Plan:
-    """Large tiles if there are enough to fill the chip. No timing stands behind this."""
-    large = Plan(Tiling((128, 128), 1))
-    plan = large if problem.clusters(large) >= target.sm_count and problem.m > 64 else Plan(Tiling((64, 64), 1))
-    return plan._replace(splits=problem.most_splits(problem.clusters(plan), target))
+def choose(problem: Problem, target: lw.Target) -> GemmConfig:
+    """No timing stands behind this."""
+    return large_or_small(problem, target, TileConfig(128, 128, stages=1), TileConfig(64, 64, stages=1))
 
 
-def configure(a: lw.Array, b: lw.Array, c: lw.Array, problem: Problem, plan: Plan) -> tuple[lw.Launch, tuple[Any, ...]]:
-    return cdna_matmul[problem.clusters(plan), THREADS], (a, b, c)
+def launch(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -> None:
+    gemm_cdna[clusters, _THREADS](args, CONFIG=tile)

@@ -1,128 +1,177 @@
-"""The product on Hopper. Persistent blocks walk the tiles; in each, one thread feeds a ring of stages by TMA, and up to
-three warpgroups multiply from it. The blocks of a cluster each fetch a part of the operand that they share.
+"""GEMM on Hopper, warp-specialised and persistent. In each block a producer thread fills a pipeline by TMA, and up to
+three consumer warpgroups run wgmma on it. The blocks of a cluster each multicast a part of the operand that they share.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import lanewise as lw
 from lanewise import nv
 from lanewise.layout import blocked
-from lanewise.ops.gemm.epilogue import finish
-from lanewise.ops.gemm.tilings import REGISTERS, SPAN
-from lanewise.ops.gemm.transfers import fetch, store
+from lanewise.ops.common import pdl, tma
+from lanewise.ops.common.cluster import cluster_sync_relaxed
+from lanewise.ops.common.scheduler import TileScheduler, WorkTile
+from lanewise.ops.common.structs import on_host, pack
+from lanewise.ops.gemm import hopper_config, operands
+from lanewise.ops.gemm.arguments import GemmArgs
+from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype, needs_promotion
+from lanewise.ops.gemm.hopper_config import REGISTERS, WARPGROUP_M
+
+_WARP_M = 16  # rows of a wgmma's accumulator that one warp holds
 
 
-def meet() -> None:
-    """A barrier that publishes only new mbarriers, which saves the fence of `lw.cluster.sync()`."""
-    if lw.cluster.blocks == 1:
-        return lw.sync_threads()
-    nv.barrier_cluster_arrive(order="relaxed")
-    nv.barrier_cluster_wait()
+class _Block:
+    """A block's shared memory and its two roles."""
+
+    def __init__(self, args: GemmArgs, config: TileConfig) -> None:
+        self.args = args
+        self.config = config
+        self.warpgroups = config.block_m // WARPGROUP_M
+        self.consumers = lw.warps(0, 4 * self.warpgroups)
+        self.a_stages = args.a.stages(config.stages, config.block_m)
+        self.b_stages = args.b.stages(config.stages, config.block_n)
+        self.subtile_n = config.subtile_bytes // args.c.dtype.itemsize
+        self.subtiles = config.block_n // self.subtile_n
+        if not isinstance(args.c, lw.Tensor):
+            buffers = self.warpgroups, 2, WARPGROUP_M, self.subtile_n
+            self.c_buffers = lw.shared(args.c.dtype, buffers, swizzle=config.subtile_bytes)
+        self.pipeline = lw.Pipeline(config.stages, readers=self.consumers, across=lw.cluster)
+
+    @lw.device
+    def produce(self, scheduler: TileScheduler, work: range) -> None:
+        a, b, _, _, schedule = self.args
+        a_stages = self.a_stages[:, : self.config.a_rows]
+        a_multicast = scheduler.mask_along_n()
+        b_multicast = scheduler.mask_along_m()
+        stage_bytes = a_stages[0].nbytes + self.b_stages[0].nbytes  # the peers' parts count too
+        for work_index in work:
+            tile = scheduler.locate(work_index)
+            batch, first_k_block = scheduler.batch_and_first_k_block(tile)
+            pdl.wait()  # after the divisions, and for the consumers too, who await the first stage
+            for k in range(schedule.k_blocks):
+                with lw.span("wait for an empty stage", role="producer"):
+                    stage, full = self.pipeline.acquire(stage_bytes)
+                with lw.span("TMA load"):
+                    b_start = batch, tile.n * self.config.block_n, first_k_block + k
+                    b.tma_load(self.b_stages[stage], b_start, full, b_multicast, scheduler.rank_m)
+                    a_start = batch, tile.m * self.config.block_m, first_k_block + k
+                    a.tma_load(a_stages[stage], a_start, full, a_multicast, scheduler.rank_n)
+
+    @lw.device
+    def clear_unloaded_rows(self, warpgroup: lw.Group) -> None:
+        """TMA is slow at filling the rows past the end of A, so they are cleared once."""
+        for stage in range(self.config.stages):
+            rows = self.a_stages[stage, self.config.a_rows :].view(lw.u32)
+            warpgroup.full(0, lw.u32, blocked(rows.shape, warpgroup.size, vector=2)).store(rows)
+        nv.fence_proxy_async("shared")
+        warpgroup.sync()
+
+    @lw.device
+    def store_subtile(self, result: lw.Tile, place: WorkTile, j: lw.Scalar) -> None:
+        assert not isinstance(self.args.c, lw.Tensor)
+        buffers = self.c_buffers[result.group.index]
+        tma.acquire_buffer(repeats=self.subtiles % 2 == 1 and j == 0)
+        for i in lw.unroll(self.subtiles):  # registers cannot be indexed at run time
+            if i == j:
+                result.tile((WARPGROUP_M, self.subtile_n), (0, i)).store(buffers[i % 2])
+        tma.store(buffers[j % 2], lw.warp_idx % 4, self.args.c, (place.layer, place.m, place.n * self.subtiles + j))
+
+    @lw.device
+    def consume(self, scheduler: TileScheduler, work: range) -> None:
+        a, b, c, epilogue, schedule = self.args
+        config = self.config
+        pipeline = self.pipeline
+        warpgroup = self.consumers.split(128)
+        if config.a_rows:
+            self.clear_unloaded_rows(warpgroup)
+        promotes = needs_promotion(a.dtype)
+        shape = WARPGROUP_M, config.block_n
+        inputs = a.dtype, b.dtype
+        acc = lw.Accumulator(warpgroup, accumulator_dtype(a.dtype), shape, using=nv.wgmma_mma_async, inputs=inputs)
+        acc.store(0)  # NVRTC 12 serialises wgmma on registers that start undefined
+
+        # A tile's result may wait in registers, and leave one subtile for each block of K of the next tile.
+        overlaps_epilogue = config.overlaps_epilogue and not isinstance(c, lw.Tensor)
+        result = warpgroup.full(0, c.dtype, acc.layout)
+        place = WorkTile(lw.i32(0), lw.i32(0), lw.i32(0))
+        for work_index in work:
+            tile = scheduler.locate(work_index)
+            total = warpgroup.full(0, lw.f32, acc.layout)
+            for k in range(schedule.k_blocks):
+                with lw.span("wait for a full stage", role="consumer"):
+                    if promotes and k == 0:
+                        next_stage = pipeline.wait()
+                    stage = next_stage if promotes else pipeline.wait()
+                a_tile = a.k_last(self.a_stages[stage]).tile((WARPGROUP_M, a.block_k), (warpgroup.index, 0))
+                b_tile = b.k_last(self.b_stages[stage])
+                with lw.span("MMA"):
+                    lw.mma(acc, a_tile, b_tile.T, accumulate=k > 0 and not promotes)
+                    if promotes:
+                        if k + 1 < schedule.k_blocks:
+                            next_stage = pipeline.wait()  # while the tensor cores are still busy
+                        nv.wgmma_wait_group(0)
+                        pipeline.release()
+                        total += acc.load()
+                    else:
+                        nv.wgmma_wait_group(1)  # then the block before is done with its stage
+                        if k > 0:
+                            pipeline.release()
+                if overlaps_epilogue and k < self.subtiles and work_index != work.start:
+                    with lw.span("store a subtile"):
+                        self.store_subtile(result, place, k)
+
+            with lw.span("epilogue"):
+                bias = epilogue.load_bias(warpgroup, acc.layout, config.block_n, tile.n)
+                if not promotes:
+                    nv.wgmma_wait_group(0)
+                    pipeline.release()
+                    total = acc.load()
+                result = epilogue.apply(c.dtype, total, bias=bias)
+                place = tile._replace(m=tile.m * self.warpgroups + warpgroup.index)
+                if isinstance(c, lw.Tensor):
+                    result.store(self.args.result_tile(shape, place))
+                elif not overlaps_epilogue or work_index + work.step >= work.stop:
+                    for j in lw.unroll(self.subtiles):
+                        self.store_subtile(result, place, j)
+            if epilogue.activation == "gelu":  # which needs the registers; the compiler cannot see that `acc` is dead
+                acc.store(0)
+        if not isinstance(c, lw.Tensor):
+            tma.drain_stores()
 
 
 @lw.kernel(max_registers=255)
-def hopper_matmul(
-    a: Any, b: Any, bias: Any, c: Any, steps: int, splits: int, band: int, *, TILING: lw.Const, FORM: lw.Const
-) -> None:
-    """`c[batch * splits + i]` gets the i-th `steps` steps of `a[batch] @ b[batch]`. `c` may be a tensor or a map."""
-    (rows, columns), (down, across), depth = TILING.tile, TILING.cluster, SPAN // a.dtype.itemsize
-    teams, width, is_mapped = rows // 64, TILING.piece // c.dtype.itemsize, not isinstance(c, lw.Tensor)
-    a_stage = lw.shared(a.dtype, (TILING.stages, *(rows, depth)[:: FORM.a_order]), swizzle=SPAN)
-    b_stage = lw.shared(b.dtype, (TILING.stages, *(columns, depth)[:: FORM.b_order]), swizzle=SPAN)
-    c_stage: Any = lw.shared(c.dtype, (teams, 2, 64, width), swizzle=TILING.piece) if is_mapped else None
-    a_fetched, workers = a_stage[:, : TILING.short], lw.warps(0, 4 * teams)
-    ring = lw.Pipeline(TILING.stages, readers=workers, across=lw.cluster)
-    if lw.thread_idx.x == workers.size:
-        for tensor_map in (a, b, c)[: 2 + is_mapped]:
-            nv.prefetch_tensormap(tensor_map)
-    meet()
-    nv.griddepcontrol_launch_dependents()
+def gemm_hopper(args: GemmArgs, *, CONFIG: lw.Const) -> None:
+    block = _Block(args, CONFIG)
+    if lw.thread_idx.x == block.consumers.size:
+        args.prefetch_tensor_maps()
+    cluster_sync_relaxed()
+    pdl.launch_dependents()
 
-    j_own, i_own = divmod(lw.cluster_rank, down)
-    grid = lw.cdiv(c.shape[1], rows * down), lw.cdiv(c.shape[2], columns * across)
-    tiles = grid[0] * grid[1]
-    lw.assume(tiles > 0 and splits > 0 and steps > 0)
-    work = range(lw.cluster.index, c.shape[0] * tiles, lw.cluster.count)
-
-    def locate(t: Any) -> tuple[Any, Any, Any]:
-        layer, t = divmod(t, tiles)
-        m, n = lw.raster(t, grid, band)
-        return layer, m * down + i_own, n * across + j_own
-
-    if not workers.active:
-        if teams > 1:
-            nv.setmaxnreg(REGISTERS[teams].loader, action="dec")
-        if lw.warp_idx == 4 * teams and nv.elect_sync():
-            a_sharers, b_sharers = sum(1 << j * down for j in lw.unroll(across)) << i_own, 2**down - 1 << j_own * down
-            for t in work:
-                layer, m, n = locate(t)
-                batch, split = divmod(layer, splits)
-                nv.griddepcontrol_wait()  # after the divisions, and for the workers too, who await the first stage
-                for step in range(steps):
-                    k = (split * steps + step) * depth
-                    with lw.span("wait for an empty stage", role="producer"):
-                        s, full = ring.acquire(a_fetched[0].nbytes + b_stage[0].nbytes)  # the peers' parts count too
-                    with lw.span("fetch"):
-                        fetch(b, b_stage[s], batch, (n * columns, k)[:: FORM.b_order], full, i_own, b_sharers)
-                        fetch(a, a_fetched[s], batch, (m * rows, k)[:: FORM.a_order], full, j_own, a_sharers)
+    scheduler = TileScheduler(args.c.shape, args.schedule, CONFIG.shape, (CONFIG.cluster_m, CONFIG.cluster_n))
+    work = scheduler.persistent_work()
+    registers = REGISTERS[block.warpgroups]
+    if not block.consumers.active:
+        if block.warpgroups > 1:
+            nv.setmaxnreg(registers.producer, action="dec")
+        if lw.warp_idx == 4 * block.warpgroups and nv.elect_sync():
+            block.produce(scheduler, work)
     else:
-        if teams > 1:
-            nv.setmaxnreg(REGISTERS[teams].worker, action="inc")
-        team = workers.split(128)
-        if TILING.short:  # TMA is slow at filling the rows past the end of a, so we clear them once
-            for s in range(TILING.stages):
-                rest = a_stage[s, TILING.short :].view(lw.u32)
-                team.full(0, lw.u32, blocked(rest.shape, team.size, vector=2)).store(rest)
-            nv.fence_proxy_async("shared")
-            team.sync()
-        acc = lw.Accumulator(team, FORM.sums, (64, columns), using=nv.wgmma_mma_async, inputs=(a.dtype, b.dtype))
-        acc.store(0)  # NVRTC 12 serialises wgmma on registers that start undefined
-
-        # A tile's result may wait in registers, and leave one piece a step while the next tile is multiplied.
-        overlaps, pieces = TILING.overlaps and is_mapped, columns // width
-        result, place = team.full(0, c.dtype, acc.layout), (lw.i32(0),) * 3
-        for t in work:
-            (layer, m, n), total = locate(t), team.full(0, lw.f32, acc.layout)
-            for k in range(steps):
-                with lw.span("wait for a full stage", role="consumer"):
-                    if FORM.promotes and k == 0:
-                        stage = ring.wait()
-                    s = stage if FORM.promotes else ring.wait()
-                left = (a_stage[s] if FORM.a_order > 0 else a_stage[s].T).tile((64, depth), (team.index, 0))
-                right = b_stage[s].T if FORM.b_order > 0 else b_stage[s]
-                with lw.span("multiply"):
-                    lw.mma(acc, left, right, accumulate=k > 0 and not FORM.promotes)
-                    if FORM.promotes:  # the tensor cores keep only 13 bits of a sum of fp8 products
-                        if k + 1 < steps:
-                            stage = ring.wait()  # while they are still busy
-                        nv.wgmma_wait_group(0)
-                        ring.release()
-                        total += acc.load()
-                    else:
-                        nv.wgmma_wait_group(1)  # then the step before is done with its stage
-                        if k > 0:
-                            ring.release()
-                if overlaps and k < pieces and t != work.start:
-                    with lw.span("store a piece"):
-                        store(result, c, c_stage[team.index], *place, k)
-
-            with lw.span("finish"):
-                offsets = None if bias is None else team.load(bias.tile(columns, n), acc.layout)
-                if not FORM.promotes:
-                    nv.wgmma_wait_group(0)
-                    ring.release()
-                    total = acc.load()
-                result, place = finish(total, offsets, FORM.activation, c.dtype), (layer, m * teams + team.index, n)
-                if not is_mapped:
-                    result.store(c[layer].tile(result.shape, place[1:]))
-                elif not overlaps or t + work.step >= work.stop:
-                    for j in lw.unroll(pieces):
-                        store(result, c, c_stage[team.index], *place, j)
-            if FORM.activation == "gelu":  # which needs the registers; the compiler cannot see that the sums are dead
-                acc.store(0)
-        if is_mapped and lw.warp.leader:
-            nv.cp_async_bulk_wait_group(0, read=True)
+        if block.warpgroups > 1:
+            nv.setmaxnreg(registers.consumer, action="inc")
+        block.consume(scheduler, work)
     if lw.cluster.blocks > 1:  # a peer may still be releasing our stages
-        meet()
+        cluster_sync_relaxed()
+
+
+def choose(problem: Problem, target: lw.Target) -> GemmConfig:
+    return hopper_config.fastest(problem, target)
+
+
+def launch(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -> None:
+    warpgroups = tile.block_m // WARPGROUP_M
+    producers = 128 if warpgroups > 1 else 32  # registers move between whole warpgroups, and a lone one needs none
+    grid = min(clusters, target.sm_count // tile.cluster_size) * tile.cluster_size
+    a = operands.mapped(args.a, tile.a_rows or tile.block_m, parts=tile.cluster_n)
+    b = operands.mapped(args.b, tile.block_n, parts=tile.cluster_m)
+    c = operands.mapped_result(on_host(args.c), _WARP_M, tile.subtile_bytes)
+    launch = pdl.launch(gemm_hopper, target, grid, 128 * warpgroups + producers, tile.cluster_size)
+    launch(pack(args._replace, a=a, b=b, c=c), CONFIG=tile)

@@ -2,86 +2,94 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from typing import Any
 
 import lanewise as lw
 from lanewise.layout import blocked
+from lanewise.ops.common.structs import on_host, pack
+from lanewise.ops.gemm.arguments import Operand
+from lanewise.ops.gemm.config import SWIZZLE
 
 UNIT = 16  # bytes
-_EDGE, _THREADS = 64, 256
+_COPY_TILE = (64, 64)
+_COPY_THREADS = 256
 
 
 @lw.kernel
 def copy_matrices(src: lw.Tensor, dst: lw.Tensor, *, TRANSPOSES: lw.Const) -> None:
     """`dst[...] = src` for any strides. Where their adjacent axes differ, tiles turn over in shared memory."""
-    team, shape = lw.block, (_EDGE, _EDGE)
-    rest, n = divmod(lw.block_idx.x, lw.cdiv(src.shape[-1], _EDGE))
-    rest, m = divmod(rest, lw.cdiv(src.shape[-2], _EDGE))
+    rest, n = divmod(lw.block_idx.x, lw.cdiv(src.shape[-1], _COPY_TILE[1]))
+    batch, m = divmod(rest, lw.cdiv(src.shape[-2], _COPY_TILE[0]))
     for extent in src.shape[:-2]:
-        src, dst, rest = src[rest % extent], dst[rest % extent], rest // extent
-    tile = team.load(src.tile(shape, (m, n)), blocked(shape, team.size, order=(0, 1) if TRANSPOSES else (1, 0)))
+        src = src[batch % extent]
+        dst = dst[batch % extent]
+        batch = batch // extent
+    as_in_memory = blocked(_COPY_TILE, lw.block.size, order=(0, 1) if TRANSPOSES else (1, 0))
+    tile = lw.block.load(src.tile(_COPY_TILE, (m, n)), as_in_memory)
     if TRANSPOSES:
-        scratch = lw.shared(src.dtype, shape)
-        tile = lw.convert_layout(tile, blocked(shape, team.size, vector=4), scratch=scratch)
-    tile.store(dst.tile(shape, (m, n)))
+        scratch = lw.shared(src.dtype, _COPY_TILE)
+        tile = lw.convert_layout(tile, blocked(_COPY_TILE, lw.block.size, vector=4), scratch=scratch)
+    tile.store(dst.tile(_COPY_TILE, (m, n)))
+
+
+def _is_column_major(x: lw.Array) -> bool:
+    return abs(x.strides[-2]) < abs(x.strides[-1])
 
 
 def copy(src: lw.Array, dst: lw.Array) -> None:
     *batch, rows, columns = src.shape
-    grid = math.prod(batch) * lw.cdiv(rows, _EDGE) * lw.cdiv(columns, _EDGE)
-    copy_matrices[grid, _THREADS](src, dst, TRANSPOSES=abs(src.strides[-2]) < abs(src.strides[-1]))
-
-
-def swapped(x: lw.Array) -> lw.Array:
-    return x.as_strided((*x.shape[:-2], *x.shape[:-3:-1]), (*x.strides[:-2], *x.strides[:-3:-1]))
-
-
-def broadcast(x: lw.Array, batch: tuple[int, ...]) -> lw.Array:
-    own = [stride if n > 1 else 0 for n, stride in zip(x.shape[:-2], x.strides, strict=False)]
-    return x.as_strided((*batch, *x.shape[-2:]), (*[0] * (len(batch) - len(own)), *own, *x.strides[-2:]))
+    grid = math.prod(batch) * lw.cdiv(rows, _COPY_TILE[0]) * lw.cdiv(columns, _COPY_TILE[1])
+    copy_matrices[grid, _COPY_THREADS](src, dst, TRANSPOSES=_is_column_major(src))
 
 
 def merged(x: lw.Array, axes: int) -> lw.Array | None:
     """The first `axes` axes as one, if the strides allow."""
-    moving = [(n, stride) for n, stride in zip(x.shape[:axes], x.strides, strict=False) if n > 1]
-    if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(moving)):
+    try:
+        return x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+    except ValueError:
         return None
-    first = math.prod(x.shape[:axes]), moving[-1][1] if moving else 0
-    return x.as_strided((first[0], *x.shape[axes:]), (first[1], *x.strides[axes:]))
 
 
-def addressable(x: lw.Array) -> lw.Array | None:
+def _addressable(x: lw.Array) -> lw.Array | None:
     """A [batch, rows, columns] array as TMA and `cp.async` need it, if it is so."""
-    steps = [stride if n > 1 else UNIT for n, stride in zip(x.shape[:2], x.strides, strict=False)]
-    nbytes = [step * x.dtype.itemsize for step in steps]
-    if x.address % UNIT or any(n % UNIT or not 0 < n < 2**40 for n in nbytes) or (x.shape[2] > 1 and x.strides[2] != 1):
-        return None
-    return x.as_strided(x.shape, (*steps, 1))
+    strides = [stride if n > 1 else UNIT for n, stride in zip(x.shape[:2], x.strides, strict=False)]
+    in_bytes = [stride * x.dtype.itemsize for stride in strides]
+    is_aligned = x.address % UNIT == 0 and all(n % UNIT == 0 and 0 < n < 2**40 for n in in_bytes)
+    has_adjacent_columns = x.shape[2] <= 1 or x.strides[2] == 1
+    return x.as_strided(x.shape, (*strides, 1)) if is_aligned and has_adjacent_columns else None
 
 
-def padded(shape: tuple[int, ...], dtype: lw.DType, like: lw.Array) -> lw.Array:
-    """A new array whose rows start on whole units."""
-    whole = lw.empty((*shape[:-1], shape[-1] + -shape[-1] % (UNIT // dtype.itemsize)), dtype, like=like)
-    return whole.as_strided(shape, whole.strides)
+def _padded_copy(x: lw.Array) -> lw.Array:
+    """[batch, rows, columns], with rows that start on whole units."""
+    columns = x.shape[-1]
+    fresh = lw.empty((*x.shape[:-1], columns + -columns % (UNIT // x.dtype.itemsize)), x.dtype, like=x)
+    copy(x, fresh[..., :columns])
+    return fresh.reshape(-1, *fresh.shape[-2:])[..., :columns]
 
 
-def readable(x: lw.Array, batch: tuple[int, ...]) -> tuple[Any, int]:
-    """An operand [..., M or N, K] in the order of its memory, and that order. What the kernels cannot read is copied.
+def as_operand(x: lw.Array, batch: tuple[int, ...]) -> Operand:
+    """Of an array [..., M or N, K], in the order of its memory. What the kernels cannot read is copied."""
+    x = x.broadcast_to((*batch, *x.shape[-2:]))
+    if all(n == 1 or stride == 0 for n, stride in zip(batch, x.strides, strict=False)):
+        x = x[(0,) * len(batch)]
+    can_transpose = x.dtype.bits == 16  # tensor cores transpose no other types
+    if flat := merged(x, x.ndim - 2):
+        if found := _addressable(flat):
+            return pack(Operand, data=found, is_k_major=True)
+        if can_transpose and (found := _addressable(flat.mT)):
+            return pack(Operand, data=found, is_k_major=False)
+    is_k_major = not (can_transpose and _is_column_major(x) and x.shape[-2] >= 8)
+    return pack(Operand, data=_addressable(_padded_copy(x if is_k_major else x.mT)), is_k_major=is_k_major)
 
-    The batch is of 1 if every product has the same matrix.
-    """
-    x = broadcast(x, batch)
-    if not any(x.strides[:-2]):
-        x = x.as_strided(x.shape[-2:], x.strides[-2:])
-    if (flat := merged(x, x.ndim - 2)) is not None:
-        if found := addressable(flat):
-            return found, 1
-        if x.dtype.bits == 16 and (found := addressable(swapped(flat))):  # tensor cores transpose no other types
-            return found, -1
-    order = -1 if x.dtype.bits == 16 and abs(x.strides[-2]) < abs(x.strides[-1]) and x.shape[-2] >= 8 else 1
-    x = x if order > 0 else swapped(x)
-    copy(x, fresh := padded(x.shape, x.dtype, x))
-    flat = merged(fresh, x.ndim - 2)
-    return flat and addressable(flat), order
+
+def mapped(operand: Operand, extent: int, parts: int = 1) -> Operand:
+    """With a tensor map, for stages of `extent` along M or N. Each of `parts` blocks loads some of a stage's rows."""
+    rows = extent if operand.is_k_major else operand.block_k
+    box = 1, rows // parts, operand.block_k
+    return operand._replace(data=lw.TensorMap(on_host(operand.data), box, swizzle=SWIZZLE))
+
+
+def mapped_result(c: lw.Array, rows: int, row_bytes: int) -> lw.TensorMap | lw.Array:
+    """A map with boxes of that size, if TMA can store to the array: it writes whole units."""
+    whole = _addressable(c) if c.shape[2] * c.dtype.itemsize % UNIT == 0 else None
+    return lw.TensorMap(whole, (1, rows, row_bytes // c.dtype.itemsize), swizzle=row_bytes) if whole else c

@@ -1,105 +1,151 @@
-"""What every registration shares."""
+"""An operator's custom op, and the way to it from a public call."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 
 import lanewise as lw
+from lanewise.ops.pytorch.autograd import Context, Formula
+from lanewise.ops.pytorch.fake import TORCH_DTYPES, fake_results
+from lanewise.ops.pytorch.torch_internals import jagged_axis, jagged_like, quick_apply
+from lanewise.ops.registry import Annotation, Kind, Operator, converted
 
-# The types that a result can have, as each side names them.
-OURS = {torch.float16: lw.f16, torch.bfloat16: lw.bf16, torch.float32: lw.f32, torch.int32: lw.i32}
-THEIRS = {ours.name: theirs for theirs, ours in OURS.items()}
+OPS: dict[str, Op] = {}
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # as in PyTorch, f64 and 8-bit floats stay
+
+
+def schema(operator: Operator) -> str:
+    """Exported programs store it. It has no defaults and no `out`, and flags that are ints stay ints."""
+
+    def spelled(annotation: Annotation, name: str = "") -> str:
+        text = "int" if name in operator.int_flags else annotation.kind.value
+        text += f"({name}!)" if name in operator.mutates else ""
+        return f"{text}?" if annotation.is_optional else text
+
+    parameters = ", ".join(f"{spelled(x, name)} {name}" for name, x in operator.parameters.items() if name != "out")
+    results = ", ".join(map(spelled, operator.results))
+    return f"({parameters}) -> {results if len(operator.results) == 1 else f'({results})'}"
+
+
+def _autocast(value: object) -> object:
+    if not (isinstance(value, torch.Tensor) and value.dtype in _AUTOCAST_TYPES):
+        return value
+    device = "cuda" if value.is_cuda else "cpu"
+    return value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
 
 
 class Op:
-    """A custom op made of `function`, which takes the schema's arguments as `lw.Array`s and numbers.
+    """Calling it takes the schema's arguments. `torch.compile` traces that and `call`, so both are plain Python."""
 
-    `save` and `backward` are as for `torch.library.register_autograd`. Without them it is only for inference.
-    """
+    def __init__(self, operator: Operator, namespace: str = "lanewise") -> None:
+        self.operator = operator
+        self.names = names = [name for name in operator.parameters if name != "out"]
+        self._dtype_names = [name for name in names if operator.parameters[name].kind is Kind.DTYPE]
+        self._autocast_places = [(names.index(name), operator.promises.get(name)) for name in operator.autocast]
+        self._formula = formula = Formula(operator, names)
+        positional = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        direct = lw.operator(operator.host_function(inspect.Signature(positional)))
 
-    def __init__(
-        self,
-        schema: str,
-        function: Callable[..., Any],
-        fake: Callable[..., Any],
-        save: Callable[..., None] | None = None,
-        backward: Callable[..., Any] | None = None,
-    ) -> None:
-        self.name, direct = schema[: schema.index("(")], lw.operator(function)
-        self.parameters, self.has_gradients = list(inspect.signature(function).parameters), backward is not None
-        self.custom = torch.library.custom_op(
-            f"lanewise::{self.name}", direct, mutates_args=(), schema=schema.removeprefix(self.name)
+        takes_lists = any(x.kind.value.endswith("[]") for x in operator.parameters.values())
+
+        def with_tuples(*inputs: object) -> object:
+            return direct(*[tuple(x) if isinstance(x, list) else x for x in inputs])
+
+        self._custom = torch.library.custom_op(
+            f"{namespace}::{operator.name}",
+            with_tuples if takes_lists else direct,
+            mutates_args=operator.mutates,
+            schema=schema(operator),
         )
-        self._fake = fake
-        self.custom.register_fake(self._outline)
-        self.custom.register_autograd(backward or self._refuse, setup_context=save or self._refuse_inputs)
-        self.untracked = untracked = lw.with_custom_op(direct, self.custom, autocast=False)
+        self._custom.register_fake(lambda *inputs: fake_results(operator, dict(zip(names, inputs, strict=True))))
+        if not operator.mutates:
+            self._custom.register_autograd(formula.gradients, setup_context=formula.save)
+        self._untracked = untracked = lw.with_custom_op(direct, self._through_dispatcher, autocast=False)
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
+        def forward(ctx: Context, *inputs: object) -> object:
             output = untracked(*inputs)
-            save(ctx, inputs, output)  # type: ignore[misc]
+            formula.save(ctx, inputs, output)
             return output
 
-        # In eager mode this takes a fifth of the time that the same formulas take through the dispatcher.
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward or self._refuse)}
-        self.tracked: Any = type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        # In eager mode this takes a fifth of the time that the same formula takes through the dispatcher.
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(formula.gradients)}
+        self._tracked = quick_apply(type(operator.name.title().replace("_", ""), (torch.autograd.Function,), methods))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> torch.Tensor:
+        is_tracked = False
+        if torch.is_grad_enabled():
+            for value in inputs:
+                if isinstance(value, torch.Tensor) and value.requires_grad:
+                    is_tracked = True
+                    break
+        if is_tracked and self.operator.backward is None:
+            self._formula.refuse(inputs)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return self.custom(*inputs)
-        if not (torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)):
-            return self.untracked(*inputs)
-        return self.tracked.apply(*inputs) if self.has_gradients else self._refuse_inputs(None, inputs, None)
+            return self._through_dispatcher(*inputs)
+        return self._tracked(*inputs) if is_tracked else self._untracked(*inputs)
 
-    def _outline(self, *inputs: Any) -> Any:
-        """PyTorch comes here once any input is on the meta device, and a real result would then hold no values."""
-        pairs = zip(self.parameters, inputs, strict=True)
-        (first, device), *rest = [(name, x.device) for name, x in pairs if isinstance(x, torch.Tensor)]
-        for name, other in rest:
-            if other != device:
-                raise ValueError(f"{first} is on {device} but {name} is on {other}; move them to one place")
-        return self._fake(*inputs)
+    def call(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """A call of the public operator, with all its arguments in order."""
+        out = kwargs.pop("out", None)
+        inputs = [*args, *kwargs.values()]
+        if out is None or self._dtype_names:  # or else a result in autocast's type would not fit `out`
+            for place, promise in self._autocast_places:
+                given = inputs[place]
+                inputs[place] = _autocast(given)
+                if promise and inputs[place] is not given:
+                    inputs[self.names.index(promise)] = False
+        return self(*inputs) if out is None else self._call_into(out, dict(zip(self.names, inputs, strict=True)))
 
-    def _refuse_inputs(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        pairs = zip(self.parameters, inputs, strict=True)
-        self._refuse(next((name for name, value in pairs if getattr(value, "requires_grad", False)), "an input"))
+    def _call_into(self, out: torch.Tensor, values: dict[str, object]) -> torch.Tensor:
+        """A custom op with gradients cannot write to an argument, so `out=` costs a copy."""
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"out must be an array; found a {type(out).__name__}")
+        for name in self._dtype_names:
+            values[name] = out.dtype if values[name] is None else values[name]
+        in_place = self.operator.in_place
+        if in_place and out is values[in_place] and torch.is_grad_enabled():
+            values[in_place] = torch.clone(out)  # the gradient needs the old values
+        result = self(*values.values())
+        if out.dtype != result.dtype:
+            raise TypeError(f"out must be a tensor of {result.dtype}; found {out.dtype}")
+        if out.shape != result.shape or out.device != result.device:
+            wanted = f"{tuple(result.shape)} on {result.device}"
+            raise ValueError(f"out must have shape {wanted}; found {tuple(out.shape)} on {out.device}")
+        return out.copy_(result)
 
-    def _refuse(self, name: Any, *_: Any) -> None:
-        raise ValueError(
-            f"{name} requires a gradient, which {self.name} does not give; "
-            "call it under torch.no_grad() or torch.inference_mode()"
-        )
+    def _through_dispatcher(self, *inputs: object) -> torch.Tensor:
+        """Which takes only the schema's own types."""
+        values: dict[str, torch.Tensor] = {}
+        nested = []
+        for name, given in zip(self.names, inputs, strict=True):
+            annotation = self.operator.parameters[name]
+            value = converted(name, given, annotation, torch.Tensor)
+            if name in self.operator.int_flags:
+                value = 1 if value else 0
+            elif annotation.kind is Kind.DTYPE and value is not None:
+                value = TORCH_DTYPES[cast(lw.DType, value)]
+            elif isinstance(value, torch.Tensor) and value.is_nested:
+                nested.append(name)
+            values[name] = value
+        return self._on_jagged(values, nested) if nested else self._custom(*values.values())
 
-
-def resolved(grad: Any) -> Any:
-    """Autograd may hand over a gradient that is only marked as negated, as the imaginary part of a conjugate is."""
-    return grad.resolve_neg() if grad is not None and grad.is_neg() else grad
-
-
-def into(out: Any, result: Any) -> Any:
-    """A custom op with gradients cannot write to an argument, so `out=` costs a copy."""
-    if out is None:
-        return result
-    if not isinstance(out, torch.Tensor) or out.dtype != result.dtype:
-        raise TypeError(f"out must be a tensor of {result.dtype}; found {getattr(out, 'dtype', type(out).__name__)}")
-    if out.shape != result.shape or out.device != result.device:
-        raise ValueError(
-            f"out must have shape {tuple(result.shape)} on {result.device}; found {tuple(out.shape)} on {out.device}"
-        )
-    return out.copy_(result)
-
-
-def autocast(*values: Any) -> tuple[Any, ...]:
-    """Under autocast, the operands of a product in its type. As in PyTorch, float64 stays; so do 8-bit floats."""
-
-    def cast(value: Any) -> Any:
-        if not (isinstance(value, torch.Tensor) and value.dtype in (torch.float32, torch.float16, torch.bfloat16)):
-            return value
-        device = "cuda" if value.is_cuda else "cpu"
-        return value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
-
-    return tuple(map(cast, values))
+    def _on_jagged(self, values: dict[str, torch.Tensor], nested: list[str]) -> object:
+        """The rows of a jagged tensor are those of its values."""
+        operator = self.operator
+        for name in nested:
+            if name not in operator.rows:
+                raise TypeError(f"{name} is a nested tensor, which {operator.name} does not take; pass its .values()")
+        first = values[nested[0]]
+        if first.layout is not torch.jagged or jagged_axis(first) == first.ndim - 1:
+            raise TypeError(f"{nested[0]} must have layout=torch.jagged, and rows of one length")
+        for name in operator.rows:
+            if values[name] is not None and (name not in nested or values[name].shape != first.shape):
+                raise ValueError(f"{name} must be jagged with the offsets of {nested[0]}")
+        results = self._custom(*[value.values() if name in nested else value for name, value in values.items()])
+        if not operator.returns_tuple:
+            return jagged_like(first, results)
+        return tuple(x if x is None or x.ndim == 1 else jagged_like(first, x) for x in results)

@@ -85,12 +85,16 @@ class Array:
     @property
     def _span(self) -> tuple[int, int]:
         """The address of its lowest byte, and the one past its highest."""
-        if not self.size:
-            return self.address, self.address
-        reaches = [(n - 1) * stride * self.dtype.itemsize for n, stride in zip(self.shape, self.strides, strict=True)]
-        below = sum(r for r in reaches if r < 0)
-        above = sum(r for r in reaches if r > 0)
-        return self.address + below, self.address + above + self.dtype.itemsize
+        below = above = 0
+        for n, stride in zip(self.shape, self.strides, strict=True):
+            if not n:
+                return self.address, self.address
+            if stride < 0:
+                below += (n - 1) * stride
+            else:
+                above += (n - 1) * stride
+        size = self.dtype.itemsize
+        return self.address + below * size, self.address + (above + 1) * size
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Array:
         """Another view from the same first element, which must stay between this one's lowest and highest bytes."""
@@ -102,8 +106,10 @@ class Array:
         return view
 
     def _viewed(self, geometry: views.Geometry) -> Array:
-        address = self.address + geometry.offset * self.dtype.itemsize
-        return replace(self, address=address, shape=geometry.shape, strides=geometry.strides)
+        shape, strides, offset = geometry
+        if not offset and (shape, strides) == (self.shape, self.strides):
+            return self
+        return replace(self, address=self.address + offset * self.dtype.itemsize, shape=shape, strides=strides)
 
     def __getitem__(self, index: views.Index | tuple[views.Index, ...]) -> Array:
         """A view by integers, slices, `None` and `...`, as in NumPy. A full index gives a view with no axes."""
@@ -180,15 +186,15 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
         raise TypeError(f"{name} is being traced by PyTorch, which cannot see a launch; use lw.with_custom_op")
     if torch_internals.is_wrapper(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{name} is a sparse, nested, lazily negated or wrapper tensor; pass a plain dense one")
-    if torch_internals.has_own_meaning(tensor):
+    if type(tensor) not in TORCH_TYPES and torch_internals.has_own_meaning(tensor):
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, whose storage may not be its value; pass a plain tensor, "
             f"which if the storage is the value is {name}.as_subclass(torch.Tensor)"
         )
-    if tensor.device.type not in ("cpu", "cuda"):
+    if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on {tensor.device}, which is neither the host nor an NVIDIA or AMD GPU")
     dtype = _dtype(name, str(tensor.dtype).removeprefix("torch."))
-    device = tensor.device.index if tensor.is_cuda else None
+    device = tensor.get_device() if tensor.is_cuda else None
     array = Array(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device)
     end = tensor.storage_offset() * dtype.itemsize + array._span[1] - array.address
     if array.size and (not array.address or end > tensor.untyped_storage().nbytes()):
@@ -271,7 +277,7 @@ def describe(name: str, source: Any) -> Array | None:
     """None if `source` is no array."""
     if isinstance(source, Array):
         return source
-    if isinstance(source, np.generic | type):
+    if source is None or isinstance(source, int | float | str | np.generic | type):
         return None
     if is_torch(source):
         array = _from_torch(name, source, sys.modules["torch"])
@@ -332,4 +338,4 @@ def allocate(shape: tuple[int, ...], dtype: object, like: Array) -> Array:
     if array.dtype is not dtype:
         raise TypeError(f"JAX makes {dtype} arrays only with jax_enable_x64")
     array._storage.span = array._span
-    return replace(array, writable=True)  # nobody has seen it yet, even if it is JAX's
+    return array if array.writable else replace(array, writable=True)  # nobody has seen it yet, even if it is JAX's

@@ -79,12 +79,17 @@ def is_traced() -> bool:
     return bool(sys.modules["torch"].jit.is_tracing() or (proxy_mode and proxy_mode()))
 
 
+@functools.cache
+def _functorch_tests() -> list[Callable[[object], bool]]:
+    found = map(_private, ("_functorch.is_functorch_wrapped_tensor", "_functorch.is_legacy_batchedtensor"))
+    return [test for test in found if test]
+
+
 def is_wrapper(tensor: Any) -> bool:
     """Whether its elements are elsewhere, as a DTensor's are, or those of a tensor under `torch.func`."""
     if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
         return True
-    tests = map(_private, ("_functorch.is_functorch_wrapped_tensor", "_functorch.is_legacy_batchedtensor"))
-    return any(test(tensor) for test in tests if test)
+    return any(test(tensor) for test in _functorch_tests())
 
 
 def has_own_meaning(tensor: Any) -> bool:
@@ -114,15 +119,18 @@ def has_tangent(tensor: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def needs_dispatcher(values: Iterable[Any], autocast: bool) -> bool:
-    """Whether a call with these arguments has to go through PyTorch."""
+def needs_dispatcher(values: Iterable[object], autocast: bool) -> bool:
+    """Whether a call with these arguments, which may be structs, has to go through PyTorch."""
     if (torch := sys.modules.get("torch")) is None:
         return False
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    wants_gradients = torch.is_grad_enabled()
-    for tensor in tensors:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+    has_tensors = False
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            has_tensors = True
+            if (value.requires_grad and torch.is_grad_enabled()) or value.is_meta:
+                return True
+            if type(value) not in (torch.Tensor, torch.nn.Parameter):
+                return True
+        elif isinstance(value, tuple) and needs_dispatcher(value, autocast):
             return True
-        if wants_gradients and tensor.requires_grad:
-            return True
-    return bool(tensors) and any(test() for test in interceptors(autocast))
+    return has_tensors and any(test() for test in interceptors(autocast))

@@ -109,7 +109,8 @@ def _tensor_type(array: Array) -> TensorType:
 
 
 def _is_huge(array: Array) -> bool:
-    span = (array._span[1] - array._span[0]) // array.dtype.itemsize
+    low, high = array._span
+    span = (high - low) // array.dtype.itemsize
     return max(span, array.size, *array.shape, *map(abs, array.strides)) >= NARROW_LIMIT
 
 

@@ -106,6 +106,15 @@ def define(lines: list[str], names: dict[str, object]) -> Launcher:
     return made.popitem()[1]
 
 
+def caller(like: FunctionType) -> Launcher:
+    """`call(function, values)`, for a function with the parameters of `like` and a tuple with a value for each."""
+    parameters = named_parameters(like).values()
+    passed = listed(
+        f"{p.name}=values[{i}]" if p.kind is p.KEYWORD_ONLY else f"values[{i}]" for i, p in enumerate(parameters)
+    )
+    return define(["def call(function, values):", f" return function({passed})"], {})
+
+
 def _operator_key(value: object) -> Hashable:
     kind: type = type(value)
     if kind is bool or (kind is float and value):

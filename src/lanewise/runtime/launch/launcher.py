@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 
 from lanewise.codegen.signature import is_map, symbol
 from lanewise.codegen.waits import bounded_loops
+from lanewise.frontend.tracer.guards import always
 from lanewise.ir.nodes import Function
 from lanewise.ir.targets import CDNA, TENSOR_MEMORY, Target
 from lanewise.ir.types import i32, i64
@@ -145,11 +146,12 @@ def _launcher_maker(specialization: Specialization, device: Device, count: int) 
         with device.current():
             return cast(Launcher, call.names["launch_here"])(*arguments)
 
+    is_stale = "False" if specialization.still_valid is always else "not still_valid()"
     encoders = listed(f"encode{i}" for i, node in enumerate(function.parameters) if is_map(node))
     lines = [
         f"def make(sizes, current_stream, {encoders}):",
         f" def launcher(launch, {listed(f'v{i}' for i in range(count))}):",
-        f"  if {call.refused} or not still_valid(): return MISS",
+        f"  if {call.refused} or {is_stale}: return MISS",
         f"  {call.parts} = buffers.parts",
         "  stream = launch._stream",
         f"  if stream is None: stream = current_stream({device.index})",

@@ -40,7 +40,8 @@ class Recording:
         self._next_place = len(given)
         self._written: set[int] = set()  # of the arguments
         self._guards: dict[str, None] = {}  # in order, and without repeats
-        self._steps: list[str] = []
+        self._steps: list[tuple[str, int | None]] = []  # each with the array that it makes
+        self._used: set[int] = set()
         self._has_launched = False
         self._constants: dict[str, object] = {"MISS": MISS}
 
@@ -67,6 +68,7 @@ class Recording:
         """The number of the array that this is a view of. A replay could not find one that came from elsewhere."""
         for place, known in self._arrays.items():
             if known._storage is array._storage:
+                self._used.add(place)
                 return place
         self.replayable = False
         return None
@@ -87,7 +89,7 @@ class Recording:
         if not is_torch(array._source):
             self.replayable = False
             return
-        self._steps.append(f"a{new} = {allocation(array._source, self._constant)}; p{new} = a{new}.data_ptr()")
+        self._steps.append((f"a{new} = {allocation(array._source, self._constant)}; p{new} = a{new}.data_ptr()", new))
 
     def note_write(self, array: Array) -> None:
         place = self._place(array)
@@ -106,9 +108,8 @@ class Recording:
             if self._has_launched and isinstance(given, RunTimeNumber):
                 self.require_fit(given, node.dtype)
         self._has_launched = True
-        self._steps.append(
-            f"if {self._constant(launcher)}({self._constant(launch)}, {listed(values)}) is MISS: return MISS"
-        )
+        launching = f"{self._constant(launcher)}({self._constant(launch)}, {listed(values)})"
+        self._steps.append((f"if {launching} is MISS: return MISS", None))
 
     def require_fit(self, number: RunTimeNumber, dtype: DType) -> None:
         if dtype.is_integer:
@@ -150,7 +151,8 @@ class Recording:
             guards.append(f"{self._constant(still_valid)}()")
         if needs_gradients_off:
             guards.append(f"not {self._constant(sys.modules['torch'].is_grad_enabled)}()")
-        body = [*(f"if not ({guard}): return MISS" for guard in guards), *self._steps]
+        body = [f"if not ({guard}): return MISS" for guard in guards]
+        body += [step for step, made in self._steps if made is None or made in self._used]
         if self._written:
             body.append(f"{self._constant(version_incrementer())}(({listed(f'a{i}' for i in self._written)}))")
         body.append(f"return {returned}")

@@ -49,13 +49,14 @@ def fields(kind: type, length: int, annotation: Declared) -> dict[str, Declared]
     return {f"[{i}]": items[i % len(items)] for i in range(length)}
 
 
-def _require_as_annotated(name: str, value: tuple[object, ...], annotation: Declared) -> None:
-    """Classes are compared by name, since a notebook defines them again and again."""
-    kind = type(value)
+@functools.lru_cache(maxsize=1024)
+def _paths(name: str, kind: type, length: int, annotation: Declared) -> dict[str, Declared]:
+    """Of a struct's fields. Classes are compared by name, since a notebook defines them again and again."""
     if not any(base.__qualname__ in annotation.classes for base in kind.__mro__):
         raise TypeError(f"{name} is annotated {annotation.text}, but is a {kind.__name__}")
-    if annotation.length not in (None, len(value)):
-        raise TypeError(f"{name} is annotated {annotation.text}, but has {len(value)} items")
+    if annotation.length not in (None, length):
+        raise TypeError(f"{name} is annotated {annotation.text}, but has {length} items")
+    return {name + suffix: field for suffix, field in fields(kind, length, annotation).items()}
 
 
 class Flattened:
@@ -65,24 +66,21 @@ class Flattened:
         self.parameters = tuple(parameters)
         self.leaves: dict[str, Leaf] = {}
         self.structs: dict[str, StructType] = {}  # the inner before the outer
-        for (name, annotation), value in zip(parameters.items(), given, strict=True):
-            self._add(name, value, annotation)
+        self._add(parameters, given)
         self.number = {name: i for i, name in enumerate([*self.leaves, *self.structs])}
 
-    def _add(self, name: str, value: object, annotation: Declared) -> None:
-        if not (isinstance(value, tuple) and is_struct(type(value), annotation)):
-            self.leaves[name] = Leaf(value, annotation)
-            return
-        _require_as_annotated(name, value, annotation)
-        kind = type(value)
-        found = fields(kind, len(value), annotation)
-        for (suffix, field), item in zip(found.items(), value, strict=True):
-            self._add(name + suffix, item, field)
-        self.structs[name] = StructType(kind, tuple(name + suffix for suffix in found))
+    def _add(self, annotations: Mapping[str, Declared], values: Sequence[object]) -> None:
+        for (name, annotation), value in zip(annotations.items(), values, strict=True):
+            if isinstance(value, tuple) and is_struct(type(value), annotation):
+                own = _paths(name, type(value), len(value), annotation)
+                self._add(own, value)
+                self.structs[name] = StructType(type(value), tuple(own))
+            else:
+                self.leaves[name] = Leaf(value, annotation)
 
     def rebuilt(self, leaves: Mapping[str, object]) -> tuple[object, ...]:
         """The arguments, with other values for their leaves."""
-        whole = assembled({**leaves, **self.structs})
+        whole = assembled({**leaves, **self.structs}) if self.structs else leaves
         return tuple(whole[name] for name in self.parameters)
 
     def spelled(self, letter: str, names: Sequence[str] | None = None) -> str:

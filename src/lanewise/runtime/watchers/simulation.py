@@ -169,8 +169,8 @@ def target_for(device: int | None) -> Target:
     return run.target if run else DEFAULT_TARGET if device is None else cuda.device(device).target
 
 
-def target_of(array: Any) -> Target:
-    """Where a launch on this array would run, really or in simulation. In a kernel, that kernel's target.
+def target_of(array: object = None) -> Target:
+    """Where a launch on this array would run, really or in simulation. In a kernel it needs no array.
 
     For a host array outside `lw.simulate` that is sm_90a.
     """

@@ -92,6 +92,7 @@ class Columns:
 
         clustered = function.cluster_size > 1
         self.mbarriers = self._count_mbarriers()
+        self.converging = self._converging() if self.mbarriers else set()
         self.named = function.target.named_barriers * any(
             sync.on and sync.kind == "arrive" and not form.accesses and sync.on in form.operands and not form.members
             for form in forms
@@ -137,6 +138,13 @@ class Columns:
         self._planes.append(Plane(len(self._planes), self._span(strength, width), width))
         self._owned.append(self._planes[-1].start + group_of_thread)
         return self._planes[-1]
+
+    def _converging(self) -> set[Op]:
+        """The shuffles, votes and the like after which a lane may still pass on what it learnt there."""
+        forms: list[Form] = [op.attrs["form"] for op in self.calls]
+        last_telling = max((i for i, form in enumerate(forms) if form.syncs or form.accesses), default=0)
+        in_loops = {inner for op in self.ops if op.kind == "loop" for region in op.regions for inner in region.walk()}
+        return {op for i, op in enumerate(self.calls) if forms[i].members and (i <= last_telling or op in in_loops)}
 
     def _count_mbarriers(self) -> int:
         """As many as fit in the buffers that barrier operands can lie in."""

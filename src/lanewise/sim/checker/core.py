@@ -219,7 +219,7 @@ class Checker:
         if self._columns.queues:
             self._tick()
             self._registers.issue(op, lanes)
-        if form.members and self._columns.mbarriers and self.phases.has_untold_waits[lanes].any():
+        if op in self._columns.converging and self.phases.has_untold_waits[lanes].any():
             self._converge(form, lanes, values)
         for sync in form.syncs:
             self._tick()

@@ -1,0 +1,1 @@
+"""Attention with both MMAs in 8-bit integers."""

@@ -1,0 +1,36 @@
+"""What the operators need of PyTorch's private names. Importing this also checks its version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+OLDEST = "2.8"
+if torch.__version__ < OLDEST:  # which compares as versions do
+    raise ImportError(f"Lanewise needs PyTorch {OLDEST} or later; found {torch.__version__}")
+
+
+def widened_under_autocast(op: str) -> list[str]:
+    """The kinds of device on which autocast has a rule for one of ATen's norms, which is to give f32."""
+    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
+    return [device for device in ("cpu", "cuda") if has_rule(f"aten::{op}", f"Autocast{device.upper()}")]
+
+
+def jagged_axis(nested: torch.Tensor) -> int:
+    return int(nested._ragged_idx)
+
+
+def jagged_like(nested: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """With its longest and shortest length, which attention would otherwise wait for the GPU to find again."""
+    lengths = {"min_seqlen": nested._maybe_min_seqlen, "max_seqlen": nested._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(
+        values, nested.offsets(), nested.lengths(), nested._ragged_idx, **lengths
+    )
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """`function.apply` without its Python, which serves only `torch.func` and takes as long as a launch."""
+    bare = super(torch.autograd.Function, function).apply
+    is_transformed = torch._C._are_functorch_transforms_active
+    return lambda *inputs: function.apply(*inputs) if is_transformed() else bare(*inputs)

@@ -1,0 +1,1 @@
+"""Operators that work along the last axis, row by row."""

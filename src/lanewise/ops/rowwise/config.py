@@ -1,0 +1,100 @@
+"""How rows are divided among threads. That depends only on their length and type, and so does the order of each sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import lanewise as lw
+from lanewise.layout import Layout, axes
+
+ROW, COL = axes(2)
+BACKWARD_THREADS_PER_SM = 512
+_BACKWARD_THREADS = 256
+
+
+class RowConfig(NamedTuple):
+    rows_per_block: int
+    blocks_per_row: int  # which form a cluster
+    threads_per_row: int  # in each of those blocks
+    vectors_per_thread: int
+    vector: int  # adjacent elements in one access
+    rereads: bool  # the row is longer than all that; the rest is read again for each pass
+    weights_in: Literal["registers", "shared", "global"] = "registers"  # while a row is reduced
+    turns: int = 1  # groups of rows that a cluster takes in turn, with one load of the weights
+
+    @property
+    def threads(self) -> int:
+        return self.rows_per_block * self.threads_per_row
+
+    @property
+    def layout(self) -> Layout:
+        threads = self.blocks_per_row * self.threads_per_row
+        return Layout(
+            ((threads, self.rows_per_block), (self.vector, self.vectors_per_thread)),
+            ((self.vector * COL, ROW), (COL, threads * self.vector * COL)),
+        )
+
+    @lw.device
+    def reread_tiles(self, length: lw.Value) -> Iterable[int]:
+        """Those of a row that come after the one in registers."""
+        return range(1, lw.cdiv(length, self.layout.extents[1])) if self.rereads else ()
+
+    def is_inside(self, tile: lw.Tile, length: lw.Scalar, j: lw.Scalar) -> lw.Tile:
+        """Which elements of a row's `j`-th tile are before its end. No vector straddles that, so it takes one test."""
+        columns = tile.coords(1).regs
+        by_vector = columns[:: self.vector] < length - j * self.layout.extents[1]
+        return lw.Tile(by_vector[[i // self.vector for i in range(len(columns))]], tile, tile.group)
+
+    def row_groups(self, shape: tuple[int, ...]) -> int:
+        """How many clusters' worth of rows an array of two or more axes has."""
+        return math.prod(shape[:-2]) * lw.cdiv(shape[-2], self.rows_per_block)
+
+
+def next_power_of_two(n: int) -> int:
+    """The least that is `n` or more."""
+    return 1 << (n - 1).bit_length()
+
+
+def _widest_vector(n: int, dtype: lw.DType) -> int:
+    return math.gcd(n, 16 // dtype.itemsize)
+
+
+def _can_stage(weight: lw.Array, vector: int) -> bool:
+    """Whether each of its vectors is 16 aligned bytes, as `cp.async` needs."""
+    return vector * weight.dtype.itemsize == 16 and weight.address % 16 == 0 and weight.strides == (1,)
+
+
+def forward_config(n: int, dtype: lw.DType, target: lw.Target, weights: Sequence[lw.Array] = ()) -> RowConfig:
+    """A thread takes 16 bytes while threads last, then up to 64 while blocks last, and at most 128."""
+    vector = _widest_vector(n, dtype)
+    vectors = n // vector
+    in_16_bytes = 16 // (vector * dtype.itemsize)
+    preferred = min(4 * in_16_bytes, 24)
+    most = min(8 * in_16_bytes, 24)
+    threads = min(max(next_power_of_two(lw.cdiv(vectors, in_16_bytes)), 8), 256)
+    blocks = min(next_power_of_two(lw.cdiv(vectors, threads * preferred)), target.max_cluster)
+    needed = lw.cdiv(vectors, threads * blocks)
+    rows = 128 // threads if threads <= 32 else 1
+    config = RowConfig(rows, blocks, threads, min(needed, most), vector, rereads=needed > most)
+    if blocks > 1 and needed > 4 and weights and all(_can_stage(weight, vector) for weight in weights):
+        return config._replace(weights_in="shared")  # in registers, so many would cost the SM a block
+    return config
+
+
+def backward_config(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:
+    """A thread takes 32 bytes of a row, in at most eight accesses."""
+    vector = _widest_vector(n, dtype)
+    per_thread = min(32 // (vector * dtype.itemsize), 8)
+    needed = lw.cdiv(n // vector, per_thread)
+    if needed <= target.warp_size:
+        threads = max(next_power_of_two(needed), 4)
+        return RowConfig(_BACKWARD_THREADS // threads, 1, threads, lw.cdiv(n // vector, threads), vector, rereads=False)
+    blocks = next_power_of_two(lw.cdiv(needed, BACKWARD_THREADS_PER_SM))
+    if _BACKWARD_THREADS < lw.cdiv(needed, blocks) <= 320:  # an SM holds one such block, but three of half the size
+        blocks *= 2
+    blocks = min(blocks, target.max_cluster, 8)
+    threads = min(target.warp_size * lw.cdiv(needed, target.warp_size * blocks), BACKWARD_THREADS_PER_SM)
+    rereads = blocks * threads < needed
+    return RowConfig(1, blocks, threads, per_thread // 2 if rereads else per_thread, vector, rereads)

@@ -1,0 +1,166 @@
+"""The skeleton of a kernel that reduces each row and then writes it.
+
+Each element is read once, stays in a register while its row is reduced, and is written once. Only what the registers
+cannot hold is read again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import lanewise as lw
+from lanewise import nv
+from lanewise.ops.common import pdl
+from lanewise.ops.common.structs import pack
+from lanewise.ops.rowwise.config import RowConfig, forward_config
+from lanewise.ops.rowwise.rows import merged_rows, row_tile
+
+Values = TypeVar("Values", lw.Vector, lw.Tile)
+Term = Callable[[lw.Tile], lw.Tile]
+
+
+class RowArgs(NamedTuple):
+    x: lw.Tensor
+    y: lw.Tensor
+    weights: tuple[lw.Tensor | None, ...]  # each has an element for each column
+    residual: lw.Tensor | None  # the row is then `x + residual`,
+    total: lw.Tensor | None  # which is also written here
+
+
+def add_each(a: Sequence[Values], b: Sequence[Values]) -> tuple[Values, ...]:
+    return tuple(x + y for x, y in zip(a, b, strict=True))
+
+
+def _mailbox(sums: int) -> lw.Mailbox:
+    return lw.Mailbox(lw.f32, sums * lw.cluster.size // lw.warp.size)
+
+
+def _pinned(tile: lw.Tile) -> lw.Tile:
+    """The same values. Without this, NVRTC would keep them also as the f32 of an earlier use."""
+    return tile if lw.target_of().is_amd else tile.map(nv.pin)
+
+
+class _Weights:
+    """A cluster's columns of the weights, which wait where `config.weights_in` says."""
+
+    def __init__(self, weights: Sequence[lw.Tensor | None], config: RowConfig) -> None:
+        self._weights = weights
+        self._config = config
+        self._loaded = self.load(0) if config.weights_in == "registers" else []
+        self._stages = [x if x is None else self._stage(x) for x in weights] if config.weights_in == "shared" else []
+
+    def load(self, j: lw.Scalar) -> list[lw.Tile | None]:
+        layout = self._config.layout
+        return [x if x is None else lw.cluster.load(x.tile(layout.extents[1], j), layout) for x in self._weights]
+
+    def _stage(self, weight: lw.Tensor) -> lw.Tensor:
+        config = self._config
+        stage = lw.shared(weight.dtype, (config.vectors_per_thread, lw.block.size, config.vector))[:, lw.block.rank]
+        own = weight[None].tile((1, config.layout.extents[1]), (0, 0)).partition(config.layout, lw.cluster.rank)
+        lw.copy(own.T, stage, using=nv.cp_async)
+        nv.cp_async_commit_group()
+        return stage
+
+    def of_held_columns(self) -> list[lw.Tile | None]:
+        if self._config.weights_in == "global":
+            return self.load(0)
+        if self._config.weights_in == "registers":
+            return [x if x is None else _pinned(x) for x in self._loaded]
+        nv.cp_async_wait_group(0)
+        return [x if x is None else lw.Tile(x.load(), self._config.layout, lw.cluster) for x in self._stages]
+
+
+class Row:
+    """One group of rows, as `each_row` gives it. Terms and formulas see it in f32."""
+
+    def __init__(self, args: RowArgs, config: RowConfig, group: lw.Scalar, mailbox: lw.Mailbox) -> None:
+        self._args = args
+        self._config = config
+        self._group = group
+        self._mailbox = mailbox
+        self._held = self._load(0)
+        self.weights: _Weights
+
+    def _tile(self, tensor: lw.Tensor, j: lw.Scalar) -> lw.Tensor:
+        return row_tile(tensor, self._config.layout.extents, self._group, j)
+
+    def _load(self, j: lw.Scalar) -> lw.Tile:
+        values = lw.cluster.load(self._tile(self._args.x, j), self._config.layout)
+        if self._args.residual is not None:
+            values += lw.cluster.load(self._tile(self._args.residual, j), self._config.layout)
+        return values
+
+    def means(self, *terms: Term) -> list[lw.Tile]:
+        """The first pass: each row's mean of each `term(x)`, which must be 0 for the zeros past the row's end."""
+        return self._reduce(self._held, lambda x, j: [term(x) for term in terms], self._mailbox)
+
+    def means_again(self, *terms: Term, padding: lw.Tile) -> list[lw.Tile]:
+        """A later pass. Past the row's end `x` is `padding`, for which each term must be 0."""
+
+        def padded_terms(x: lw.Tile, j: lw.Scalar) -> list[lw.Tile]:
+            padded = lw.where(self._config.is_inside(x, self._args.x.shape[-1], j), x, padding)
+            return [term(padded) for term in terms]
+
+        return self._reduce(_pinned(self._held), padded_terms, _mailbox(len(terms)))
+
+    @lw.device
+    def _reduce(
+        self, held: lw.Tile, terms: Callable[[lw.Tile, lw.Scalar], list[lw.Tile]], mailbox: lw.Mailbox
+    ) -> list[lw.Tile]:
+        length = self._args.x.shape[-1]
+        partials = tuple(terms(lw.f32(held), 0))
+        for j in self._config.reread_tiles(length):
+            partials = add_each(partials, terms(lw.f32(self._load(j)), j))
+        sums = lw.reduce(partials, add_each, axis=1, keepdims=True, scratch=mailbox)
+        inverse_length = lw.divide(1.0, lw.f32(length), fast=True)
+        return [total * inverse_length for total in sums]
+
+    @lw.device
+    def store(self, formula: Callable[..., lw.Tile]) -> None:
+        """Write `formula(x, *weights)`. A weight that is None stays None."""
+
+        def write(j: lw.Scalar, weights: Sequence[lw.Tile | None], values: lw.Tile) -> None:
+            if self._args.total is not None:
+                values.store(self._tile(self._args.total, j))
+            result = formula(lw.f32(values), *(None if weight is None else lw.f32(weight) for weight in weights))
+            result.store(self._tile(self._args.y, j))
+
+        write(0, self.weights.of_held_columns(), _pinned(self._held))
+        for j in self._config.reread_tiles(self._args.x.shape[-1]):
+            write(j, self.weights.load(j), self._load(j))
+
+
+def each_row(args: RowArgs, config: RowConfig, terms: int) -> Iterator[Row]:
+    """This cluster's groups of rows, one after another. `terms` is the number that `Row.means` will be given."""
+    first_group = lw.block_idx.x // lw.cluster.blocks * config.turns
+    for turn in range(config.turns):
+        mailbox = _mailbox(terms)
+        if turn == 0:
+            pdl.wait_and_launch_dependents()
+        row = Row(args, config, first_group + turn, mailbox)
+        if turn == 0:
+            weights = _Weights(args.weights, config)  # behind the row's loads
+        row.weights = weights
+        yield row
+
+
+def launch(
+    kernel: lw.Kernel,
+    x: lw.Array,
+    y: lw.Array,
+    weights: tuple[lw.Array | None, ...],
+    settings: Mapping[str, object],
+    *,
+    residual: lw.Array | None = None,
+    total: lw.Array | None = None,
+) -> None:
+    """Run `kernel(args: RowArgs, CONFIG: RowConfig, **settings)`."""
+    if not x.size:
+        return
+    target = lw.target_of(x)
+    config = forward_config(x.shape[-1], x.dtype, target, [weight for weight in weights if weight is not None])
+    x, y, [residual, total] = merged_rows(x, y, residual, total)
+    args = pack(RowArgs, x=x, y=y, weights=weights, residual=residual, total=total)
+    grid = lw.cdiv(config.row_groups(x.shape), config.turns) * config.blocks_per_row
+    pdl.launch(kernel, target, grid, config.threads, config.blocks_per_row)(args, CONFIG=config, **settings)

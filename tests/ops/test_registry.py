@@ -1,0 +1,198 @@
+"""What every operator gets from its declaration. A new one joins by adding a call to SAMPLES."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+
+import lanewise as lw
+from lanewise import ops
+from lanewise.ops import registry
+from lanewise.ops.attention import api as attention
+from lanewise.ops.common.results import AnyArray
+from lanewise.ops.pytorch import OPS
+from lanewise.ops.pytorch.op import Op, schema
+from lanewise.ops.registry import OPERATORS, Kind
+from lanewise.ops.rowwise.layer_norm import layer_norm_backward
+
+
+def qkv(new):
+    return {"q": new(1, 5, 2, 64).transpose(1, 2), "k": new(1, 1, 7, 64), "v": new(1, 1, 7, 64)}
+
+
+SAMPLES = {
+    ops.rms_norm: lambda new: {"x": new(3, 64), "weight": new(64)},
+    ops.add_rms_norm: lambda new: {"x": new(3, 64), "residual": new(3, 64)},
+    ops.rms_norm_backward: lambda new: {"grad": new(3, 64), "x": new(64, 3).T, "weight": new(64)},
+    ops.layer_norm: lambda new: {"x": new(3, 64), "weight": new(64), "bias": new(64)},
+    layer_norm_backward: lambda new: (
+        {"grad": new(3, 64), "x": new(3, 64), "weight": None, "bias": new(64), "eps": 0.1, "frozen_weight": False}
+    ),
+    ops.matmul: lambda new: {"a": new(2, 8, 16), "b": new(16, 8), "activation": "relu", "out_dtype": torch.float32},
+    ops.rms_norm_linear: lambda new: (
+        {"x": new(2, 64), "gamma": new(64), "weight": new(16, 64), "residual": new(2, 8), "activation": "swiglu"}
+    ),
+    ops.int8_attention: qkv,
+    attention._quantize: lambda new: {**qkv(new), "scale": None, "attn_mask": new(7), "is_causal": False},
+    attention._attend: lambda new: ops.prequantize_int8_attention(**qkv(new), attn_mask=new(7))._asdict(),
+}
+# Its results have parts that nothing writes or reads, so two runs cannot be compared.
+HAS_UNWRITTEN_PARTS = attention._quantize
+
+
+def each(condition=lambda operator: True):
+    chosen = [function for function in SAMPLES if condition(OPERATORS[function.__name__])]
+    return pytest.mark.parametrize("function", chosen, ids=lambda function: function.__name__)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def sample(function, device="cpu"):
+    """All the arguments of a call."""
+    generator = torch.Generator().manual_seed(0)
+    given = SAMPLES[function](lambda *shape: torch.randn(shape, generator=generator).to(device, torch.bfloat16))
+    bound = inspect.signature(function).bind(**given)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def arrays_of(function, arguments):
+    parameters = OPERATORS[function.__name__].parameters
+    return [name for name, value in arguments.items() if parameters[name].kind is Kind.ARRAY and value is not None]
+
+
+def listed(results):
+    return [x for x in (results if isinstance(results, tuple) else [results]) if x is not None]
+
+
+def test_every_operator_has_a_sample():
+    assert {function.__name__ for function in SAMPLES} == set(OPERATORS) == set(OPS)
+
+
+@each()
+def test_opcheck(function, device):
+    op = OPS[function.__name__]
+    arguments = sample(function, device)
+    for name in arrays_of(function, arguments) if op.operator.backward else ():
+        arguments[name].requires_grad_()
+    inputs = [int(arguments[name]) if name in op.operator.int_flags else arguments[name] for name in op.names]
+    tests = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    tests += [] if function is HAS_UNWRITTEN_PARTS else ["test_aot_dispatch_dynamic"]
+    torch.library.opcheck(getattr(torch.ops.lanewise, function.__name__).default, tuple(inputs), test_utils=tests)
+
+
+@each()
+def test_torch_compile_gives_the_same_bits(function, device):
+    torch.compiler.reset()
+    arguments = sample(function, device)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    found = listed(
+        torch.compile(lambda given: function(**given), fullgraph=True, dynamic=True, backend=backend)(arguments)
+    )
+    wanted = listed(function(**arguments))
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in wanted]
+    assert function is HAS_UNWRITTEN_PARTS or all(map(torch.equal, found, wanted))
+
+
+@each(lambda operator: "out" in operator.parameters)
+@pytest.mark.parametrize("route", ["direct", "dispatcher"])
+def test_out(function, device, route):
+    arguments = sample(function, device)
+    wanted = function(**arguments)
+    first = arrays_of(function, arguments)[0]
+    if route == "dispatcher":
+        arguments[first] = arguments[first].as_subclass(type("Subclass", (torch.Tensor,), {}))
+    for _ in range(3):
+        out = wanted.new_zeros(*wanted.shape, 2)[..., 0]
+        assert function(**arguments | {"out": out}).data_ptr() == out.data_ptr()
+        assert torch.equal(out, wanted)
+    with pytest.raises(ValueError, match="out must have shape"):
+        function(**arguments | {"out": wanted[1:]})
+    with pytest.raises(TypeError, match="out must be"):
+        function(**arguments | {"out": wanted.half()})
+    if in_place := OPERATORS[function.__name__].in_place:
+        assert torch.equal(function(**arguments | {"out": arguments[in_place]}), wanted)
+
+
+@each(lambda operator: "out" in operator.parameters)
+def test_out_may_not_overlap_other_inputs(function):
+    arguments = sample(function)
+    wanted = function(**arguments)
+    for name in arrays_of(function, arguments):
+        memory = torch.zeros(4096, dtype=torch.bfloat16)
+        out = memory.view(wanted.dtype)[: wanted.numel()].view(wanted.shape)
+        shifted = memory[8 : 8 + arguments[name].numel()].view(arguments[name].shape)
+        with pytest.raises(ValueError, match=f"out overlaps {name}"):
+            function(**arguments | {name: shifted, "out": out})
+
+
+WRONG = {Kind.ARRAY: [1.0], Kind.FLOAT: "1", Kind.BOOL: "no", Kind.STR: 3, Kind.DTYPE: "single"}
+
+
+@each()
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+def test_an_argument_of_the_wrong_type_is_named(function, place):
+    arguments = sample(function, place)
+    for name, annotation in OPERATORS[function.__name__].parameters.items():
+        if annotation.kind in WRONG:
+            with pytest.raises(TypeError, match=f"^{name} must be"):
+                function(**arguments | {name: WRONG[annotation.kind]})
+
+
+@each(lambda operator: operator.name != "int8_attention_from_prequantized")  # whose arrays are private
+@pytest.mark.parametrize("spoil", [torch.Tensor.double, lambda x: torch.cat([x, x], -1)], ids=["type", "shape"])
+def test_meta_tensors_get_the_errors_that_real_ones_do(function, spoil):
+    def error(place, name):
+        arguments = sample(function, place)
+        try:
+            function(**arguments | {name: spoil(arguments[name])})
+        except (TypeError, ValueError) as error:
+            return type(error), str(error)
+
+    names = arrays_of(function, sample(function))
+    errors = [error("cpu", name) for name in names]
+    assert [error("meta", name) for name in names] == errors and any(errors)
+
+
+@each(lambda operator: "eps" in operator.parameters)
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+def test_a_negative_eps_is_refused(function, place):
+    with pytest.raises(ValueError, match="eps must be finite as an f32 and at least 0"):
+        function(**sample(function, place) | {"eps": -1.0})
+
+
+@lw.kernel
+def add_row(cache, row, position):
+    cache[position, lw.thread_idx.x] += row[lw.thread_idx.x]
+
+
+def test_an_operator_that_mutates(monkeypatch):
+    monkeypatch.setattr(registry, "OPERATORS", {})
+
+    @registry.operator(mutates=("cache",))
+    def append(cache: AnyArray, row: AnyArray, position: int) -> None:
+        pass
+
+    @registry.implementation(append)
+    def launch(cache, row, position):
+        add_row[1, row.size](cache, row, position)
+
+    monkeypatch.setitem(OPS, "append", Op(registry.OPERATORS["append"], namespace="lanewise_tests"))
+    assert schema(OPS["append"].operator) == "(Tensor(cache!) cache, Tensor row, SymInt position) -> ()"
+    append(cache := np.zeros((2, 4), np.float32), np.ones(4, np.float32), 1)
+    assert cache.sum(1).tolist() == [0, 4]
+
+    def step(cache, row):
+        append(cache, row, 0)
+        return cache * 2
+
+    cache, row = torch.zeros(2, 4), torch.ones(4)
+    assert torch.compile(step, fullgraph=True, backend="aot_eager")(cache, row).sum(1).tolist() == [8, 0]
+    assert cache.sum() == 4
+    torch.library.opcheck(torch.ops.lanewise_tests.append.default, (cache, row, 1))
+    with pytest.raises(ValueError, match="row requires a gradient, which append does not give"):
+        append(cache, row.requires_grad_(), 0)
