@@ -86,6 +86,11 @@ def replicated_and_sharded(rank, rendezvous):
     torch.testing.assert_close((found.full_tensor(), total.full_tensor()), (y[0, :1], x[0, :1]))
     (wanted,) = torch.autograd.grad(theirs(x[0, :1]), theirs.weight, grad[0, :1])
     torch.testing.assert_close((part.grad.full_tensor(), ours.weight.grad.full_tensor()), (2 * x.grad[0, :1], wanted))
+
+    theirs, ours = torch.nn.LayerNorm(64), distribute_module(lanewise.nn.LayerNorm(64), mesh)
+    for module, given in ((theirs, x.detach()), (ours, distribute_tensor(x.detach(), mesh, [Shard(1)]))):
+        module(given).pow(3).sum().backward()
+    torch.testing.assert_close([p.grad.full_tensor() for p in ours.parameters()], [p.grad for p in theirs.parameters()])
     dist.destroy_process_group()
 
 

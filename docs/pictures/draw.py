@@ -150,7 +150,7 @@ def timeline(path):
         return 135 + (WIDTH - 135 - 2 * MARGIN) * (min(max(time, first), last) - first) / (last - first)
 
     device, bottom = trace["otherData"]["launches"][0]["device"], 40 + 30 * len(tracks)
-    parts = [text(MARGIN, 26, f"One block of the matrix product between two tiles, on {device}", "title")]
+    parts = [text(MARGIN, 26, f"One block of the GEMM between two tiles, on {device}", "title")]
     for time in range(first, last + 1, 2):
         parts.append(box(across(time) - 0.5, 40, 1, bottom - 40, "rule"))
         parts.append(text(across(time), bottom + 14, f"{time} µs", "note", "middle"))

@@ -96,7 +96,9 @@ def converted(name: str, value: object, annotation: Annotation, array_type: type
     if kind is Kind.STR and not isinstance(value, str):
         raise TypeError(f"{name} must be a string; found a {type(value).__name__}")
     if kind is Kind.DTYPE:
-        spelled = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+        if isinstance(value, lw.DType):
+            return value
+        spelled = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
         if spelled not in DTYPES:
             raise TypeError(f"{name} must be a type such as lw.f32; found {value!r}")
         return DTYPES[spelled]

@@ -3,12 +3,14 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+import lanewise as lw
 import lanewise.nn
 import lanewise.ops.pytorch
 from lanewise import ops
@@ -375,3 +377,10 @@ def test_an_old_pytorch_is_refused():
     script = "import torch; torch.__version__ = type(torch.__version__)('2.7.1'); import lanewise.nn"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ImportError: Lanewise needs PyTorch 2.8 or later; found 2.7.1" in done.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, lw.f32, np.float32], ids=str)
+def test_a_result_type_by_any_librarys_name_compiles(dtype):
+    x = torch.ones(8, 8, dtype=BF16)
+    y = compiled(lambda x: ops.matmul(x, x, out_dtype=dtype), "cpu")(x)
+    assert y.dtype == torch.float32 and (y == 8).all()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 
@@ -123,11 +122,12 @@ class Op:
         nested = []
         for name, given in zip(self.names, inputs, strict=True):
             annotation = self.operator.parameters[name]
-            value = converted(name, given, annotation, torch.Tensor)
+            is_torch_dtype = annotation.kind is Kind.DTYPE and isinstance(given, torch.dtype)
+            value = given if is_torch_dtype else converted(name, given, annotation, torch.Tensor)
             if name in self.operator.int_flags:
                 value = 1 if value else 0
-            elif annotation.kind is Kind.DTYPE and value is not None:
-                value = TORCH_DTYPES[cast(lw.DType, value)]
+            elif isinstance(value, lw.DType):
+                value = TORCH_DTYPES[value]
             elif isinstance(value, torch.Tensor) and value.is_nested:
                 nested.append(name)
             values[name] = value

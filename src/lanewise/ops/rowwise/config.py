@@ -37,7 +37,7 @@ class RowConfig(NamedTuple):
         )
 
     @lw.device
-    def reread_tiles(self, length: lw.Value) -> Iterable[int]:
+    def reread_tiles(self, length: int) -> Iterable[int]:
         """Those of a row that come after the one in registers."""
         return range(1, lw.cdiv(length, self.layout.extents[1])) if self.rereads else ()
 

@@ -37,10 +37,10 @@ ROUNDS = 3
 _MISFITS = (CompileError, ValueError, cuda.DriverError)
 _one_at_a_time = threading.Lock()  # or two tunings would spoil each other's times
 
-Settings = Mapping[str, Any]
+Settings = Mapping[str, object]
 
 
-def _spelled(value: Any) -> str:
+def _spelled(value: object) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
@@ -53,7 +53,7 @@ def _leaves(given: Mapping[str, object]) -> dict[str, object]:
     return {name: leaf.value for name, leaf in call.leaves.items()}
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     """Calls whose arguments are of the same kinds share a choice."""
     if isinstance(value, Array):
         order = sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis]))
@@ -67,7 +67,7 @@ def _kind(value: Any) -> str:
     return "float" if isinstance(value, float) else _spelled(_rounded(value) if isinstance(value, int) else value)
 
 
-def _text(function: Any) -> str:
+def _text(function: Callable[..., object]) -> str:
     try:
         return inspect.getsource(function)
     except (OSError, TypeError):
@@ -85,7 +85,7 @@ def _say(text: str, passing: bool = False) -> None:
 class _Call:
     """One call of a tuned function, and what is known of each candidate for it."""
 
-    def __init__(self, function: Any, candidates: list[Settings], run: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object], candidates: list[Settings], run: Callable[..., object]) -> None:
         self.function = function
         self.name = function.__name__
         self._candidates = candidates
@@ -168,7 +168,7 @@ def _ranked(outcomes: list[Outcome]) -> list[int]:
     return sorted(range(len(outcomes)), key=lambda i: (isinstance(outcomes[i], str), outcomes[i]))
 
 
-def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[Any, list[Outcome]]) -> int:
+def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[tuple[str, str], list[Outcome]]) -> int:
     device = common_device(arrays)
     as_listed = range(len(call.labels))
     if device is None or current_run():
@@ -196,8 +196,8 @@ def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[Any, l
     return call.first_fit(_ranked(known[key]), build=True)
 
 
-def _combined(candidates: Iterable[Settings], values: dict[str, Iterable[Any]]) -> list[Settings]:
-    def few(name: str, items: Any) -> list[Any]:
+def _combined(candidates: Iterable[Settings], values: dict[str, Iterable[object]]) -> list[Settings]:
+    def few(name: str, items: object) -> list[Any]:
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise TypeError(f"{name} must be a list of what to try; found {items!r}")
         if not 0 < len(found := list(itertools.islice(items, MOST_CANDIDATES + 1))) <= MOST_CANDIDATES:
@@ -212,7 +212,7 @@ def _combined(candidates: Iterable[Settings], values: dict[str, Iterable[Any]]) 
 
 
 def autotune(
-    candidates: Iterable[Settings] = ({},), /, *, key: Callable[..., Any] | None = None, **values: Iterable[Any]
+    candidates: Iterable[Settings] = ({},), /, *, key: Callable[..., object] | None = None, **values: Iterable[object]
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Like `lw.operator`, and fills in keyword-only parameters with the settings that run fastest.
 
@@ -226,14 +226,14 @@ def autotune(
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         parameters = named_parameters(function)
-        known = dict[Any, list[Outcome]]()
+        known = dict[tuple[str, str], list[Outcome]]()
         if unknown := sorted(names - {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}):
             raise TypeError(f"{function.__name__} needs a keyword-only parameter {unknown[0]}, to be tuned on it")
         given_by_caller = [p for name, p in parameters.items() if name not in names]
         signature = inspect.signature(function, follow_wrapped=False).replace(parameters=given_by_caller)
 
         @functools.wraps(function)
-        def tuned(*args: Any, **kwargs: Any) -> Any:
+        def tuned(*args: object, **kwargs: object) -> object:
             given = signature.bind(*args, **kwargs).arguments
             run = functools.partial(function, *args, **kwargs)
             kind = _spelled(key(*args, **kwargs)) if key else "; ".join(map(_kind, given.values()))

@@ -15,7 +15,7 @@ MOST_SETS = 256
 ROUNDS = 5
 _ALIGNMENT = 256
 
-Contenders = Mapping[str, Callable[..., Any]]
+Contenders = Mapping[str, Callable[..., object]]
 
 
 def torch_on_gpu() -> Any:
@@ -47,7 +47,7 @@ def _capture_stream(device: int) -> Any:
 
 
 def gpu_microseconds(
-    contenders: Contenders, inputs: Sequence[tuple[Any, ...]], warmup: int, iterations: int, rounds: int = ROUNDS
+    contenders: Contenders, inputs: Sequence[tuple[object, ...]], warmup: int, iterations: int, rounds: int = ROUNDS
 ) -> dict[str, float]:
     """The median time of one call. A CUDA graph calls a contender on every set of inputs, each with its own output."""
     torch = torch_on_gpu()
@@ -84,9 +84,9 @@ def twin(tensor: Any) -> Any:
 
 
 def benchmark(
-    contenders: Mapping[str, Callable[..., Any]],
+    contenders: Mapping[str, Callable[..., object]],
     /,
-    *arguments: Any,
+    *arguments: object,
     warmup: int = 3,
     iterations: int = 20,
     rounds: int = ROUNDS,

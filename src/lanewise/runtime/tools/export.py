@@ -197,8 +197,8 @@ def export_classified(
 
 def export(
     launch: Launch,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     to: str | os.PathLike[str],
     name: str | None = None,
