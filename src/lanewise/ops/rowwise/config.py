@@ -22,7 +22,6 @@ class RowConfig(NamedTuple):
     vector: int  # adjacent elements in one access
     rereads: bool  # the row is longer than all that; the rest is read again for each pass
     weights_in: Literal["registers", "shared", "global"] = "registers"  # while a row is reduced
-    turns: int = 1  # groups of rows that a cluster takes in turn, with one load of the weights
 
     @property
     def threads(self) -> int:
@@ -78,9 +77,22 @@ def forward_config(n: int, dtype: lw.DType, target: lw.Target, weights: Sequence
     needed = lw.cdiv(vectors, threads * blocks)
     rows = 128 // threads if threads <= 32 else 1
     config = RowConfig(rows, blocks, threads, min(needed, most), vector, rereads=needed > most)
-    if blocks > 1 and needed > 4 and weights and all(_can_stage(weight, vector) for weight in weights):
-        return config._replace(weights_in="shared")  # in registers, so many would cost the SM a block
-    return config
+    can_stage = bool(weights) and all(_can_stage(weight, vector) for weight in weights)
+    if len(weights) > 1 and blocks == 1 and needed > 2 * in_16_bytes:
+        return config._replace(weights_in="global")  # in registers, so many would cost the SM a block
+    one_block = RowConfig(
+        1, 1, 128 * blocks, lw.cdiv(vectors, 128 * blocks), vector, rereads=False, weights_in="shared"
+    )
+    staged_bytes = 16 * len(weights) * one_block.threads * one_block.vectors_per_thread
+    if (
+        len(weights) > 1
+        and blocks in (2, 4)
+        and needed <= preferred
+        and can_stage
+        and staged_bytes < target.shared_bytes
+    ):
+        return one_block
+    return config._replace(weights_in="shared") if blocks > 1 and needed > 4 and can_stage else config
 
 
 def backward_config(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:

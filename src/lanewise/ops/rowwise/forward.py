@@ -6,7 +6,7 @@ cannot hold is read again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import lanewise as lw
@@ -72,15 +72,16 @@ class _Weights:
 
 
 class Row:
-    """One group of rows, as `each_row` gives it. Terms and formulas see it in f32."""
+    """This cluster's group of rows. Terms and formulas see it in f32. `means` will be given so many `terms`."""
 
-    def __init__(self, args: RowArgs, config: RowConfig, group: lw.Scalar, mailbox: lw.Mailbox) -> None:
+    def __init__(self, args: RowArgs, config: RowConfig, terms: int) -> None:
         self._args = args
         self._config = config
-        self._group = group
-        self._mailbox = mailbox
+        self._group = lw.block_idx.x // lw.cluster.blocks
+        self._mailbox = _mailbox(terms)
+        pdl.wait_and_launch_dependents()
         self._held = self._load(0)
-        self.weights: _Weights
+        self._weights = _Weights(args.weights, config)  # behind the row's loads
 
     def _tile(self, tensor: lw.Tensor, j: lw.Scalar) -> lw.Tensor:
         return row_tile(tensor, self._config.layout.extents, self._group, j)
@@ -126,23 +127,9 @@ class Row:
             result = formula(lw.f32(values), *(None if weight is None else lw.f32(weight) for weight in weights))
             result.store(self._tile(self._args.y, j))
 
-        write(0, self.weights.of_held_columns(), _pinned(self._held))
+        write(0, self._weights.of_held_columns(), _pinned(self._held))
         for j in self._config.reread_tiles(self._args.x.shape[-1]):
-            write(j, self.weights.load(j), self._load(j))
-
-
-def each_row(args: RowArgs, config: RowConfig, terms: int) -> Iterator[Row]:
-    """This cluster's groups of rows, one after another. `terms` is the number that `Row.means` will be given."""
-    first_group = lw.block_idx.x // lw.cluster.blocks * config.turns
-    for turn in range(config.turns):
-        mailbox = _mailbox(terms)
-        if turn == 0:
-            pdl.wait_and_launch_dependents()
-        row = Row(args, config, first_group + turn, mailbox)
-        if turn == 0:
-            weights = _Weights(args.weights, config)  # behind the row's loads
-        row.weights = weights
-        yield row
+            write(j, self._weights.load(j), self._load(j))
 
 
 def launch(
@@ -162,5 +149,5 @@ def launch(
     config = forward_config(x.shape[-1], x.dtype, target, [weight for weight in weights if weight is not None])
     x, y, [residual, total] = merged_rows(x, y, residual, total)
     args = pack(RowArgs, x=x, y=y, weights=weights, residual=residual, total=total)
-    grid = lw.cdiv(config.row_groups(x.shape), config.turns) * config.blocks_per_row
+    grid = config.row_groups(x.shape) * config.blocks_per_row
     pdl.launch(kernel, target, grid, config.threads, config.blocks_per_row)(args, CONFIG=config, **settings)

@@ -16,18 +16,18 @@ from lanewise.ops.registry import backward, implementation, operator
 from lanewise.ops.rowwise import backward as row_backward
 from lanewise.ops.rowwise import forward
 from lanewise.ops.rowwise.backward import Elements, Formula, GradientRow, Gradients
-from lanewise.ops.rowwise.config import RowConfig
-from lanewise.ops.rowwise.forward import Row, RowArgs, each_row
+from lanewise.ops.rowwise.forward import Row, RowArgs
 from lanewise.ops.rowwise.rows import require_norm
 
 
-@lw.device
-def _normalize_row(row: Row, eps: float, config: RowConfig) -> None:
+@lw.kernel
+def layer_norm_kernel(args: RowArgs, eps: float, *, CONFIG: lw.Const) -> None:
+    row = Row(args, CONFIG, terms=2)
     mean, mean_square = row.means(lambda x: x, lambda x: x**2)
     variance = mean_square - mean**2
     mean_error = lw.cluster.full(0, lw.f32, mean)
     is_accurate = mean**2 <= variance
-    if config.rows_per_block > 1 or not is_accurate.regs[0]:  # short rows need no barrier, and so save nothing
+    if CONFIG.rows_per_block > 1 or not is_accurate.regs[0]:  # short rows need no barrier, and so save nothing
         mean_error, mean_square = row.means_again(lambda x: x - mean, lambda x: (x - mean) ** 2, padding=mean)
         variance = lw.maximum(mean_square - mean_error**2, 0.0)
     inv_std = lw.rsqrt(variance + eps)
@@ -39,12 +39,6 @@ def _normalize_row(row: Row, eps: float, config: RowConfig) -> None:
         return y if bias is None else y + bias
 
     row.store(normalize)
-
-
-@lw.kernel
-def layer_norm_kernel(args: RowArgs, eps: float, *, CONFIG: lw.Const) -> None:
-    for row in each_row(args, CONFIG, terms=2):
-        _normalize_row(row, eps, CONFIG)
 
 
 def _row_gradients(row: GradientRow) -> Gradients:

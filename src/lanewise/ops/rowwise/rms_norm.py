@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection
 
 import lanewise as lw
@@ -12,7 +11,7 @@ from lanewise.ops.registry import backward, implementation, operator
 from lanewise.ops.rowwise import backward as row_backward
 from lanewise.ops.rowwise import forward
 from lanewise.ops.rowwise.backward import Elements, Formula, GradientRow, Gradients
-from lanewise.ops.rowwise.forward import RowArgs, each_row
+from lanewise.ops.rowwise.forward import Row, RowArgs
 from lanewise.ops.rowwise.rows import require_norm
 
 
@@ -20,7 +19,11 @@ from lanewise.ops.rowwise.rows import require_norm
 def rms_norm_kernel(
     args: RowArgs, eps: float, weight_offset: float | None, *, CONFIG: lw.Const, ROUND_BEFORE_WEIGHT: lw.Const
 ) -> None:
-    def normalize(inv_rms: lw.Tile, x: lw.Tile, weight: lw.Tile | None) -> lw.Tile:
+    row = Row(args, CONFIG, terms=1)
+    (mean_square,) = row.means(lambda x: x**2)
+    inv_rms = lw.rsqrt(mean_square + eps)
+
+    def normalize(x: lw.Tile, weight: lw.Tile | None) -> lw.Tile:
         normalized = x * inv_rms
         if weight is None:
             return normalized
@@ -28,9 +31,7 @@ def rms_norm_kernel(
             normalized = lw.f32(args.x.dtype(normalized))
         return normalized * (weight if weight_offset is None else weight + weight_offset)
 
-    for row in each_row(args, CONFIG, terms=1):
-        (mean_square,) = row.means(lambda x: x**2)
-        row.store(functools.partial(normalize, lw.rsqrt(mean_square + eps)))
+    row.store(normalize)
 
 
 def _row_gradients(row: GradientRow) -> Gradients:
