@@ -3,16 +3,18 @@
     pip install transformers scikit-image pillow
     python examples/attention_accuracy.py facebook/dinov2-small HuggingFaceTB/SmolLM2-135M-Instruct
 
-The model runs twice. The first run uses float64 attention, and measures INT8 attention on each layer's Q, K and V,
-rounded to bf16. The second uses INT8 attention in every layer, which gives the error from end to end.
+The model runs twice. The first run uses float64 attention, and measures each head of INT8 attention on that layer's Q,
+K and V, rounded to bf16. The second uses INT8 attention in every layer, which gives the error from end to end. For a
+vision model it also measures the share of attention that `ops.select_blocks` keeps.
 
 A vision model sees NASA's public-domain portrait of Eileen Collins, from scikit-image, at 644 × 644. A language model
 reads 1024 tokens of the Python language reference, which comes with Python.
 """
 
 import pydoc_data.topics
-import statistics
 import sys
+from collections import defaultdict
+from unittest import mock
 
 import skimage.data
 import torch
@@ -20,12 +22,21 @@ import torch.nn.functional as F
 import transformers
 
 from lanewise import ops
+from lanewise.ops.attention.int8 import config
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def relative_error(found, exact):
-    return ((found.double() - exact).norm() / exact.norm()).item()
+def head_errors(found, exact):
+    """The root mean square of the rows' relative errors."""
+    return ((found.double() - exact).norm(dim=-1) / exact.norm(dim=-1)).square().mean(-1).sqrt()
+
+
+def mass_kept(q, k, keep, scale):
+    """By each head, averaged over its queries."""
+    blocks = ops.select_blocks(q, k, keep, scale=scale)
+    is_kept = blocks.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., : q.shape[2], : k.shape[2]]
+    return ((q.double() @ k.double().mT * scale).softmax(-1) * is_kept).sum(-1).mean(-1)
 
 
 def load(name):
@@ -42,20 +53,22 @@ def load(name):
 
 
 @torch.no_grad()
+def run_with(attention, model, inputs):
+    def layer(module, q, k, v, mask, scaling=None, **_):
+        return attention(q, k, v, scale=scaling, is_causal="labels" in inputs).float().transpose(1, 2), None
+
+    transformers.AttentionInterface.register("measured", layer)
+    model.set_attn_implementation("measured")
+    return model(**inputs)
+
+
+@mock.patch.object(config, "pays", lambda *_: 1)  # or inputs this small would all go to the exact kernel
 def measure(name):
     model, inputs = load(name)
     model = model.float().to(DEVICE)
     inputs = {key: x.to(DEVICE) for key, x in inputs.items()}
     is_causal = "labels" in inputs
-    errors = []
-
-    def run(attention):
-        def layer(module, q, k, v, mask, scaling=None, **_):
-            return attention(q, k, v, scale=scaling, is_causal=is_causal).float().transpose(1, 2), None
-
-        transformers.AttentionInterface.register("measured", layer)
-        model.set_attn_implementation("measured")
-        return model(**inputs)
+    figures = defaultdict(list)
 
     def exact(*qkv, **options):
         return F.scaled_dot_product_attention(*(x.double() for x in qkv), enable_gqa=True, **options)
@@ -65,17 +78,26 @@ def measure(name):
 
     def exact_and_measure(*qkv, **options):
         rounded = [x.bfloat16() for x in qkv]
-        errors.append(relative_error(int8(*rounded, **options), exact(*rounded, **options)))
+        wanted = exact(*rounded, **options)
+        found, is_exact = int8(*rounded, **options, return_exact_heads=True)
+        figures["error, unchecked"].append(head_errors(int8(*rounded, **options, tolerance=None), wanted))
+        figures["error"].append(head_errors(found, wanted))
+        figures["falls back"].append(is_exact)
+        for keep in () if is_causal else (0.5, 0.25, 0.1):
+            figures[f"attention in {keep} of the blocks"].append(mass_kept(*rounded[:2], keep, options["scale"]))
         return exact(*qkv, **options)
 
-    before = run(exact_and_measure)
-    after = run(int8)
-    print(f"{name}: median error {statistics.median(errors):.4f}, worst {max(errors):.4f}, of {len(errors)} layers")
-    print("  by layer:", *(f"{x:.4f}" for x in errors))
+    before = run_with(exact_and_measure, model, inputs)
+    after = run_with(int8, model, inputs)
+    falls_back = torch.cat(figures.pop("falls back"))
+    print(f"{name}: {falls_back.sum()} of {falls_back.numel()} heads fall back")
+    for figure, layers in figures.items():
+        heads = torch.cat(layers)
+        print(f"  {figure}: least {heads.min():.4f}, median {heads.median():.4f}, most {heads.max():.4f}")
     if is_causal:
         print(f"  perplexity {before.loss.exp():.3f}, and {after.loss.exp():.3f} with INT8 attention")
     else:
-        error = relative_error(after.last_hidden_state, before.last_hidden_state)
+        error = head_errors(after.last_hidden_state, before.last_hidden_state).item()
         print(f"  error of the last hidden state: {error:.4f}")
 
 

@@ -106,10 +106,10 @@ class Gpu:
             octets = result.cpu().reshape(-1).view(torch.uint8).numpy()
             return octets.view(str(result.dtype).removeprefix("torch.")).reshape(result.shape)
 
-        def allocate(shape, dtype, like):
+        def allocate(shape, dtype, like, order):
             """A mirror belongs to no library that could make another."""
             is_mirror = isinstance(like._source, _Mirror)
-            return array.allocate(shape, dtype, array.describe("", torch.empty(0).cuda()) if is_mirror else like)
+            return array.allocate(shape, dtype, array.describe("", torch.empty(0).cuda()) if is_mirror else like, order)
 
         with mock.patch.object(new_arrays, "allocate", allocate):
             result = function(*map(move, args), **{name: move(value) for name, value in kwargs.items()})

@@ -5,7 +5,7 @@ from machines import aligned
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.ops.gemm.operands import copy_matrices
+from lanewise.ops.common.copies import copy_matrices
 
 
 def arrays():

@@ -163,17 +163,24 @@ def attention(
     head_size: Annotated[int | None, typer.Option(min=1, max=256, help="By default 128.")] = None,
     causal: Annotated[bool, typer.Option("--causal", help="Query i sees no key after i.")] = False,
     key_mask: Annotated[bool, typer.Option("--key-mask", help="Also time a key mask that hides nothing.")] = False,
-    mma_sync: Annotated[bool, typer.Option("--mma-sync", help="Also time the mma.sync kernel of other GPUs.")] = False,
+    mma_sync: Annotated[bool, typer.Option("--mma-sync", help="Also time the mma.sync kernels of other GPUs.")] = False,
+    batch: Annotated[int | None, typer.Option(min=1, help="By default 1.")] = None,
+    group: Annotated[int | None, typer.Option(min=1, help="Query heads that share a head of K and V.")] = None,
+    keep: Annotated[float | None, typer.Option(min=1e-6, max=1, help="The share of blocks in a block mask.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="In which the contenders take turns.")] = 5,
     as_json: AsJson = False,
 ) -> None:
-    """Check INT8 attention against float64, then time it, quantisation included, beside PyTorch's bf16 attention."""
+    """Check INT8 and exact attention against float64, then time them beside cuDNN, FlashAttention and FlexAttention."""
     harness.require_gpu()
     from lanewise.bench import attention
 
-    sizes = _given(heads=heads, queries=queries, keys=keys or queries, head_size=head_size)
-    case = attention.Case(**sizes, causal=causal, key_mask=key_mask, mma_sync=mma_sync)
-    cases = [case] if sizes or causal or key_mask or mma_sync else attention.STANDARD_CASES
+    sizes = _given(heads=heads, queries=queries, keys=keys or queries, head_size=head_size, batch=batch, group=group)
+    case = attention.Case(**sizes, causal=causal, key_mask=key_mask, mma_sync=mma_sync, keep=keep)
+    if case.heads % case.group:
+        raise typer.BadParameter(f"{case.heads} heads do not make groups of {case.group}", param_hint="--group")
+    if keep and (causal or mma_sync):
+        raise typer.BadParameter("it goes with neither --causal nor --mma-sync", param_hint="--keep")
+    cases = [case] if sizes or case != attention.Case() else attention.STANDARD_CASES
     _report(attention.benchmark(cases, rounds).run, as_json)
 
 

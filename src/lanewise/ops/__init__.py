@@ -1,11 +1,13 @@
 """Fast operators, written in Lanewise. They take and return NumPy, PyTorch, CuPy or JAX arrays."""
 
-from lanewise.ops.attention.api import (
+from lanewise.ops.attention.api import scaled_dot_product_attention
+from lanewise.ops.attention.int8.api import (
     PrequantizedInt8Attention,
     int8_attention,
     int8_attention_from_prequantized,
     prequantize_int8_attention,
 )
+from lanewise.ops.attention.sparsity import select_blocks
 from lanewise.ops.decode.api import rms_norm_linear
 from lanewise.ops.gemm.api import matmul
 from lanewise.ops.rowwise.layer_norm import layer_norm
@@ -22,4 +24,10 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_linear",
+    "scaled_dot_product_attention",
+    "select_blocks",
 ]
+
+for _name in __all__:
+    if _name.islower():
+        globals()[_name].__module__ = __name__  # where pickle finds it, in every release

@@ -47,7 +47,7 @@ class Kind(enum.Enum):
     """What an annotation can be. The value is its name in a schema."""
 
     ARRAY = "Tensor"
-    ARRAYS = "Tensor?[]"
+    ARRAYS = "Tensor[]"
     FLOAT = "float"
     BOOL = "bool"
     STR = "str"
@@ -58,7 +58,7 @@ class Kind(enum.Enum):
 
 _KINDS: dict[object, Kind] = {
     AnyArray: Kind.ARRAY,
-    tuple[AnyArray | None, ...]: Kind.ARRAYS,  # type: ignore[valid-type]
+    tuple[AnyArray, ...]: Kind.ARRAYS,  # type: ignore[valid-type]
     float: Kind.FLOAT,
     bool: Kind.BOOL,
     str: Kind.STR,
@@ -134,6 +134,7 @@ class Operator:
     promises: Mapping[str, str]
     rows: tuple[str, ...]
     int_flags: tuple[str, ...]
+    later: tuple[str, ...]
     implementation: ByName = field(init=False)
     backward: Backward | None = None
 
@@ -144,6 +145,9 @@ class Operator:
         self.returns_tuple = typing.get_origin(returned) is tuple
         results = typing.get_args(returned) if self.returns_tuple else () if returned is NoneType else (returned,)
         self.results = tuple(map(Annotation.of, results))
+        self.later_defaults = {
+            name: inspect.signature(self.declaration).parameters[name].default for name in self.later
+        }
 
     def host_function(self, signature: inspect.Signature) -> Callable[..., object]:
         """The function for `lw.operator`. An `out` that the signature lacks is None."""
@@ -178,6 +182,7 @@ def operator(
     promises: Mapping[str, str] | None = None,
     rows: tuple[str, ...] = (),
     int_flags: tuple[str, ...] = (),
+    later: tuple[str, ...] = (),
 ) -> Callable[[Function], Function]:
     """Declare an operator. `name` is its custom op's, by default the function's. The rest name its parameters.
 
@@ -185,11 +190,12 @@ def operator(
     `autocast` has the arrays that take autocast's type, and `promises` the flag to clear if one of those is replaced.
     `rows` are the arrays whose rows it treats apart, which may then be sharded or jagged. `int_flags` are the flags
     that decide which results there are: they are ints in the schema, because DTensor's cache ignores bools.
+    `later` are the parameters that came after a release: the schema has their defaults, for programs saved before.
     """
 
     def declare(declaration: Function) -> Function:
         op_name = name or declaration.__name__
-        found = Operator(op_name, declaration, in_place, mutates, autocast, promises or {}, rows, int_flags)
+        found = Operator(op_name, declaration, in_place, mutates, autocast, promises or {}, rows, int_flags, later)
         OPERATORS[op_name] = found
 
         def through_pytorch(*args: object, **kwargs: object) -> object:
@@ -201,7 +207,6 @@ def operator(
 
         direct = lw.operator(found.host_function(inspect.signature(declaration)))
         public = lw.with_custom_op(direct, through_pytorch, autocast=bool(autocast))
-        public.__module__ = __package__  # where pickle finds it, in every release
         return cast(Function, public)
 
     return declare

@@ -20,16 +20,20 @@ _THREADS = 256
 _BYTES_PER_THREAD = 16
 
 
-def empty(shape: int | Sequence[int], dtype: object, *, like: Array) -> Array:
-    """Inside an operator, a new row-major array of the same library and device as `like`. It is not initialised.
+def empty(shape: int | Sequence[int], dtype: object, *, like: Array, order: Sequence[int] | None = None) -> Array:
+    """Inside an operator, a new array of the same library and device as `like`. It is not initialised.
 
-    `dtype` is one of our types, or NumPy's or PyTorch's name for it.
+    `dtype` is one of our types, or NumPy's or PyTorch's name for it. It is row-major, unless `order` lists its
+    axes from the outermost in memory to the innermost. JAX's arrays are always row-major.
     """
     if not isinstance(like, Array):
         raise TypeError(f"like must be an lw.Array, as an @lw.operator receives; found a {type(like).__name__}")
     with contextlib.suppress(CompileError):  # `allocate` has the error for the host
         dtype = as_dtype(dtype)
-    array = allocate(tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,))), dtype, like)
+    extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    if order is not None and sorted(order) != list(range(len(extents))):
+        raise ValueError(f"order must list each of the {len(extents)} axes once; found {order!r}")
+    array = allocate(extents, dtype, like, order)
     if recording := active_recording.get():
         recording.note_allocation(array)
     return array

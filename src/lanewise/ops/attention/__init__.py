@@ -1,1 +1,1 @@
-"""Attention: what any kernel needs of masks and schedules, and in `int8` the quantised kernels."""
+"""Attention: the exact kernels, the masks and schedule that all kernels share, and in `int8` the quantised ones."""

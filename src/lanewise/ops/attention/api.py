@@ -1,252 +1,158 @@
-"""`ops.int8_attention`, and its two steps as operators of their own."""
+"""`ops.scaled_dot_product_attention`."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, cast
+import math
+import sys
+from typing import Any, cast
 
 import lanewise as lw
-from lanewise.ops.attention import config as attention_config
-from lanewise.ops.attention import selection
-from lanewise.ops.attention.config import BLOCK_N, AttentionConfig
-from lanewise.ops.attention.int8 import ampere, hopper, quantize
-from lanewise.ops.attention.int8.keys import KV
-from lanewise.ops.attention.int8.operands import GROUP, GROUPS, HEAD_DIMS, AttentionArgs, QuantizedQKV
-from lanewise.ops.attention.masks import MaskArgs
-from lanewise.ops.common.checks import FLOATS, require_array, require_finite
-from lanewise.ops.common.results import AnyArray, at_least, empty, round_up, surely
-from lanewise.ops.common.structs import pack
+from lanewise.ops.attention import checks
+from lanewise.ops.attention.launch import Inputs, attend
+from lanewise.ops.common import copies
+from lanewise.ops.common.checks import require_array, require_finite
+from lanewise.ops.common.results import AnyArray, axis_order, broadcast_shapes, empty, surely
 from lanewise.ops.registry import implementation, operator
 
-LONGEST = 2**30  # of the queries and of the keys
-_QKV = ("q", "k", "v")
+HIDING_BIAS = -60000.0  # above the lowest f16
+_NAMES = ("query", "key", "value")
 
 
-class PrequantizedInt8Attention(NamedTuple):
-    """What `prequantize_int8_attention` gives. Its fields are private, and may change with any version."""
+def _leading_shape(query: lw.ArrayLike, key: lw.ArrayLike, value: lw.ArrayLike, enable_gqa: bool) -> tuple[int, ...]:
+    """Of the result: all but its last two axes."""
+    shape: tuple[int, ...] | None = query.shape[:-2]
+    for name, x in (("key", key), ("value", value)):
+        own = x.shape[:-2]
+        if enable_gqa and own and query.ndim > 2:
+            checks.require_grouped_heads(f"query {name}", query.shape[-3], own[-1])
+            own = (*own[:-1], 1)
+        if (shape := broadcast_shapes(shape or (), own)) is None:
+            hint = "" if enable_gqa else "; for fewer heads of keys and values, pass enable_gqa=True"
+            raise ValueError(f"query of shape {query.shape} does not broadcast with {name} of {x.shape}{hint}")
+    return shape or ()
 
-    arrays: tuple[lw.ArrayLike | None, ...]  # as `_quantize` returns them
-    attn_mask: lw.ArrayLike | None  # the caller's, unless it has been applied already
-    shape: tuple[int, ...]  # of the queries
-    keys: int
-    is_causal: bool
 
-
-def _require_attention(
-    q: lw.ArrayLike, k: lw.ArrayLike, v: lw.ArrayLike, scale: float | None, mask: lw.ArrayLike | None
-) -> None:
-    require_array("q", q, FLOATS)
-    for name, x in zip(_QKV, (q, k, v), strict=True):
-        require_array(name, x, [q.dtype])
-        if x.ndim != 4 or surely(x.shape[2] > LONGEST):
-            raise ValueError(f"{name} must be [batch, heads, length up to 2^30, head size]; found {x.shape}")
-    batch, heads, queries, head_size = q.shape
-    _, kv_heads, keys, _ = k.shape
-    if not 1 <= head_size <= HEAD_DIMS[-1]:
-        raise ValueError(f"q must have a head size from 1 to {HEAD_DIMS[-1]}; found {head_size}")
-    require_array("k", k, [q.dtype], (batch, kv_heads, keys, head_size))
-    require_array("v", v, [q.dtype], k.shape)
-    if surely(heads != 0) if surely(kv_heads == 0) else surely(heads % kv_heads != 0):
-        raise ValueError(f"q's {heads} heads must be a multiple of k's {kv_heads}")
+@operator(name="scaled_dot_product_attention", autocast=_NAMES, int_flags=("return_lse",))
+def exact_attention(
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
+    attn_mask: AnyArray | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    window_left: int,
+    window_right: int,
+    block_mask: AnyArray | None,
+    return_lse: bool,
+) -> tuple[AnyArray, AnyArray | None]:
+    require_array("query", query, (lw.f16, lw.bf16))
+    for name, x in zip(_NAMES, (query, key, value), strict=True):
+        require_array(name, x, [query.dtype])
+        if x.ndim < 2 or surely(x.shape[-2] > checks.LONGEST):
+            raise ValueError(f"{name} must be [..., length up to 2^30, head size]; found {x.shape}")
+        checks.require_head_size(name, x)
+    require_array("key", key, [query.dtype], (*key.shape[:-1], query.shape[-1]))
+    require_array("value", value, [query.dtype], (*value.shape[:-2], key.shape[-2], value.shape[-1]))
     require_finite("scale", scale)
-    if mask is not None:
-        require_array("attn_mask", mask, (lw.bool_, *FLOATS))
-        full = batch, heads, queries, keys
-        pairs = zip(mask.shape[::-1], full[::-1], strict=False)
-        if mask.ndim > 4 or any(surely(n != 1) and surely(n != most) for n, most in pairs):
-            raise ValueError(f"attn_mask must broadcast to {full}; found {mask.shape}")
+    rows = (*_leading_shape(query, key, value, enable_gqa), query.shape[-2])
+    checks.require_masks(attn_mask, block_mask, (*rows, key.shape[-2]))
+    order = axis_order(query) if query.ndim == len(rows) + 1 else None
+    out = empty((*rows, value.shape[-1]), query.dtype, like=query, order=order)
+    return out, empty(rows, lw.f32, like=query) if return_lse else None
 
 
-def _own_extents(mask: lw.Array) -> list[int]:
-    """Of its batch, head and query axes: 1 where it lacks the axis or repeats along it."""
-    extents = [1 if stride == 0 else n for n, stride in zip(mask.shape[:-1], mask.strides, strict=False)]
-    return [1] * (3 - len(extents)) + extents
+def _with_four_axes(x: lw.Array, batch: tuple[int, ...]) -> lw.Array:
+    """[..., heads, rows, columns] with one axis for the whole batch. It is a copy if the strides allow no view."""
+    x = x[(None,) * max(3 - x.ndim, 0)]
+    x = x.broadcast_to((*batch, *x.shape[-3:]))
+    return copies.merged(x, len(batch)) or copies.padded_copy(x).reshape(-1, *x.shape[-3:])
 
 
-def _selection_arrays(
-    k: AnyArray, mask: AnyArray | None, is_causal: bool, blocks: int
-) -> tuple[AnyArray | None, AnyArray | None, AnyArray | None]:
-    """The lists, counts and biases of `MaskArgs`, some of which there are for a key mask."""
-    if mask is None:
-        return None, None, None
-    batch, heads, queries = _own_extents(cast(lw.Array, mask))
-    if queries != 1:
-        return None, None, None
-    if is_causal or heads > k.shape[1]:
-        return empty((batch, heads, 2, 2, blocks + 1), lw.i32, like=k), None, None
-    biases = None if mask.dtype is lw.bool_ else empty((batch, heads, 1, k.shape[2]), lw.f32, like=k)
-    return None, empty((batch, heads, 2), lw.i32, like=k), biases
+@implementation(exact_attention)
+def _launch_exact_attention(
+    query: lw.Array,
+    key: lw.Array,
+    value: lw.Array,
+    attn_mask: lw.Array | None,
+    is_causal: bool,
+    scale: float | None,
+    window_left: int,
+    window_right: int,
+    block_mask: lw.Array | None,
+    result: tuple[lw.Array, lw.Array | None],
+) -> None:
+    checks.require_chip("scaled_dot_product_attention", query)
+    out, lse = result
+    if not out.size:
+        return
+    batch = out.shape[:-3]
+    heads = out.shape[-3] if out.ndim > 2 else 1
+    shape = math.prod(batch), heads, *out.shape[-2:]
+    flat_out = copies.merged(out if out.ndim > 2 else out[None], len(batch))
+    staged = flat_out or lw.empty(shape, out.dtype, like=out)
+    q = _with_four_axes(query, batch).broadcast_to((*shape[:3], query.shape[-1]))
+    qkv = q, _with_four_axes(key, batch), _with_four_axes(value, batch)
 
-
-@operator(name="prequantize_int8_attention", autocast=_QKV)
-def _quantize(
-    q: AnyArray, k: AnyArray, v: AnyArray, scale: float | None, attn_mask: AnyArray | None, is_causal: bool
-) -> tuple[
-    AnyArray,
-    AnyArray,
-    AnyArray,
-    AnyArray,
-    AnyArray,
-    AnyArray,
-    AnyArray,
-    AnyArray,
-    AnyArray | None,
-    AnyArray | None,
-    AnyArray | None,
-]:
-    """The fields of `QuantizedQKV`, an empty array that has the result's type, and the `_selection_arrays`."""
-    _require_attention(q, k, v, scale, attn_mask)
-    heads = q.shape[0] * q.shape[1]
-    kv_heads = k.shape[0] * k.shape[1]
-    queries = round_up(q.shape[2], GROUP)
-    blocks = at_least(round_up(k.shape[2], BLOCK_N) // BLOCK_N, 1)
-    head_dim = next(n for n in HEAD_DIMS if n >= q.shape[3])
-    return (
-        empty((heads, queries, head_dim), lw.i8, like=q),
-        empty((kv_heads, blocks * BLOCK_N, head_dim), lw.i8, like=q),
-        empty((kv_heads, blocks * head_dim, BLOCK_N), lw.u8, like=q),
-        empty((heads, queries), lw.f32, like=q),
-        empty((kv_heads, blocks, 2, GROUPS), lw.f32, like=q),
-        empty((kv_heads, 2, head_dim), lw.f32, like=q),
-        empty((kv_heads, blocks, GROUPS, head_dim), lw.i8, like=q),
-        empty((0,), q.dtype, like=q),
-        *_selection_arrays(k, attn_mask, is_causal, blocks),
+    offset = key.shape[-2] - query.shape[-2]
+    lowest = offset - window_left if window_left >= 0 else None
+    highest = offset + window_right if window_right >= 0 else None
+    if is_causal:
+        highest = min(highest or 0, 0)
+    attn_mask, block_mask = (x and _with_four_axes(x, batch) for x in (attn_mask, block_mask))
+    attend(
+        Inputs.of(qkv, scale, (lowest, highest), attn_mask, block_mask, HIDING_BIAS),
+        staged,
+        lse and lse.reshape(shape[:3]),
     )
+    if flat_out is None:
+        copies.copy(staged.reshape(out.shape), out)
 
 
-@implementation(_quantize)
-def _launch_quantize(
-    q: lw.Array,
-    k: lw.Array,
-    v: lw.Array,
-    scale: float | None,
-    attn_mask: lw.Array | None,
-    is_causal: bool,
-    result: tuple[lw.Array | None, ...],
-) -> None:
-    if not (target := lw.target_of(q)).matches("sm_80+"):
-        raise ValueError(f"q is on an {target.name} GPU, and int8_attention needs sm_80 or later")
-    if not q.size:
-        return
-    *operands, _, lists, counts, biases = result
-    batch, kv_heads, keys, head_size = k.shape
-    order = None
-    if attn_mask is not None and (chosen := lists or counts):
-        key_mask = attn_mask.broadcast_to((*q.shape[:3], keys))[: chosen.shape[0], : chosen.shape[1], 0]
-        if lists:
-            order = selection.list_in_place(key_mask, lists, kv_heads, is_causal)
+def _window_sides(window: object) -> tuple[int, int]:
+    """-1 is no limit."""
+    if not (isinstance(window, (tuple, list)) and len(window) == 2):
+        raise TypeError(f"window must be a pair (left, right); found {window!r}")
+    left, right = (-1 if side is None else side for side in window)
+    if not (isinstance(left, int) and isinstance(right, int) and left >= -1 and right >= -1):
+        raise ValueError(f"each side of window must be a number of keys, or -1 or None for no limit; found {window!r}")
+    return left, right
+
+
+def scaled_dot_product_attention(
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
+    attn_mask: AnyArray | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    window: tuple[int | None, int | None] | None = None,
+    block_mask: AnyArray | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`softmax(query @ key.mT * scale + attn_mask) @ value` in f16 or bf16. The first eight arguments are PyTorch's.
+
+    With `window=(left, right)`, query i sees the keys from `left` before to `right` after key `i + Lk - Lq`; -1 is no
+    limit. `block_mask` is boolean, and keeps blocks of 128 queries by 128 keys. With `return_lse` the result is a pair,
+    whose second is each query's log-sum-exp in f32. A query that sees no key gives zeros. There is no dropout.
+    """
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p must be 0, as scaled_dot_product_attention is for inference; found {dropout_p}")
+    left, right = (-1, -1) if window is None else _window_sides(window)
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+        bias = cast(Any, attn_mask)
+        if (bias.seq_len_q, bias.seq_len_kv) != (query.shape[-2], key.shape[-2]):
+            lengths = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
+            raise ValueError(f"attn_mask is for {lengths}, but there are {query.shape[-2]} and {key.shape[-2]}")
+        if bias.variant == sys.modules["torch.nn.attention.bias"].CausalVariant.LOWER_RIGHT:
+            right = 0
         else:
-            order = selection.compact(key_mask, chosen, biases)
-    order, counts = (x and x.broadcast_to((batch, kv_heads, x.shape[2])) for x in (order, counts))
-    kv = pack(KV, k=k, v=v, order=order, counts=counts)
-    quantize.launch(q, kv, head_size**-0.5 if scale is None else scale, QuantizedQKV._make(operands))
-
-
-@operator(name="int8_attention_from_prequantized")
-def _attend(
-    arrays: tuple[AnyArray | None, ...], attn_mask: AnyArray | None, shape: tuple[int, ...], keys: int, is_causal: bool
-) -> AnyArray:
-    """It takes the fields of a `PrequantizedInt8Attention`."""
-    like_result = cast(AnyArray, arrays[len(QuantizedQKV._fields)])
-    return empty(shape, like_result.dtype, like=like_result)
-
-
-@implementation(_attend)
-def launch_attention(
-    arrays: tuple[lw.Array | None, ...],
-    attn_mask: lw.Array | None,
-    keys: int,
-    is_causal: bool,
-    result: lw.Array,
-    config: AttentionConfig | None = None,
-) -> None:
-    if not result.size:
-        return
-    *operands, _, lists, counts, biases = arrays
-    qkv = QuantizedQKV._make(operands)
-    heads, _, head_dim = qkv.q.shape
-    lists, counts = (x and x.broadcast_to((*result.shape[:2], *x.shape[2:])) for x in (lists, counts))
-    mask = biases or attn_mask
-    mask = mask and mask.broadcast_to((*result.shape[:3], keys))
-    mask_args = pack(MaskArgs, lists=lists, counts=counts, mask=mask, keys=keys, is_causal=is_causal)
-    out = result.reshape(heads, *result.shape[2:])
-    args = pack(AttentionArgs, qkv=qkv, mask=mask_args, out=out, heads_per_kv_head=heads // qkv.k.shape[0])
-    target = lw.target_of(result)
-    config = config or attention_config.choose(head_dim, heads, out.shape[1], mask is not None, is_causal, target)
-    if config.uses_wgmma:
-        hopper.launch(args, config, target)
-    else:
-        ampere.launch(args)
-
-
-@lw.operator
-def attend_with(quantized: PrequantizedInt8Attention, config: AttentionConfig) -> lw.Array:
-    """`int8_attention_from_prequantized` with a given configuration, for tests and benchmarks."""
-    arrays = cast("tuple[lw.Array, ...]", quantized.arrays)
-    result = lw.empty(quantized.shape, arrays[len(QuantizedQKV._fields)].dtype, like=arrays[0])
-    launch_attention(arrays, cast(lw.Array, quantized.attn_mask), quantized.keys, quantized.is_causal, result, config)
-    return result
-
-
-def prequantize_int8_attention(
-    q: AnyArray,
-    k: AnyArray,
-    v: AnyArray,
-    *,
-    scale: float | None = None,
-    attn_mask: AnyArray | None = None,
-    is_causal: bool = False,
-) -> PrequantizedInt8Attention:
-    """The first step of `int8_attention`. Its result holds nothing of `q`, `k` and `v`, which may then be freed.
-
-    It may hold `attn_mask`, which must stay as it is until `int8_attention_from_prequantized` has run.
-    """
-    arrays = _quantize(q, k, v, scale, attn_mask, is_causal)
-    *_, counts, _ = arrays
-    kept_mask = attn_mask if counts is None else None
-    return PrequantizedInt8Attention(arrays, kept_mask, tuple(q.shape), k.shape[2], bool(is_causal))
-
-
-def int8_attention_from_prequantized(quantized: PrequantizedInt8Attention) -> Any:
-    """The second step of `int8_attention`, on the result of `prequantize_int8_attention`. It gives the same bits."""
-    if not isinstance(quantized, PrequantizedInt8Attention):
-        raise TypeError(f"quantized must come from prequantize_int8_attention; found a {type(quantized).__name__}")
-    return _attend(*quantized)
-
-
-for _step in (prequantize_int8_attention, int8_attention_from_prequantized):
-    _step.__module__ = "lanewise.ops"  # where pickle finds it, in every release
-
-
-@operator(autocast=_QKV)
-def int8_attention(
-    q: AnyArray,
-    k: AnyArray,
-    v: AnyArray,
-    *,
-    scale: float | None = None,
-    attn_mask: AnyArray | None = None,
-    is_causal: bool = False,
-) -> AnyArray:
-    """`softmax(q @ k.T * scale + attn_mask) @ v` with both MMAs in 8-bit integers, for arrays of [B, H, L, D].
-
-    `k` and `v` may have fewer heads, which groups of adjacent query heads share. `scale` is by default D^-0.5, and D at
-    most 256. `attn_mask` broadcasts to [B, H, Lq, Lk]: a boolean one is true where a query sees a key. With `is_causal`
-    query i sees no key after i. A query that sees none gives zeros. The error is about 1.6% on normal inputs.
-    """
-    _require_attention(q, k, v, scale, attn_mask)
-    return empty(q.shape, q.dtype, like=q)
-
-
-@implementation(int8_attention)
-def _launch_int8_attention(
-    q: lw.Array,
-    k: lw.Array,
-    v: lw.Array,
-    scale: float | None,
-    attn_mask: lw.Array | None,
-    is_causal: bool,
-    result: lw.Array,
-) -> None:
-    arrays = _quantize(q, k, v, scale, attn_mask, is_causal)
-    *_, counts, _ = arrays
-    launch_attention(arrays, attn_mask if counts is None else None, k.shape[2], is_causal, result)
+            is_causal = True
+        attn_mask = None
+    out, lse = exact_attention(
+        query, key, value, attn_mask, is_causal, scale, enable_gqa, left, right, block_mask, return_lse
+    )
+    return (out, lse) if return_lse else out

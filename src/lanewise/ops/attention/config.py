@@ -1,4 +1,4 @@
-"""Chooses the attention kernel and its configuration. That depends only on shapes and the chip, so no call tunes."""
+"""Chooses the exact kernel's tiles, and how the keys are split. That depends only on shapes and the chip."""
 
 from __future__ import annotations
 
@@ -7,47 +7,97 @@ from typing import NamedTuple
 import lanewise as lw
 from lanewise import nv
 
-BLOCK_N = 128  # keys in a block
 WARPGROUP_M = 64  # queries of one warpgroup
+CHANNEL_STEP = 64  # head sizes are padded to whole swizzles
+_BARRIER_BYTES = 512
+_FEWEST_STEPS = 4  # in a split
+_THREE_CONSUMERS_TIME = 1.3  # of a step, against that of two
 
 
 class AttentionConfig(NamedTuple):
-    consumers: int  # warpgroups
-    cluster_size: int
-    overlaps_softmax: bool  # with the next block's MMA, which takes two accumulators of scores
-    emulates_exp2: bool  # by a polynomial for half the rows, to relieve the special-function unit
+    qk_dim: int
+    v_dim: int
+    block_n: int
+    consumers: int = 1  # warpgroups
+    stages: int = 1  # of K, and of V
+    q_stages: int = 1
+    ping_pong: bool = False  # consumers take turns to issue their MMAs
     uses_wgmma: bool = True
+    qk_terms: int = 1  # bf16 numbers that stand for each element of Q and K
+    q_in_registers: bool = False  # for wgmma, which then reads less shared memory
 
     @property
     def block_m(self) -> int:
-        """Queries of one cluster."""
-        return self.cluster_size * self.consumers * WARPGROUP_M
-
-    def clusters(self, heads: int, queries: int, target: lw.Target) -> int:
-        """How many to launch, if they are persistent."""
-        return min(heads * lw.cdiv(queries, self.block_m), max(target.sm_count // self.cluster_size, 1))
+        return self.consumers * WARPGROUP_M
 
 
-MMA_SYNC = AttentionConfig(1, 1, overlaps_softmax=False, emulates_exp2=False, uses_wgmma=False)
-TWO = AttentionConfig(2, 2, overlaps_softmax=True, emulates_exp2=True)
-THREE = AttentionConfig(3, 1, overlaps_softmax=False, emulates_exp2=True)
-FOUR = AttentionConfig(4, 1, overlaps_softmax=False, emulates_exp2=True)
-WIDE = AttentionConfig(2, 2, overlaps_softmax=False, emulates_exp2=False)
+class Problem(NamedTuple):
+    heads: int  # of all batches
+    rows: int
+    keys: int
+    qk_dim: int
+    v_dim: int
+    is_f32: bool = False
+    has_mask_array: bool = False  # `attn_mask` or `block_mask`
+    has_dense_bias: bool = False
 
-# For each padded head size: the microseconds that a block of an H100 takes for a block of keys.
-_MICROSECONDS = {64: {TWO: 0.89, THREE: 1.12, FOUR: 1.40}, 128: {TWO: 1.0, THREE: 1.45}, 256: {WIDE: 1.77}}
+
+def padded(dim: int) -> int:
+    return lw.cdiv(dim, CHANNEL_STEP) * CHANNEL_STEP
 
 
-def choose(
-    head_dim: int, heads: int, queries: int, has_mask: bool, is_causal: bool, target: lw.Target
-) -> AttentionConfig:
-    """More consumers are faster, but leave more of the chip idle in the last wave, and have fewer registers to mask."""
-    if not target.supports(nv.wgmma_mma_async):
-        return MMA_SYNC
+def with_stages(config: AttentionConfig, target: lw.Target) -> AttentionConfig:
+    """Two of K and V come first, then a second of Q, and then more."""
+    room = target.shared_bytes - _BARRIER_BYTES
+    q_bytes = 2 * config.block_m * config.qk_dim
+    kv_bytes = 2 * config.block_n * (config.qk_dim + config.v_dim)
+    q_stages = 2 if 2 * q_bytes + 2 * kv_bytes <= room else 1
+    return config._replace(q_stages=q_stages, stages=min((room - q_stages * q_bytes) // kv_bytes, 4))
 
-    def time(config: AttentionConfig) -> float:
-        waves = lw.cdiv(heads * lw.cdiv(queries, config.block_m), config.clusters(heads, queries, target))
-        return _MICROSECONDS[head_dim][config] * waves
 
-    most_consumers = 2 if has_mask else 3 if is_causal else 4
-    return min((config for config in _MICROSECONDS[head_dim] if config.consumers <= most_consumers), key=time)
+def choose(problem: Problem, target: lw.Target) -> AttentionConfig:
+    qk_dim = padded(problem.qk_dim)
+    v_dim = padded(problem.v_dim)
+    if problem.is_f32 or not target.supports(nv.wgmma_mma_async):
+        return mma_sync_config(problem)
+    is_wide = qk_dim + v_dim > 320 or v_dim > 128
+    config = AttentionConfig(qk_dim, v_dim, block_n=64 if is_wide or problem.has_dense_bias else 128)
+    if problem.rows <= WARPGROUP_M:
+        return with_stages(config, target)
+    if max(qk_dim, v_dim) == 64 and not problem.has_mask_array and _suits_three_consumers(problem, target):
+        return with_stages(config._replace(consumers=3, ping_pong=True), target)
+    has_spare_registers = max(qk_dim, v_dim) <= 128 and not problem.has_mask_array
+    return with_stages(config._replace(consumers=2, q_in_registers=has_spare_registers), target)
+
+
+def _suits_three_consumers(problem: Problem, target: lw.Target) -> bool:
+    """They hide more of a narrow head's softmax, but may leave more rows and SMs idle."""
+
+    def waves(consumers: int) -> int:
+        return lw.cdiv(problem.heads * lw.cdiv(problem.rows, consumers * WARPGROUP_M), target.sm_count)
+
+    return waves(3) * _THREE_CONSUMERS_TIME <= waves(2)
+
+
+def mma_sync_config(problem: Problem) -> AttentionConfig:
+    qk_dim = padded(problem.qk_dim)
+    v_dim = padded(problem.v_dim)
+    qk_terms = 2 if problem.is_f32 else 1
+    block_n = (64 if max(qk_dim, v_dim) <= 128 else 32) // qk_terms
+    return AttentionConfig(qk_dim, v_dim, block_n, uses_wgmma=False, qk_terms=qk_terms)
+
+
+def splits(problem: Problem, config: AttentionConfig, target: lw.Target) -> int:
+    """Split-KV, where there are too few blocks of queries to fill the chip."""
+    blocks = problem.heads * lw.cdiv(problem.rows, config.block_m)
+    slots = target.sm_count * (1 if config.uses_wgmma else 2)
+    most = min(lw.cdiv(problem.keys, config.block_n) // _FEWEST_STEPS, slots)
+    if blocks >= 2 * slots or most < 2:
+        return 1
+
+    def time(count: int) -> float:
+        """In steps. Each piece of work costs about two more, and merging about three."""
+        steps = lw.cdiv(problem.keys, config.block_n * count)
+        return lw.cdiv(blocks * count, slots) * (steps + 2) + (3 if count > 1 else 0)
+
+    return min(range(1, most + 1), key=time)

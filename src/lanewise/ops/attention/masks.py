@@ -1,80 +1,216 @@
-"""Which keys a head's queries see, and the order in which they go through the blocks of keys."""
+"""Which keys a query sees, and so which blocks of keys a kernel visits and which of those it must mask.
+
+Logits are in units of log2.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import NamedTuple, TypeVar
 
 import lanewise as lw
-from lanewise.ops.attention.config import BLOCK_N
-from lanewise.ops.attention.schedule import unsigned_divmod
+from lanewise.ops.attention.schedule import Work
+from lanewise.ops.common.divisor import Divisor
 
-FULL, PARTIAL = range(2)  # blocks that a key mask leaves as they are, and those of which it hides or changes a part
-INDICES, BEFORE = range(2)  # the blocks of a kind in order, and how many of them come before each block
+MASK_BLOCK = 128  # queries and keys in a block of `block_mask`, and of the lists
+LOG2_E = math.log2(math.e)
+LOWEST_LOGIT = -3e38
+FULL_COUNT, PARTIAL_COUNT, FIRST_ENTRY = range(3)  # places in a list
+
+Rows = TypeVar("Rows", lw.Value, lw.Tile)
+
+
+class Sample(NamedTuple):
+    """One query from each of some runs of nearly equal length, at a place that depends on the run and the head."""
+
+    run: int
+    longer_runs: int  # the first so many have one more
+
+    def start(self, row: Rows) -> Rows:
+        return row * self.run + lw.minimum(row, self.longer_runs)
+
+    def query(self, row: Rows, batch: lw.Scalar, head: lw.Scalar) -> Rows:
+        bits = lw.u32(row) * 0x9E3779B1 + (lw.u32(batch) * 0x632BE5AB + lw.u32(head)) * 0x85EBCA77
+        for multiplier in (0x7FEB352D, 0x846CA68B):
+            bits = (bits ^ bits >> 15) * multiplier
+        length = lw.where(row < self.longer_runs, self.run + 1, self.run)
+        return self.start(row) + (lw.i32(bits >> 16) * length >> 16)
+
+
+class BlockLists(NamedTuple):
+    """For each [batch, head, block of queries]. An entry is twice a block of keys, plus 1 if it has `unseen` ones.
+
+    After the two counts come the entries that need no mask. Those that do are stored from the end backwards.
+    """
+
+    entries: lw.Tensor
+    unseen: lw.Tensor | None  # [..., key], where an entry says so: whether none of these queries sees it
 
 
 class KeyBlocks(NamedTuple):
-    """The blocks that any of some queries sees. Those that need no mask come first."""
+    """The steps in which some queries go through their keys. There is at least one, if need be past the keys' end."""
 
-    length: lw.Scalar
-    full_count: lw.Value | None  # how many come from the first of the lists, if there are any
-    lists: lw.Tensor | None
+    first: lw.Value
+    end: lw.Value
+    past_the_keys: lw.Value  # a block
+    entries: lw.Tensor | None
+    full_entries: lw.Value | None
+    all_entries: lw.Value | None
+    steps_per_entry: int
 
-    def block_at(self, place: lw.Scalar) -> lw.Scalar:
-        if self.lists is None or self.full_count is None:
-            return place
-        is_full = place < self.full_count
-        return self.lists[lw.where(is_full, FULL, PARTIAL), INDICES, lw.where(is_full, place, place - self.full_count)]
+    def entry(self, step: lw.Scalar) -> lw.Value:
+        assert self.entries is not None and self.full_entries is not None and self.all_entries is not None
+        i = step // self.steps_per_entry
+        place = lw.where(i < self.full_entries, FIRST_ENTRY + i, self.entries.size - 1 - (i - self.full_entries))
+        return self.entries.at(place).load(mask=i < self.all_entries, fill=2 * self.past_the_keys)
+
+    def block_at(self, step: lw.Scalar) -> lw.Scalar:
+        if self.entries is None:
+            return step
+        return (self.entry(step) >> 1) * self.steps_per_entry + step % self.steps_per_entry
 
 
 class BlockMask(NamedTuple):
-    """Which keys the queries of one head see."""
+    """A kernel's rows are the queries, unless they are `packed` or a `sample`. The arrays start with [batch, head]."""
 
-    unmasked_keys: lw.Scalar  # this many come first and need no mask, but for what the lists say
-    keys: lw.Scalar
-    lists: lw.Tensor | None
-    mask: lw.Tensor | None
-    is_causal: bool
-    is_dense: bool  # whether every block needs the mask
-
-    def unmasked_blocks(self, first_query: lw.Scalar) -> lw.Scalar:
-        """How many of the `key_blocks` need no mask for the queries from this one on."""
-        keys = lw.minimum(self.unmasked_keys, first_query + 1) if self.is_causal else self.unmasked_keys
-        return keys // BLOCK_N if self.lists is None else self.lists[FULL, BEFORE, keys // BLOCK_N]
-
-    def end_block(self, end_query: lw.Scalar) -> lw.Scalar:
-        """The queries before this one see nothing from that block on."""
-        return lw.cdiv(lw.minimum(self.keys, end_query) if self.is_causal else self.keys, BLOCK_N)
-
-    def key_blocks(self, end_query: lw.Scalar) -> KeyBlocks:
-        """For the queries before this one."""
-        end_block = self.end_block(end_query)
-        if self.lists is None:
-            return KeyBlocks(end_block, None, None)
-        full_count = self.lists[FULL, BEFORE, end_block]
-        return KeyBlocks(full_count + self.lists[PARTIAL, BEFORE, end_block], full_count, self.lists)
-
-    def visible_keys(self, query: lw.Tile) -> lw.Tile | lw.Scalar:
-        """How many of the first keys each query may see, before the mask."""
-        return lw.minimum(self.keys, query + 1) if self.is_causal else self.keys
-
-
-class MaskArgs(NamedTuple):
-    """For every head. The arrays start with [batch, head]."""
-
-    lists: lw.Tensor | None  # [..., FULL or PARTIAL, INDICES or BEFORE, blocks + 1], if blocks of keys were listed
-    counts: lw.Tensor | None  # [..., 2], if keys were selected: how many have no bias, and how many there are
-    mask: lw.Tensor | None  # [..., query, key]: the caller's, or with `counts` the selected keys' biases
+    queries: int
     keys: int
-    is_causal: lw.Const
+    lowest: int | None  # query i sees the keys from i + lowest
+    highest: int | None  # to i + highest
+    attn_mask: lw.Tensor | None  # [..., query, key], or [..., key] if it is the same for every query
+    hiding_bias: lw.Const  # a key with this bias or less may hold anything
+    lists: BlockLists | None = None
+    packed: Divisor | None = None  # the queries of several heads follow one another
+    sample: Sample | None = None
+    block_mask: lw.Tensor | None = None  # for a sample, which has no lists
 
-    def of_head(self, head: lw.Scalar) -> BlockMask:
-        def own(array: lw.Tensor | None) -> lw.Tensor | None:
-            return None if array is None else array[unsigned_divmod(head, array.shape[1])]
+    @property
+    def is_additive(self) -> bool:
+        return self.attn_mask is not None and self.attn_mask.dtype is not lw.bool_
 
-        is_dense = self.mask is not None and self.lists is None and self.counts is None
-        if (counts := own(self.counts)) is not None:
-            unmasked_keys, keys = counts[:2]
+    @property
+    def has_dense_array(self) -> bool:
+        return self.attn_mask is not None and self.attn_mask.ndim == 4
+
+    @property
+    def may_have_unseen_keys(self) -> bool:
+        return self.lists is not None and self.lists.unseen is not None
+
+    @property
+    def has_band(self) -> bool:
+        return self.lowest is not None or self.highest is not None
+
+    def _span(self, first_row: lw.Scalar, rows: int) -> tuple[lw.Scalar, lw.Scalar]:
+        """The first and the last query that these rows may be."""
+        if self.packed is None and self.sample is None:
+            return first_row, lw.minimum(first_row + rows, self.queries) - 1
+        return 0, self.queries - 1
+
+    def end_of_keys(self, query: Rows | lw.Scalar) -> Rows | lw.Scalar:
+        """The query sees none from this key on."""
+        return self.keys if self.highest is None else lw.minimum(self.keys, query + (self.highest + 1))
+
+    def seen_range(self, first_row: lw.Scalar, rows: int, block_n: int) -> tuple[lw.Value, lw.Value]:
+        """The blocks in which the band shows any key to any of these rows."""
+        first, last = self._span(first_row, rows)
+        start = 0 if self.lowest is None else lw.maximum(first + self.lowest, 0) // block_n
+        return lw.i32(start), lw.i32(lw.cdiv(lw.maximum(self.end_of_keys(last), 0), block_n))
+
+    def full_range(self, first_row: lw.Scalar, rows: int, block_n: int) -> tuple[lw.Value, lw.Value]:
+        """Those in which it shows every key to every row."""
+        first, last = self._span(first_row, rows)
+        start = 0 if self.lowest is None else lw.cdiv(lw.maximum(last + self.lowest, 0), block_n)
+        return lw.i32(start), lw.i32(lw.maximum(self.end_of_keys(first), 0) // block_n)
+
+    def _list_of(self, work: Work, first_row: lw.Scalar) -> tuple[lw.Scalar, ...]:
+        return work.batch, work.head, self._span(first_row, 1)[0] // MASK_BLOCK
+
+    def key_blocks(
+        self, work: Work, first_row: lw.Scalar, rows: int, block_n: int, splits: Divisor | None = None
+    ) -> KeyBlocks:
+        """With lists, the rows must lie in one of their blocks, unless those are all alike."""
+        if self.lists is None:
+            first, end = self.seen_range(first_row, rows, block_n)
+            past = lw.i32(lw.cdiv(self.keys, block_n))
+            blocks = KeyBlocks(first, end, past, None, None, None, 1)
+            spare_step = past
         else:
-            unmasked_keys = 0 if is_dense else self.keys
-            keys = self.keys
-        return BlockMask(unmasked_keys, keys, own(self.lists), own(self.mask), self.is_causal, is_dense)
+            entries = self.lists.entries[self._list_of(work, first_row)]
+            full, partial = (lw.shuffle(entries[place], 0) for place in (FULL_COUNT, PARTIAL_COUNT))
+            steps_per_entry = MASK_BLOCK // block_n
+            spare_step = (full + partial) * steps_per_entry
+            past = lw.i32(lw.cdiv(self.keys, MASK_BLOCK))
+            blocks = KeyBlocks(lw.i32(0), spare_step, past, entries, full, full + partial, steps_per_entry)
+        first, end = blocks.first, blocks.end
+        if splits is not None:
+            share, longer_splits = splits.divmod(lw.maximum(end - first, 0))
+            first += work.split * share + lw.minimum(work.split, longer_splits)
+            end = first + lw.where(work.split < longer_splits, share + 1, share)
+        is_empty = first >= end
+        return blocks._replace(first=lw.where(is_empty, spare_step, first), end=lw.where(is_empty, spare_step + 1, end))
+
+    def unmasked_steps(
+        self, blocks: KeyBlocks, first_row: lw.Scalar, rows: int, block_n: int
+    ) -> tuple[lw.Value, lw.Value]:
+        """The range of the steps that need no mask for these rows, which may be fewer than those of `blocks`."""
+        if blocks.full_entries is not None:
+            return lw.i32(0), blocks.full_entries * blocks.steps_per_entry
+        if self.attn_mask is not None or self.block_mask is not None:
+            return lw.i32(0), lw.i32(0)
+        return self.full_range(first_row, rows, block_n)
+
+    def query_of(self, work: Work, row: lw.Tile) -> lw.Tile:
+        if self.sample is not None:
+            return self.sample.query(row, work.batch, work.head)
+        if (packed := self.packed) is not None:
+            return row.map(lambda own: lw.vector(packed.divmod(x)[1] for x in own))
+        return row
+
+    def tile(self, work: Work, shape: tuple[int, ...], row_block: lw.Scalar, block: lw.Scalar) -> lw.Tensor:
+        """Of `attn_mask`. It has one axis if all the rows share it."""
+        assert self.attn_mask is not None
+        own = self.attn_mask[work.batch, work.head]
+        return own.tile(shape[1], block) if own.ndim == 1 else own.tile(shape, (row_block, block))
+
+    def biased(self, logits: lw.Tile, given: lw.Tile) -> lw.Tile:
+        """With some of `attn_mask`. A hidden key's own NaN or infinity does not come through."""
+        if given.dtype is lw.bool_:
+            return lw.where(given, logits, -math.inf)
+        bias = lw.f32(given)
+        scaled = lw.where(bias == -math.inf, bias, lw.maximum(bias * LOG2_E, LOWEST_LOGIT))
+        return lw.where((bias <= self.hiding_bias) & ~(abs(logits) < math.inf), 0.0, logits) + scaled
+
+    def applied(self, logits: lw.Tile, work: Work, row_block: lw.Scalar, block: lw.Scalar) -> lw.Tile:
+        """[row, key] of a block, with -inf for what is hidden. Unless the mask is additive, any units will do."""
+        rows, block_n = logits.shape
+        if self.attn_mask is not None:
+            logits = self.biased(logits, logits.group.load(self.tile(work, logits.shape, row_block, block), logits))
+        query = self.query_of(work, logits.tile(8, 0).max(axis=1, keepdims=True).coords(0) + lw.i32(row_block) * rows)
+        # Counted from the thread's own first key, each key is a constant.
+        own_first = logits.coords(1).regs[0]
+        key = logits.coords(1) - own_first
+        origin = lw.i32(block) * block_n + own_first
+        end = self.end_of_keys(query) - origin
+        if self.block_mask is not None:
+            column = self.block_mask[work.batch, work.head, :, block * block_n // MASK_BLOCK]
+            is_past = block * block_n >= self.keys
+            is_kept = query.map(lambda own: lw.vector(column.at(x // MASK_BLOCK).load(mask=~is_past) for x in own))
+            end = lw.where(is_kept, end, 0)
+        is_visible = key < end
+        if self.lowest is not None:
+            is_visible &= key >= query + (self.lowest - origin)
+        return lw.where(is_visible, logits, -math.inf)
+
+    @lw.device
+    def clear_unseen_values(
+        self, v: lw.Tensor, group: lw.Group, work: Work, first_row: lw.Scalar, block: lw.Scalar
+    ) -> None:
+        """In a block of V in shared memory, as 0 × NaN is NaN. Finite ones stay, for a row with every key hidden."""
+        assert self.lists is not None and self.lists.unseen is not None
+        block_n, width = v.shape
+        unseen = self.lists.unseen[self._list_of(work, first_row)]
+        for key in range(group.rank, block_n, group.size):
+            if unseen[block * block_n + key]:
+                for column in range(0, width, 8):
+                    values = v[key, column : column + 8].load()
+                    v[key, column : column + 8] = lw.where(abs(lw.f32(values)) < math.inf, values, 0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeVar, cast
 
@@ -23,6 +25,11 @@ def warp_sum(values: Values) -> Values:
     for i in range(lw.warp.size.bit_length() - 1):
         values += lw.shuffle_xor(values, 1 << i)
     return values
+
+
+def warp_any(flags: lw.Vector) -> lw.Value:
+    """Whether any flag of any lane is set."""
+    return nv.vote_sync(functools.reduce(operator.or_, flags), mode="any")
 
 
 class ClusterReduce:

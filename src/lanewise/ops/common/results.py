@@ -24,17 +24,37 @@ class Outline:
     shape: tuple[int, ...]
     dtype: lw.DType
     strides: tuple[int, ...] = ()  # of an argument
+    order: Sequence[int] | None = None  # of a result's axes in memory, unless it is row-major
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
 
-def empty(shape: Sequence[int], dtype: object, *, like: AnyArray) -> AnyArray:
-    """One of a declaration's results."""
+def empty(shape: Sequence[int], dtype: object, *, like: AnyArray, order: Sequence[int] | None = None) -> AnyArray:
+    """One of a declaration's results. `order` is as for `lw.empty`."""
     if isinstance(like, Outline):
-        return cast(AnyArray, Outline(tuple(shape), cast(lw.DType, dtype)))
-    return cast(AnyArray, lw.empty(shape, dtype, like=cast(lw.Array, like)))
+        return cast(AnyArray, Outline(tuple(shape), cast(lw.DType, dtype), order=order and tuple(order)))
+    return cast(AnyArray, lw.empty(shape, dtype, like=cast(lw.Array, like), order=order))
+
+
+def axis_order(x: lw.ArrayLike) -> list[int]:
+    """For a result laid out like `x`: its axes from the largest stride to the smallest, but the last axis last."""
+    strides = cast(lw.Array, x).strides
+    order: list[int] = []
+    for axis in range(x.ndim - 1):
+        place = len(order)
+        while place and _is_true(strides[axis] > strides[order[place - 1]]) and _is_true(strides[order[place - 1]] > 0):
+            place -= 1
+        order.insert(place, axis)
+    return [*order, x.ndim - 1]
+
+
+def _is_true(condition: bool) -> bool:
+    """With a guard if its symbols have values in this trace, and otherwise false."""
+    if isinstance(condition, bool):
+        return condition
+    return bool(sys.modules["torch"].fx.experimental.symbolic_shapes.guard_or_false(condition))
 
 
 def surely(condition: bool) -> bool:
@@ -46,6 +66,10 @@ def surely(condition: bool) -> bool:
 
 def at_least(size: int, lowest: int) -> int:
     return max(size, lowest) if isinstance(size, int) else sys.modules["torch"].sym_max(size, lowest)
+
+
+def at_most(size: int, highest: int) -> int:
+    return min(size, highest) if isinstance(size, int) else sys.modules["torch"].sym_min(size, highest)
 
 
 def round_up(size: int, unit: int) -> int:

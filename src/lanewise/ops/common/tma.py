@@ -1,4 +1,4 @@
-"""Tiles on their way by TMA, through maps of [batch, row, column]: into a pipeline's stage, and out of registers."""
+"""Tiles on their way by TMA, through maps of [..., row, column]: into a pipeline's stage, and out of registers."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from lanewise import nv
 
 def load(
     source: lw.TensorMap,
-    start: tuple[lw.Scalar, lw.Scalar, lw.Scalar],
+    start: tuple[lw.Scalar, ...],
     stage: lw.Tensor,
     full: lw.Barrier,
     multicast_mask: lw.Scalar | None = None,
     part: lw.Scalar = 0,
 ) -> None:
     """Fill a stage from the element `start` on, box by box. If a box has fewer rows, just that `part` of them."""
-    batch, row, column = start
-    _, rows, columns = source.box_shape
+    *batch, row, column = start
+    *_, rows, columns = source.box_shape
     for j in range(stage.shape[1] // columns):
-        box = source.at(batch, row + part * rows, column + j * columns)
+        box = source.at(*batch, row + part * rows, column + j * columns)
         lw.copy(box, stage.tile((rows, columns), (part, j)), barrier=full, multicast=multicast_mask)
 
 

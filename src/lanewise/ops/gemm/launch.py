@@ -7,6 +7,7 @@ from typing import Protocol
 
 import lanewise as lw
 from lanewise import nv
+from lanewise.ops.common import copies
 from lanewise.ops.common.epilogue import Epilogue
 from lanewise.ops.common.scheduler import Schedule
 from lanewise.ops.common.structs import pack
@@ -37,18 +38,18 @@ def backend_for(dtype: lw.DType, target: lw.Target) -> Backend:
 
 def gemm(a: lw.Array, b: lw.Array, c: lw.Array, epilogue: Epilogue) -> None:
     """`a` is [..., M, K], `b` is [..., N, K], and `c` has the whole batch."""
-    layers = operands.merged(c, c.ndim - 2)
+    layers = copies.merged(c, c.ndim - 2)
     if layers is None:
         staged = lw.empty(c.shape, c.dtype, like=c)
         gemm(a, b, staged, epilogue)
-        operands.copy(staged, c)
+        copies.copy(staged, c)
         return
     if not a.shape[-1]:
         split_k.reduce(None, epilogue, layers)
         return
     if math.prod(b.shape[:-2]) == 1 < layers.shape[0]:  # then the batch is just more rows
-        a_rows = operands.merged(a, a.ndim - 1)
-        c_rows = operands.merged(layers, 2)
+        a_rows = copies.merged(a, a.ndim - 1)
+        c_rows = copies.merged(layers, 2)
         if a_rows and c_rows and a_rows.shape[0] <= LONGEST:
             gemm(a_rows, b.reshape(b.shape[-2:]), c_rows, epilogue)
             return

@@ -43,6 +43,13 @@ def tensors_in(inputs: Mapping[str, object]) -> list[tuple[str, torch.Tensor]]:
     return found
 
 
+def _new_tensor(result: Outline, like: torch.Tensor) -> torch.Tensor:
+    order = result.order or range(result.ndim)
+    as_stored = like.new_empty([result.shape[axis] for axis in order], dtype=TORCH_DTYPES[result.dtype])
+    strides = [as_stored.stride(order.index(axis)) for axis in range(result.ndim)]
+    return like.new_empty_strided(result.shape, strides, dtype=as_stored.dtype)
+
+
 def fake_results(operator: Operator, inputs: Mapping[str, object]) -> object:
     """PyTorch comes here once any input is on the meta device, and a real result would then hold no values."""
     (first_name, first), *rest = tensors_in(inputs)
@@ -51,5 +58,5 @@ def fake_results(operator: Operator, inputs: Mapping[str, object]) -> object:
             raise ValueError(
                 f"{first_name} is on {first.device} but {name} is on {other.device}; move them to one place"
             )
-    results = [x and first.new_empty(x.shape, dtype=TORCH_DTYPES[x.dtype]) for x in outlined_results(operator, inputs)]
+    results = [x and _new_tensor(x, first) for x in outlined_results(operator, inputs)]
     return tuple(results) if operator.returns_tuple else next(iter(results), None)

@@ -18,14 +18,17 @@ _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # as in PyTorc
 
 
 def schema(operator: Operator) -> str:
-    """Exported programs store it. It has no defaults and no `out`, and flags that are ints stay ints."""
+    """Exported programs store it. It has no `out`, and defaults only for what came later."""
 
     def spelled(annotation: Annotation, name: str = "") -> str:
         text = "int" if name in operator.int_flags else annotation.kind.value
         text += f"({name}!)" if name in operator.mutates else ""
         return f"{text}?" if annotation.is_optional else text
 
-    parameters = ", ".join(f"{spelled(x, name)} {name}" for name, x in operator.parameters.items() if name != "out")
+    defaults = {name: f"={value}" for name, value in operator.later_defaults.items()}
+    parameters = ", ".join(
+        f"{spelled(x, name)} {name}{defaults.get(name, '')}" for name, x in operator.parameters.items() if name != "out"
+    )
     results = ", ".join(map(spelled, operator.results))
     return f"({parameters}) -> {results if len(operator.results) == 1 else f'({results})'}"
 
@@ -60,7 +63,9 @@ class Op:
             mutates_args=operator.mutates,
             schema=schema(operator),
         )
-        self._custom.register_fake(lambda *inputs: fake_results(operator, dict(zip(names, inputs, strict=True))))
+        self._custom.register_fake(
+            lambda *inputs: fake_results(operator, operator.later_defaults | dict(zip(names, inputs, strict=False)))
+        )
         if not operator.mutates:
             self._custom.register_autograd(formula.gradients, setup_context=formula.save)
         self._untracked = untracked = lw.with_custom_op(direct, self._through_dispatcher, autocast=False)

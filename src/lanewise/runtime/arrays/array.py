@@ -316,19 +316,27 @@ def common_device(arrays: Mapping[str, Array]) -> int | None:
     return first.device
 
 
-def allocate(shape: tuple[int, ...], dtype: object, like: Array) -> Array:
-    """A new row-major array of the same library and device as `like`."""
+def _empty_in_order(library: Any, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None) -> object:
+    """Of NumPy or CuPy."""
+    if order is None:
+        return library.empty(shape, dtype.numpy)
+    return library.empty([shape[axis] for axis in order], dtype.numpy).transpose(np.argsort(order).tolist())
+
+
+def allocate(shape: tuple[int, ...], dtype: object, like: Array, order: Sequence[int] | None = None) -> Array:
+    """A new array of the same library and device as `like`. `order` is as for `lw.empty`."""
     if not isinstance(dtype, DType) or dtype not in BY_HOST_NAME.values():
         raise TypeError(f"dtype must be a type that arrays can have, such as lw.f32; found {dtype!r}")
     source = like._source
     if is_torch(source):
         torch = sys.modules["torch"]
-        new = torch.empty(shape, dtype=getattr(torch, dtype.numpy.name), device=source.device)
+        options = {"dtype": getattr(torch, dtype.numpy.name), "device": source.device}
+        new = torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
     elif isinstance(source, np.ndarray):
-        new = np.empty(shape, dtype.numpy)
+        new = _empty_in_order(np, shape, dtype, order)
     elif _is_cupy(source):
         with source.device:
-            new = sys.modules["cupy"].empty(shape, dtype.numpy)
+            new = _empty_in_order(sys.modules["cupy"], shape, dtype, order)
     elif is_jax(source):
         new = sys.modules["jax"].numpy.zeros(shape, dtype.numpy, device=next(iter(source.devices())))
     else:

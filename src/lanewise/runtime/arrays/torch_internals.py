@@ -45,10 +45,11 @@ def _allocates_like(empty_strided: Any, tensor: Any) -> bool:
 
 
 def allocation(tensor: Any, name_of: Callable[[Any], str]) -> str:
-    """The quickest expression that makes another tensor like this row-major one. `name_of` names what it needs."""
+    """The quickest expression that makes another tensor like this new one. `name_of` names what it needs."""
     shape = tuple(tensor.shape)
     torch = sys.modules["torch"]
-    public = f"{name_of(functools.partial(torch.empty, shape, dtype=tensor.dtype, device=tensor.device))}()"
+    make = functools.partial(torch.empty_strided, shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    public = f"{name_of(make)}()"
     on_current_device = _private("_dynamo.guards._empty_strided_cuda")
     current_device = _private("_cuda_getDevice")
     if not (tensor.device.type == "cuda" and current_device and _allocates_like(on_current_device, tensor)):

@@ -13,14 +13,14 @@ from typing import NamedTuple, cast
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.ops.attention.config import BLOCK_N, WARPGROUP_M, AttentionConfig
+from lanewise.ops.attention.config import WARPGROUP_M
 from lanewise.ops.attention.int8 import probabilities
-from lanewise.ops.attention.int8.key_means import KeyMeans
-from lanewise.ops.attention.int8.operands import GROUPS, AttentionArgs
-from lanewise.ops.attention.int8.probabilities import WORDS, AnyBlock, ExpArguments, ScaleScores, Steps
-from lanewise.ops.attention.int8.softmax import OnlineSoftmax
-from lanewise.ops.attention.masks import BlockMask
-from lanewise.ops.attention.schedule import Schedule, unsigned_divmod, work_index
+from lanewise.ops.attention.int8.config import Int8Config
+from lanewise.ops.attention.int8.operands import BLOCK_N, GROUPS, Int8Args
+from lanewise.ops.attention.int8.probabilities import WORDS, ExpArguments, ScaleScores
+from lanewise.ops.attention.int8.softmax import ByteSoftmax
+from lanewise.ops.attention.masks import KeyBlocks
+from lanewise.ops.attention.schedule import Work, WorkQueue
 from lanewise.ops.common import pdl, tma
 from lanewise.ops.common.cluster import cluster_sync_relaxed
 from lanewise.ops.common.structs import pack
@@ -72,7 +72,7 @@ class Accumulators:
 class InFlight(NamedTuple):
     """Between two steps of `Consumer.overlapped_blocks`: a block has half its bytes, and the next has landed."""
 
-    softmax: OnlineSoftmax
+    softmax: ByteSoftmax
     stage: lw.Value
     next_stage: lw.Value
     arguments: ExpArguments
@@ -89,13 +89,13 @@ class Consumer(NamedTuple):
     scale_stages: lw.Tensor
     q_scale: lw.Tile
 
-    def start_scores(self, acc: Accumulators, stage: lw.Value, softmax: OnlineSoftmax) -> lw.Tile:
+    def start_scores(self, acc: Accumulators, stage: lw.Value, softmax: ByteSoftmax) -> lw.Tile:
         """It gives their scale."""
         acc.start_qk(self.q, self.k_stages[stage])
         return self.q_scale * acc.qk.group.load(self.scale_stages[stage][:, None], softmax.row_sum)
 
     @lw.device
-    def one_block(self, softmax: OnlineSoftmax, acc: Accumulators, scale_scores: ScaleScores) -> OnlineSoftmax:
+    def one_block(self, softmax: ByteSoftmax, acc: Accumulators, scale_scores: ScaleScores) -> ByteSoftmax:
         stage = self.pipeline.wait()
         scale = self.start_scores(acc, stage, softmax)
         nv.wgmma_wait_group(0)
@@ -114,8 +114,8 @@ class Consumer(NamedTuple):
 
     @lw.device
     def overlapped_blocks(
-        self, softmax: OnlineSoftmax, even: Accumulators, odd: Accumulators, count: lw.Value, scale_scores: ScaleScores
-    ) -> OnlineSoftmax:
+        self, softmax: ByteSoftmax, even: Accumulators, odd: Accumulators, count: lw.Value, scale_scores: ScaleScores
+    ) -> ByteSoftmax:
         """An even number of unmasked blocks.
 
         The second half of a block's bytes is made under the next block's QK, whose maxima are found under its PV.
@@ -124,7 +124,7 @@ class Consumer(NamedTuple):
         def first_half(acc: Accumulators, arguments: ExpArguments) -> lw.Vector:
             return nv.pin(probabilities.to_bytes(acc.scores(), arguments, acc.p_layout, WORDS[:8]))
 
-        def start_pv(acc: Accumulators, state: InFlight) -> tuple[OnlineSoftmax, lw.Tile]:
+        def start_pv(acc: Accumulators, state: InFlight) -> tuple[ByteSoftmax, lw.Tile]:
             second_half = probabilities.to_bytes(acc.scores(), state.arguments, acc.p_layout, WORDS[8:])
             p = lw.vector([state.first_half, second_half])
             acc.start_pv(p, self.v_stages[state.stage])
@@ -162,18 +162,8 @@ class Consumer(NamedTuple):
         return softmax.add(odd.pv.load(), weight)
 
 
-class Work(NamedTuple):
-    """One block's queries."""
-
-    head: lw.Scalar
-    kv_head: lw.Scalar
-    q_block: lw.Scalar
-    mask: BlockMask
-    steps: Steps
-
-
 @lw.kernel(max_registers=168)
-def attention_hopper(args: AttentionArgs, schedule: Schedule, *, CONFIG: lw.Const) -> None:
+def int8_attention_hopper(args: Int8Args, *, CONFIG: lw.Const) -> None:
     qkv = args.qkv
     q_map, k_map, v_map = cast("tuple[lw.TensorMap, ...]", qkv[:3])
     head_dim = v_map.box_shape[1]
@@ -188,106 +178,97 @@ def attention_hopper(args: AttentionArgs, schedule: Schedule, *, CONFIG: lw.Cons
     consumers = lw.warps(4, 4 + 4 * CONFIG.consumers)
     pipeline = lw.Pipeline(stages, consumers, across=lw.cluster)
     q_pipeline = lw.Pipeline(len(q_stages), consumers)
+    queue = WorkQueue(args.schedule, consumers)
     lw.cluster.sync()
     pdl.wait_and_launch_dependents()
+    heads = args.schedule.head_count()
+    mask = args.mask
 
-    heads = lw.i32(args.out.shape[0])
-    clusters = lw.i32(lw.cluster.count)
+    def for_each_work(role: Callable[[Work, KeyBlocks], None], is_producer: bool) -> None:
+        """The blocks of a cluster take adjacent queries, and the same keys."""
+        index = queue.first()
+        while index < args.schedule.length(heads):
+            work = args.schedule.locate(index, heads)
+            blocks = mask.key_blocks(work, work.q_block * CONFIG.block_m, CONFIG.block_m, BLOCK_N)
+            role(work._replace(q_block=work.q_block * lw.cluster.blocks + lw.cluster_rank), blocks)
+            index = queue.after(index, is_drawing=is_producer)
 
-    def for_each_work(role: Callable[[Work], None]) -> None:
-        wave = 0
-        while (index := work_index(wave, lw.i32(lw.cluster.index), clusters)) < heads * schedule.q_blocks:
-            head, cluster_block = schedule.locate(index, heads, args.mask.is_causal)
-            mask = args.mask.of_head(head)
-            steps = Steps.of(mask, (cluster_block + 1) * CONFIG.block_m)
-            kv_head, _ = unsigned_divmod(head, args.heads_per_kv_head)
-            role(Work(head, kv_head, cluster_block * lw.cluster.blocks + lw.cluster_rank, mask, steps))
-            wave += 1
-
-    def produce(work: Work) -> None:
+    def produce(work: Work, blocks: KeyBlocks) -> None:
+        head, kv_head = args.heads_of(work)
         stage, full = q_pipeline.acquire()
         if nv.elect_sync():
             full.arrive(expect_tx=q_stages[0].nbytes)
-            tma.load(q_map, (work.head, work.q_block * block_m, 0), q_stages[stage], full)
+            tma.load(q_map, (head, work.q_block * block_m, 0), q_stages[stage], full)
         multicast_mask = 0b11 if lw.cluster.blocks > 1 else None
-        for step in range(work.steps.length):
-            block = work.steps.block_at(step)
-            scales = qkv.k_scales[work.kv_head, block, 0, :GROUPS].load()
+        for step in range(blocks.end):
+            block = blocks.block_at(step)
+            scales = args.k_scales_of(kv_head, block).load()
             stage, full = pipeline.acquire()
             if nv.elect_sync():
                 scale_stages[stage] = scales
                 full.arrive(expect_tx=k_stages[0].nbytes + v_stages[0].nbytes)
                 if lw.cluster_rank == 0:
-                    tma.load(k_map, (work.kv_head, block * BLOCK_N, 0), k_stages[stage], full, multicast_mask)
+                    tma.load(k_map, (kv_head, block * BLOCK_N, 0), k_stages[stage], full, multicast_mask)
                 if lw.cluster_rank == lw.cluster.blocks - 1:
-                    tma.load(v_map, (work.kv_head, block * head_dim, 0), v_stages[stage], full, multicast_mask)
+                    tma.load(v_map, (kv_head, block * head_dim, 0), v_stages[stage], full, multicast_mask)
 
-    def consume(work: Work) -> None:
+    def consume(work: Work, blocks: KeyBlocks) -> None:
+        head, kv_head = args.heads_of(work)
         warpgroup = consumers.split(128)
         channels = head_dim // 2 if is_wide else head_dim
         even = Accumulators(warpgroup, channels, filler)
         odd = Accumulators(warpgroup, channels, filler)
-        q_block = work.q_block * CONFIG.consumers + warpgroup.index
-        softmax = OnlineSoftmax.start(warpgroup, even.qk.layout, even.pv.layout, head_dim // channels)
-        q_scales = qkv.q_scales[work.head].tile(WARPGROUP_M, q_block)[:, None, None]
+        row_block = work.q_block * CONFIG.consumers + warpgroup.index
+        softmax = ByteSoftmax.start(warpgroup, even.qk.layout, even.pv.layout, head_dim // channels)
+        q_scales = qkv.q_scales[head].tile(WARPGROUP_M, row_block)[:, None, None]
         load_q_scale = functools.partial(warpgroup.load, q_scales, softmax.reference)
         q = q_stages[q_pipeline.wait()].tile((WARPGROUP_M, head_dim), (warpgroup.index, 0))
         consumer = Consumer(pipeline, q, k_stages, v_stages, scale_stages, load_q_scale())
-        key_means = KeyMeans.of(qkv, work.kv_head, work.mask.keys)
-        unmasked_blocks = work.mask.unmasked_blocks(q_block * WARPGROUP_M)
-        end_block = work.mask.end_block((q_block + 1) * WARPGROUP_M)
+        _, unmasked_blocks = mask.unmasked_steps(blocks, row_block * WARPGROUP_M, WARPGROUP_M, BLOCK_N)
+        _, end_block = mask.seen_range(row_block * WARPGROUP_M, WARPGROUP_M, BLOCK_N)
 
         methods = probabilities.HALF_EMULATED if CONFIG.emulates_exp2 else probabilities.ALL_HARDWARE
         scale_scores = functools.partial(probabilities.scale_scores, methods=methods)
-        plain_blocks = lw.where(key_means.exist, 0, unmasked_blocks)
+        first_single = lw.i32(0)
         if CONFIG.overlaps_softmax:
-            plain_blocks -= plain_blocks % 2
-            if plain_blocks > 0:
-                softmax = consumer.overlapped_blocks(softmax, even, odd, plain_blocks, scale_scores)
-        else:
-            for _ in range(plain_blocks):
-                softmax = consumer.one_block(softmax, even, scale_scores)
+            first_single = unmasked_blocks - unmasked_blocks % 2
+            if first_single > 0:
+                softmax = consumer.overlapped_blocks(softmax, even, odd, first_single, scale_scores)
+        for _ in range(first_single, unmasked_blocks):
+            softmax = consumer.one_block(softmax, even, scale_scores)
 
-        for step in range(plain_blocks, work.steps.length):
-            block = work.steps.block_at(step)
+        for step in range(unmasked_blocks, blocks.end):
+            block = blocks.block_at(step)
             if block >= end_block:  # only later queries see it
                 pipeline.wait()
                 pipeline.release()
                 continue
             # Four warpgroups have no registers to keep the scale in.
             reloaded = consumer if CONFIG.consumers < 4 else consumer._replace(q_scale=load_q_scale())
-            shift = key_means.logits(block, q, reloaded.q_scale, softmax.row_sum)
-            mask: lw.Tile | lw.Tensor | None = probabilities.mask_tile(work.mask, WARPGROUP_M, q_block, block)
-            if isinstance(mask, lw.Tensor) and not is_wide:  # there are registers to have it arrive under the scores
-                mask = warpgroup.load(mask, probabilities.by_group(warpgroup.full(0, lw.i32, even.qk.layout)))
-            is_unmasked = step < unmasked_blocks
-            is_second_pass = step >= work.steps.blocks.length
-            own = AnyBlock(work.mask, mask, q_block, block, shift, is_unmasked, is_second_pass, 4 if is_wide else 1)
-            softmax = reloaded.one_block(softmax, even, own.scale_scores)
-        nv.fence_proxy_async("shared")  # `key_means` may have loaded the queries
+            parts = 4 if is_wide and mask.attn_mask is not None else 1
+            scale_masked = functools.partial(probabilities.scale_masked_scores, mask, work, row_block, block, parts)
+            softmax = reloaded.one_block(softmax, even, scale_masked)
         q_pipeline.release()
-        softmax.store(qkv.v_scales[work.kv_head], args.out[work.head], q_block)
+        softmax.store(qkv.v_scales[kv_head], args.out[work.batch, work.head], row_block)
 
     if consumers.active:
         nv.setmaxnreg(_CONSUMER_REGISTERS[CONFIG.consumers], action="inc")
-        for_each_work(consume)
+        for_each_work(consume, is_producer=False)
     else:
         nv.setmaxnreg(32 if CONFIG.consumers > 2 else 24, action="dec")
         if lw.warp_idx == 0:  # the whole warp, so that its counters go in uniform registers; it has few others
-            for_each_work(produce)
+            for_each_work(produce, is_producer=True)
     if lw.cluster.blocks > 1:  # the peer may still be releasing our stages
         cluster_sync_relaxed()
 
 
-def launch(args: AttentionArgs, config: AttentionConfig, target: lw.Target) -> None:
-    heads, queries, _ = args.out.shape
+def launch(args: Int8Args, config: Int8Config, clusters: int, target: lw.Target) -> None:
     head_dim = args.qkv.q.shape[2]
     swizzle = min(head_dim, 128)
     q = lw.TensorMap(args.qkv.q, (1, config.consumers * WARPGROUP_M, swizzle), swizzle=swizzle)
-    k = lw.TensorMap(args.qkv.k, (1, BLOCK_N, swizzle), swizzle=swizzle)
-    v = lw.TensorMap(args.qkv.v, (1, head_dim, BLOCK_N), swizzle=BLOCK_N)
-    clusters = config.clusters(heads, queries, target)
-    schedule = Schedule.of(lw.cdiv(queries, config.block_m), clusters)
+    blocks = lw.cdiv(args.mask.keys, BLOCK_N)  # those that no query can see are not written
+    k = lw.TensorMap(args.qkv.k[:, : blocks * BLOCK_N], (1, BLOCK_N, swizzle), swizzle=swizzle)
+    v = lw.TensorMap(args.qkv.v[:, : blocks * head_dim], (1, head_dim, BLOCK_N), swizzle=BLOCK_N)
     threads = 128 * (1 + config.consumers)
-    launch = pdl.launch(attention_hopper, target, clusters * config.cluster_size, threads, config.cluster_size)
-    launch(args._replace(qkv=pack(args.qkv._replace, q=q, k=k, v=v)), schedule, CONFIG=config)
+    launch = pdl.launch(int8_attention_hopper, target, clusters * config.cluster_size, threads, config.cluster_size)
+    launch(args._replace(qkv=pack(args.qkv._replace, q=q, k=k, v=v)), CONFIG=config)

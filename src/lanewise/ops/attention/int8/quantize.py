@@ -2,7 +2,7 @@
 
 Two changes leave the result as it is and make the rounding finer. K smoothing subtracts one vector from all keys, which
 moves each row's logits together. A Hadamard rotation of queries and keys alike keeps their dot products, and spreads a
-large channel over all the others. Where a head's keys drift, each group gives up its own mean too; see `key_means`.
+large channel over all the others.
 """
 
 from __future__ import annotations
@@ -11,15 +11,22 @@ import math
 from typing import NamedTuple
 
 import lanewise as lw
-from lanewise.layout import Layout, axes, blocked
-from lanewise.ops.attention.config import BLOCK_N
+from lanewise.layout import Layout, axes
 from lanewise.ops.attention.int8 import statistics as kv_statistics
 from lanewise.ops.attention.int8.keys import KV, VECTOR, HeadKV, row_numbers
-from lanewise.ops.attention.int8.operands import CHANNELS, GROUP, GROUPS, KEY_COLUMNS, POSITION_KEYS, QuantizedQKV
-from lanewise.ops.attention.int8.statistics import TINY, Statistics
+from lanewise.ops.attention.int8.operands import (
+    BLOCK_N,
+    CHANNELS,
+    GROUP,
+    GROUPS,
+    KEY_COLUMNS,
+    POSITION_KEYS,
+    QuantizedQKV,
+)
+from lanewise.ops.attention.int8.statistics import TINY
 from lanewise.ops.attention.schedule import unsigned_divmod
 from lanewise.ops.common import pdl
-from lanewise.ops.common.reduce import total
+from lanewise.ops.common.reduce import total, warp_sum
 from lanewise.ops.common.structs import on_host, pack
 
 ROW, COL = axes(2)
@@ -32,10 +39,12 @@ _LARGEST_SCALE = 2.0**80
 class QuantizeArgs(NamedTuple):
     q: lw.Tensor
     kv: KV
-    statistics: Statistics
+    k_mean: lw.Tensor
     scale: float
     out: QuantizedQKV  # whose `v_scales` are known already
     head_dim: lw.Const
+    coarse_from: float | None  # a relative error
+    coarse_values: lw.Tensor | None  # [K head, block, part, warp]
 
 
 def _quads(head_dim: int, vector: int) -> Layout:
@@ -69,38 +78,13 @@ def _quantize_q(args: QuantizeArgs, head: lw.Scalar, index: lw.Scalar) -> None:
     lw.where(lw.isinf(largest), math.nan, lw.minimum(scale, _LARGEST_SCALE)).store(args.out.q_scales[head][rows, None])
 
 
-def _subtract_group_mean(k: lw.Tile, counted: lw.Tile, stored_mean: lw.Tensor) -> tuple[lw.Tile, lw.Value]:
-    """The keys less their mean as it is stored, so that its rounding costs nothing; and that mean's scale."""
-    warps = lw.warp.count
-    head_dim = k.shape[1]
-    warp_sums = lw.shared(lw.f32, (warps, head_dim))
-    mean_shared = lw.shared(lw.f32, head_dim)
-    scratch = lw.shared(lw.f32, warps)
-    (k * counted).reshape(warps, -1, head_dim).sum(1).store(warp_sums)
-    count = lw.maximum(counted.sum(scratch=scratch), 1.0)  # which also syncs
-    mean = total(lw.block.load(row, blocked(head_dim, _THREADS)) for row in warp_sums) / count  # in few registers
-    scale = lw.maximum(abs(mean).max(scratch=scratch), TINY) * (1 / 127)
-    steps = lw.rint(mean / scale)
-    steps.store(stored_mean[:head_dim])
-    (steps * scale).store(mean_shared)
-    lw.block.sync()
-    return k - lw.block.load(mean_shared[None], k), scale
-
-
-@lw.device
 def _quantize_k(args: QuantizeArgs, own: HeadKV, head: lw.Scalar, index: lw.Scalar) -> None:
     """The `index`-th group of keys, with one scale."""
     head_dim = args.head_dim
-    drifts = args.statistics.drifts[head]
     layout = _quads(head_dim, VECTOR)
     block, group = divmod(index, GROUPS)
-    slots = row_numbers(layout) + lw.i32(index) * GROUP
-    k, is_present = own.read(own.k, slots, layout)
-    k = rotate(k - lw.block.load(args.statistics.k_mean[head][None, :head_dim], layout))
-    mean_scale = lw.f32(0)
-    if drifts:
-        counted = lw.f32((slots < own.length) & is_present)
-        k, mean_scale = _subtract_group_mean(k, counted, args.out.key_means[head][block, group])
+    k, is_present = own.read(own.k, row_numbers(layout) + lw.i32(index) * GROUP, layout)
+    k = rotate(k - lw.block.load(args.k_mean[head][None, :head_dim], layout))
     row_largest = lw.where(is_present, abs(k).max(axis=1, keepdims=True), 0.0)
     largest = lw.maximum(row_largest.max(scratch=lw.shared(lw.f32, lw.warp.count)), TINY)
     factor = lw.where(is_present, lw.divide(127.0, largest, fast=True), 0.0)
@@ -108,8 +92,20 @@ def _quantize_k(args: QuantizeArgs, own: HeadKV, head: lw.Scalar, index: lw.Scal
     key, quad_lane = divmod(lw.block.rank, 4)
     row = args.out.k[head][block * BLOCK_N + KEY_COLUMNS(group * GROUP + key), :head_dim]
     row.reshape(-1, 4, 16)[:, quad_lane].store(quantized.regs)
-    scales = lw.vector([largest * (1 / 127), mean_scale])
-    args.out.k_scales[head][block, :2, group].store(scales, mask=lw.block.leader)
+    args.out.k_scales.at(head, block, group).store(largest * (1 / 127), mask=lw.block.leader)
+
+
+def _coarseness(v: lw.Tile, step: lw.Tile, is_key: lw.Tile, coarse_from: float) -> lw.Value:
+    """Over this warp's keys and 32 channels: the sum of the values' squared relative errors, where those are large.
+
+    A query that attends to such a value, or to a document of them, has that error. Zeros are exact, and so are holes.
+    """
+    inverse_step = lw.divide(1.0, lw.maximum(step.reshape(1, -1, 32).max(axis=2, keepdims=True), TINY), fast=True)
+    noise = ((step.reshape(1, -1, 32) * inverse_step) ** 2).sum(axis=2) / 12
+    size = ((v.reshape(BLOCK_N, -1, 32) * inverse_step) ** 2).sum(axis=2)
+    error = lw.divide(noise, size, fast=True)
+    counted = lw.where(is_key & (size > 0) & (error > coarse_from**2), error, 0.0)
+    return warp_sum(total(counted.regs)) / 4  # four lanes hold each
 
 
 def _quantize_v(args: QuantizeArgs, own: HeadKV, head: lw.Scalar, block: lw.Scalar, part: lw.Scalar) -> None:
@@ -118,14 +114,18 @@ def _quantize_v(args: QuantizeArgs, own: HeadKV, head: lw.Scalar, block: lw.Scal
     thread_strides = VECTOR * COL, 8 * ROW, 4 * VECTOR * COL
     by_key = Layout(shape, (thread_strides, (COL, ROW)))
     by_channel = Layout(shape, (thread_strides, (ROW, COL)))
-    slots = row_numbers(by_key).map(lambda positions: lw.vector(POSITION_KEYS(i) for i in positions))
-    v, is_present = own.read(own.v, slots + lw.i32(block) * BLOCK_N, by_key, part * _V_CHANNELS)
+    keys = row_numbers(by_key).map(lambda positions: lw.vector(POSITION_KEYS(i) for i in positions))
+    v, is_present = own.read(own.v, keys + lw.i32(block) * BLOCK_N, by_key, part * _V_CHANNELS)
     scales = (row[None, : args.head_dim].tile((1, _V_CHANNELS), (0, part)) for row in args.out.v_scales[head][:2])
     step, base = (lw.block.load(row, v) for row in scales)
     steps = lw.where(is_present, (v - base) * lw.where(step > TINY, lw.divide(1.0, step, fast=True), 0.0), 0.0)
     quantized = lw.round_to_bytes(lw.convert_layout(steps, by_channel, free=True))
     first = block * args.head_dim + part * _V_CHANNELS
     quantized.T.take(CHANNELS, axis=0).store(args.out.v[head][first : first + _V_CHANNELS, :BLOCK_N])
+    if args.coarse_values is not None and args.coarse_from is not None:
+        is_key = keys + lw.i32(block) * BLOCK_N < own.length
+        charge = _coarseness(v, step, is_key, args.coarse_from) / (args.head_dim // 32)
+        args.coarse_values.at(head, block, part, lw.warp_idx).store(charge, mask=lw.warp.leader)
 
 
 @lw.kernel
@@ -133,28 +133,38 @@ def quantize_qkv(args: QuantizeArgs) -> None:
     """Blocks take V, then K, then Q. V goes backwards, since the cache still holds what the statistics read last."""
     index = lw.block_idx.x
     v_parts = args.head_dim // _V_CHANNELS
-    kv_heads, blocks = args.out.k_scales.shape[:2]
+    kv_heads = args.out.k_scales.shape[0]
+    blocks = lw.cdiv(args.kv.k.shape[2], BLOCK_N)
     v_work = kv_heads * blocks * v_parts
     k_work = kv_heads * blocks * GROUPS
     pdl.wait_and_launch_dependents()
     if index < v_work:
         head, block = unsigned_divmod((v_work - 1 - index) // v_parts, blocks)
-        own = args.kv.of_head(head)
-        if block * BLOCK_N < own.length:
-            _quantize_v(args, own, head, block, index % v_parts)
+        _quantize_v(args, args.kv.of_head(head), head, block, index % v_parts)
     elif index < v_work + k_work:
         head, group = unsigned_divmod(index - v_work, blocks * GROUPS)
-        own = args.kv.of_head(head)
-        if group // GROUPS * BLOCK_N < own.length:
-            _quantize_k(args, own, head, group)
+        _quantize_k(args, args.kv.of_head(head), head, group)
     else:
         _quantize_q(args, *unsigned_divmod(index - v_work - k_work, args.out.q.shape[1] // GROUP))
 
 
-def launch(q: lw.Array, kv: KV, scale: float, out: QuantizedQKV) -> None:
+def launch(q: lw.Array, kv: KV, scale: float, out: QuantizedQKV, coarse_from: float | None) -> lw.Array | None:
+    """With `coarse_from` it gives [K head, ...] of `_coarseness`, whose sum is over a head's keys."""
     heads, padded_queries, head_dim = out.q.shape
-    kv_heads, blocks = out.k_scales.shape[:2]
-    statistics = kv_statistics.launch(kv, on_host(out.v_scales), blocks)
-    grid = kv_heads * blocks * (head_dim // _V_CHANNELS + GROUPS) + heads * padded_queries // GROUP
-    args = pack(QuantizeArgs, q=q, kv=kv, statistics=statistics, scale=scale, out=out, head_dim=head_dim)
-    pdl.launch(quantize_qkv, lw.target_of(q), grid, _THREADS)(args)
+    kv_heads = out.k.shape[0]
+    blocks = lw.cdiv(kv.k.shape[2], BLOCK_N)
+    v_parts = head_dim // _V_CHANNELS
+    k_mean = kv_statistics.launch(kv, on_host(out.v_scales), blocks)
+    coarse_values = (
+        None if coarse_from is None else lw.empty((kv_heads, blocks, v_parts, _THREADS // 32), lw.f32, like=q)
+    )
+    fields = {
+        "k_mean": k_mean,
+        "scale": scale,
+        "head_dim": head_dim,
+        "coarse_from": coarse_from,
+        "coarse_values": coarse_values,
+    }
+    grid = kv_heads * blocks * (v_parts + GROUPS) + heads * padded_queries // GROUP
+    pdl.launch(quantize_qkv, lw.target_of(q), grid, _THREADS)(pack(QuantizeArgs, q=q, kv=kv, out=out, **fields))
+    return coarse_values and coarse_values.reshape(kv_heads, -1)

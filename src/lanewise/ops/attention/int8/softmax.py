@@ -13,7 +13,8 @@ import lanewise as lw
 from lanewise import nv
 from lanewise.layout import Layout
 from lanewise.ops.attention.int8.operands import CHANNELS
-from lanewise.ops.attention.int8.probabilities import NO_LOGIT, by_group
+from lanewise.ops.attention.int8.probabilities import by_group
+from lanewise.ops.attention.softmax import NO_LOGIT
 
 # Of the weights' exponents: the first keeps totals clear of underflow, and both of overflow.
 _LIFT = 40
@@ -21,7 +22,7 @@ _HEADROOM = 80
 
 
 @dataclass(frozen=True)
-class OnlineSoftmax:
+class ByteSoftmax:
     """What some queries have gathered so far."""
 
     reference: lw.Tile  # [row, 1, 1], which lags behind the rows' maxima
@@ -29,13 +30,13 @@ class OnlineSoftmax:
     totals: tuple[lw.Tile, ...]  # [row, channel], in parts of equal width
 
     @classmethod
-    def start(cls, group: lw.Group, qk_layout: Layout, pv_layout: Layout, parts: int) -> OnlineSoftmax:
+    def start(cls, group: lw.Group, qk_layout: Layout, pv_layout: Layout, parts: int) -> ByteSoftmax:
         groups = by_group(group.full(0, lw.i32, qk_layout)).tile(1, 0)
         reference = group.full(NO_LOGIT, lw.f32, groups.max(axis=1, keepdims=True))
         return cls(reference, group.full(0, lw.f32, groups), (group.full(0, lw.f32, pv_layout),) * parts)
 
     @lw.device
-    def weigh(self, row_max: lw.Tile, p: lw.Vector) -> tuple[OnlineSoftmax, lw.Tile]:
+    def weigh(self, row_max: lw.Tile, p: lw.Vector) -> tuple[ByteSoftmax, lw.Tile]:
         """Count a block's bytes `p`, and give its weight. The totals are rescaled only when a weight would overflow."""
         state = self
         rise = row_max - self.reference
@@ -44,7 +45,7 @@ class OnlineSoftmax:
             factor = lw.exp2(state.reference - reference, fast=True)
             rise = row_max - reference
             totals = tuple(total * factor.reshape(-1, 1) for total in state.totals)
-            state = OnlineSoftmax(reference, state.row_sum * factor, totals)
+            state = ByteSoftmax(reference, state.row_sum * factor, totals)
         words = p.view(lw.u32)
         weight = lw.exp2(rise + _LIFT, fast=True)
         byte_sums = nv.dp4a(words[:2], 0x01010101, 0)  # words alternate between a thread's two rows
@@ -53,7 +54,7 @@ class OnlineSoftmax:
         block_sum = lw.Tile(byte_sums.view(lw.f32), state.row_sum, row_max.group)
         return replace(state, row_sum=lw.fma(block_sum, weight, state.row_sum)), weight.reshape(-1, 1)
 
-    def add(self, pv: lw.Tile, weight: lw.Tile, part: int = 0) -> OnlineSoftmax:
+    def add(self, pv: lw.Tile, weight: lw.Tile, part: int = 0) -> ByteSoftmax:
         total = lw.fma(pv.view(lw.f32), weight, self.totals[part]).map(nv.pin)  # now, to free the accumulator
         return replace(self, totals=(*self.totals[:part], total, *self.totals[part + 1 :]))
 

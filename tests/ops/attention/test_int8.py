@@ -1,72 +1,36 @@
-import contextlib
+"""The INT8 kernels, with no check to make up for them."""
+
 import functools
 import gc
 import math
 import re
 import weakref
-from dataclasses import replace
 
 import machines
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from ops.attention.cases import BF16, F16, F32, blank, configured, error, exact, inputs, poisoned, runner
 
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
-from lanewise.ops.attention import config as configs
-from lanewise.ops.attention import selection
-from lanewise.ops.attention.api import attend_with
+from lanewise.ops.attention.int8 import config as configs
 from lanewise.ops.attention.int8 import probabilities
-from lanewise.ops.attention.int8.operands import HEAD_DIMS, QuantizedQKV
-from lanewise.ops.attention.schedule import Schedule, work_index
 from lanewise.runtime.watchers.dry_run import DryRun
 
-F16, BF16, F32 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32))
-NORMAL, ELSEWHERE, RISING = 0.02, 0.03, 0.04  # the most error
-
-
-def inputs(queries=130, keys=260, size=128, heads=1, k_heads=None, batch=1, dtype=BF16):
-    random = np.random.default_rng(0)
-    shapes = [(heads, queries), *[(k_heads or heads, keys)] * 2]
-    return [random.standard_normal((batch, *shape, size)).astype(dtype) for shape in shapes]
-
-
-def exact(q, k, v, scale=None, attn_mask=None, is_causal=False):
-    k, v = (x.astype(np.float64).repeat(q.shape[1] // k.shape[1], axis=1) for x in (k, v))
-    logits = q.astype(np.float64) @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
-    if attn_mask is not None:
-        logits += np.where(attn_mask, 0, -np.inf) if attn_mask.dtype == bool else attn_mask.astype(np.float64)
-    if is_causal:
-        logits[..., ~np.tri(*logits.shape[2:], dtype=bool)] = -np.inf
-    p = np.exp(logits - logits.max(axis=3, keepdims=True, initial=-1e300))
-    return p @ v / np.maximum(p.sum(axis=3, keepdims=True), 1e-300)
-
-
-def error(found, wanted):
-    assert found.shape == wanted.shape
-    return np.linalg.norm(found.astype(np.float64) - wanted) / np.linalg.norm(wanted)
-
-
-def by_mma_sync(q, k, v, **options):
-    return attend_with(ops.prequantize_int8_attention(q, k, v, **options), configs.MMA_SYNC)
+NORMAL, ELSEWHERE = 0.02, 0.03  # the most error
+unchecked = functools.partial(ops.int8_attention, tolerance=None)
 
 
 @pytest.fixture
 def attention(machine):
-    return lambda *args, **options: machine.call(ops.int8_attention, *args, **options)
+    return runner(machine, unchecked)
 
 
 @pytest.fixture(params=["wgmma", "mma.sync"])
-def either(request, machine, attention):
-    """The simulator runs the second kernel as sm_80, whose conversion to bytes does not saturate."""
-
-    def other(*args, **options):
-        with contextlib.nullcontext() if machine.is_gpu else lw.simulate("sm_80"):
-            return machine.call(by_mma_sync, *args, **options)
-
-    return attention if request.param == "wgmma" else other
+def either(request, machine):
+    return runner(machine, unchecked, request.param)
 
 
 def check(attention, qkv, most=NORMAL, **options):
@@ -114,54 +78,34 @@ def test_offsets_past_2_to_the_31(machine):
     values = [torch.from_numpy(x.astype(F16)) for x in inputs(65, 65)]
     fused = torch.empty(1, 65, 2**25 + 2**20, 1, dtype=torch.float16, device="cuda" if machine.is_gpu else "cpu")
     views = [fused[:, :, i : i + 128].permute(0, 3, 1, 2).copy_(x) for i, x in zip((0, 128, 256), values, strict=True)]
-    mask = fused[0, :, 384 : 384 + 65, 0].copy_(values[0][0, 0, :, :65])
+    mask = fused[0, :, 384, 0].copy_(values[0][0, 0, :, 0])
     wanted = exact(*(x.numpy() for x in values), attn_mask=mask.cpu().numpy())
-    assert error(ops.int8_attention(*views, attn_mask=mask).cpu().numpy(), wanted) < NORMAL
+    with configured():
+        assert 0.005 < error(ops.int8_attention(*views, attn_mask=mask).cpu().numpy(), wanted) < NORMAL
 
 
 @pytest.mark.parametrize("shape", [{"queries": 0}, {"batch": 0}, {"heads": 0}, {"keys": 0}])
-def test_nothing_to_attend(attention, shape):
+def test_nothing_to_attend(machine, shape):
     q, k, v = inputs(**shape)
-    np.testing.assert_array_equal(attention(q, k, v), np.zeros(q.shape, BF16), strict=True)
+    np.testing.assert_array_equal(machine.call(ops.int8_attention, q, k, v), np.zeros(q.shape, BF16), strict=True)
 
 
 @pytest.mark.parametrize(
     ("config", "size", "is_causal"), [(configs.TWO, 128, True), (configs.THREE, 128, True), (configs.FOUR, 64, False)]
 )
 def test_each_config_over_several_turns(machine, config, size, is_causal):
-    def configured(*qkv, **options):
-        return attend_with(ops.prequantize_int8_attention(*qkv, **options), config)
-
     qkv = inputs(390, 390, size, heads=140 if machine.is_gpu else 2)
-    with contextlib.nullcontext() if machine.is_gpu else lw.simulate(replace(TARGETS["sm_90a"], sm_count=4)):
-        check(functools.partial(machine.call, configured), qkv, is_causal=is_causal)
+    check(runner(machine, unchecked, sm_count=4, int8=config), qkv, is_causal=is_causal)
+
+
+def chosen(size, queries, has_lists=False, lists_vary=False, is_causal=False):
+    masks = {"has_lists": has_lists, "lists_vary": lists_vary, "is_causal": is_causal}
+    return configs.choose(size, 32, queries, **masks, target=TARGETS["sm_90a"])
 
 
 def test_long_inputs_take_more_consumers():
-    def consumers(width, queries, has_mask=False):
-        return configs.choose(width, 32, queries, has_mask, False, TARGETS["sm_90a"]).consumers
-
-    assert [
-        consumers(128, 1024),
-        consumers(128, 30000),
-        consumers(64, 30000),
-        consumers(128, 30000, has_mask=True),
-    ] == [2, 3, 4, 2]
-
-
-@lw.kernel
-def deal(takers, heads, schedule):
-    clusters, turn = lw.block_dim.x, 0
-    while (number := work_index(turn, lw.thread_idx.x, clusters)) < heads * schedule.q_blocks:
-        takers[schedule.locate(number, heads, is_causal=True)] = lw.thread_idx.x
-        turn += 1
-
-
-@pytest.mark.parametrize(("heads", "windows"), [(32, 64), (32, 86), (5, 40), (56, 7), (1, 1)])
-def test_causal_windows_are_each_taken_once_and_fairly(heads, windows):
-    deal[1, 66](takers := np.full((heads, windows), -1), heads, Schedule.of(windows, 66))
-    shares = np.bincount(takers.ravel(), np.tile(np.arange(windows) + 1, heads), 66)  # which refuses a -1
-    assert shares.max() <= shares.mean() + windows
+    found = chosen(128, 1024), chosen(128, 30000), chosen(64, 30000), chosen(128, 30000, has_lists=True)
+    assert [config.consumers for config in found] == [2, 3, 4, 2]
 
 
 # Masks
@@ -172,36 +116,11 @@ def test_causal_is_aligned_top_left(either, queries, keys):
     check(either, inputs(queries, keys), is_causal=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 48, 144), (48, 144), (2, 1, 48, 144)])
-def test_boolean_masks_and_a_row_that_sees_nothing(attention, shape):
-    mask = np.random.default_rng(1).random(shape) < 0.5
-    mask[..., 3, :], mask[..., 4, :128] = False, False
-    assert not check(attention, inputs(48, 144, heads=2, batch=2), attn_mask=mask)[:, :, 3].any()
-
-
-def test_additive_masks(either):
-    mask = np.random.default_rng(1).standard_normal((2, 48, 144)).astype(F32)
-    mask[:, 3], mask[:, 4, :128], mask[:, 5], mask[:, 6, 9:] = -np.inf, -np.inf, np.finfo(F32).min, np.finfo(F32).min
-    found, wanted = either(*(qkv := inputs(48, 144, heads=2)), attn_mask=mask), exact(*qkv, attn_mask=mask)
-    assert error(found, wanted) < NORMAL and error(found[:, :, 4:7], wanted[:, :, 4:7]) < NORMAL
-    assert not found[:, :, 3].any()
-
-
-def test_a_mask_of_whole_queries(attention):
-    assert not check(attention, inputs(48, 144), attn_mask=np.arange(48)[:, None] != 3)[:, :, 3].any()
-
-
-def poisoned(qkv, hidden):
-    return [qkv[0], *(np.where(hidden[..., None], np.array(np.nan, x.dtype), x) for x in qkv[1:])]
-
-
-def test_a_key_mask_is_the_same_as_leaving_the_keys_out(either):
-    q, k, v = qkv = inputs(40, 1100, batch=3)
+def test_hidden_keys_may_hold_anything(either):
+    qkv = inputs(40, 1100, batch=3)
     mask = np.random.default_rng(1).random((3, 1, 1, 1100)) < np.array([0.3, 0.05, 0])[:, None, None, None]
     found = either(*poisoned(qkv, ~mask[:, :, 0]), attn_mask=mask)
     assert error(found, exact(*qkv, attn_mask=mask)) < NORMAL and not found[2].any()
-    seen = mask[0, 0, 0]
-    np.testing.assert_array_equal(found[:1], either(q[:1], k[:1, :, seen].copy(), v[:1, :, seen].copy()))
 
 
 def test_an_additive_key_mask(attention):
@@ -226,35 +145,12 @@ def padded_rows(keys):
 
 
 @pytest.mark.parametrize(("is_causal", "hidden"), [(True, False), (False, -1e4), (True, np.finfo(F32).min)])
-def test_key_masks_that_leave_tiles_empty(machine, attention, is_causal, hidden):
+def test_key_masks_that_leave_tiles_empty(either, is_causal, hidden):
     """Under `is_causal`, a query that sees only padding of a finite bias attends to that."""
     seen = padded_rows(410)[: 4 if hidden is False else 3]
     qkv = inputs(410 if is_causal else 20, 410, 64, heads=len(seen), k_heads=1)
     mask = seen if hidden is False else np.where(seen, 0, hidden).astype(F32)
-    check(attention, qkv, attn_mask=mask, is_causal=is_causal)
-    if machine.is_gpu or hidden is False:
-        check(functools.partial(machine.call, by_mma_sync), qkv, attn_mask=mask, is_causal=is_causal)
-
-
-@pytest.mark.parametrize("config", [configs.TWO, configs.MMA_SYNC])
-def test_empty_tiles_are_skipped(config):
-    """So changing the mask there between the two steps, which a caller must not do, changes nothing."""
-    qkv, mask = inputs(16, 640, 64, heads=4, k_heads=2), padded_rows(640)
-    wanted, given = exact(*qkv, attn_mask=mask), ops.prequantize_int8_attention(*qkv, attn_mask=mask)
-    tiles = mask.reshape(4, 5, 128)
-    tiles[~tiles.any(axis=2)] = True
-    assert error(attend_with(given, config), wanted) < NORMAL
-
-
-def test_tiles_are_listed_past_one_round_of_a_warp():
-    kinds = np.random.default_rng(1).integers(3, size=64)  # plain, mixed and empty
-    mask = np.arange(128) < np.array([128, 5, 0])[kinds, None]
-    ranges, lists = np.empty((1, 1, 64, 2), F32), np.full((1, 1, 2, 2, 65), -1, np.int32)
-    selection.measure_blocks[64, 32](mask.reshape(1, 1, -1), ranges)
-    selection.list_blocks[1, 32](ranges, lists, CAUSAL=True)
-    for kind, (members, before) in enumerate(lists[0, 0]):
-        np.testing.assert_array_equal(members[members >= 0], np.flatnonzero(kinds == kind))
-        np.testing.assert_array_equal(before, [0, *np.cumsum(kinds == kind)])
+    check(either, qkv, attn_mask=mask, is_causal=is_causal)
 
 
 # Numbers
@@ -305,7 +201,8 @@ def test_constant_channels(either):
 def test_channels_whose_range_is_a_few_roundings():
     q, k, v = inputs(20, 260, 1, 16, dtype=F32)
     v = 1000 + v * np.float32(2**-14)
-    np.testing.assert_allclose(ops.int8_attention(q, k, v), exact(q, k, v), rtol=2**-23)
+    with configured():
+        np.testing.assert_allclose(unchecked(q, k, v), exact(q, k, v), rtol=2**-23)
 
 
 def hard(case, keys=2048):
@@ -319,7 +216,7 @@ def hard(case, keys=2048):
     elif case == "dominant key":  # its logit is raised by 8
         q[..., 0], k[..., 0] = 4, 0
         k[:, :, keys // 5, 0] = 2 * math.sqrt(128)
-    elif case == "rising logits":  # by 8 every 64 keys, which moves the reference
+    elif case == "rising logits":  # by 8 every 64 keys
         q[..., 0], k[..., 0] = 16, np.arange(keys) * math.sqrt(128) / 128
     elif case == "small and large":
         q, k, v = q * 1e12, k * 1e-12, v * 1e30
@@ -328,37 +225,21 @@ def hard(case, keys=2048):
 
 def test_hard_inputs(attention):
     """They are the batch of one call, which the simulator runs side by side."""
-    cases = ["offset keys", "large channel", "doubled logits", "dominant key", "small and large", "rising logits"]
+    cases = ["offset keys", "large channel", "doubled logits", "dominant key", "small and large"]
     qkv = [np.concatenate(parts) for parts in zip(*map(hard, cases), strict=True)]
     for case, found, wanted in zip(cases, attention(*qkv), exact(*qkv), strict=True):
-        assert error(found, wanted) < (RISING if case == "rising logits" else ELSEWHERE), case
+        assert error(found, wanted) < ELSEWHERE, case
 
 
-def test_logits_that_rise_over_many_keys(machine, either):
-    check(either, hard("rising logits", 53730 if machine.is_gpu else 4200), RISING)
+def test_logits_that_rise_past_the_range_of_f32(either):
+    """Each block's bias is 50 above the last's, which moves the reference."""
+    check(either, inputs(32, 1000), attn_mask=(np.arange(1000) // 128 * 50).astype(F32))
 
 
-@pytest.mark.parametrize(
-    ("size", "config", "masked"), [(64, configs.FOUR, False), (128, configs.TWO, True), (256, configs.WIDE, False)]
-)
-def test_each_query_near_its_own_far_keys(machine, size, config, masked):
-    """Under `is_causal` no one centre would serve. Only the first head drifts, and only it gets more centres."""
-    length = 8200 if machine.is_gpu else 400
-    q, k, v = inputs(length, length, size, heads=2, dtype=F32)
-    q[0, 0, :, 0], k[0, 0, :, 0] = math.sqrt(size) / 8, np.arange(length)
-    mask = np.arange(length) // 100 != 1 if masked else None
-
-    def configured(*qkv, **options):
-        given = ops.prequantize_int8_attention(*qkv, **options)
-        assert (QuantizedQKV(*given.arrays[:7]).k_scales[:, 0, 1, 0] > 0).tolist() == [True, False]
-        return attend_with(given, config)
-
-    check(functools.partial(machine.call, configured), [q, k, v], RISING, attn_mask=mask, is_causal=True)
-
-
-@pytest.mark.parametrize("keys", [100, 300])
-def test_a_dominant_key_does_not_hide_a_few_others(either, keys):
-    check(either, hard("dominant key", keys))
+@pytest.mark.parametrize("kernel", ["wgmma", "mma.sync"])
+@pytest.mark.parametrize(("case", "keys"), [("rising logits", 4200), ("dominant key", 100), ("dominant key", 300)])
+def test_what_bytes_cannot_hold_is_left_to_the_check(machine, kernel, case, keys):
+    check(runner(machine, ops.int8_attention, kernel), hard(case, keys), 0.04)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -373,11 +254,13 @@ def test_what_is_not_finite_shows_in_the_result(either, bad):
 # The two steps
 
 
-def test_two_steps_give_the_same_bits_and_keep_no_input(machine):
+@pytest.mark.parametrize("options", [{}, {"tolerance": None}, {"tolerance": None, "is_causal": True}], ids=str)
+@configured()
+def test_two_steps_give_the_same_bits_and_keep_no_input(machine, options):
     qkv = [torch.from_numpy(x.astype(F32)).to("cuda" if machine.is_gpu else "cpu", torch.bfloat16) for x in inputs()]
-    before, whole = [x.clone() for x in qkv], ops.int8_attention(*qkv)
-    quantised = ops.prequantize_int8_attention(*qkv)
-    assert torch.equal(whole, ops.int8_attention(*qkv)) and all(map(torch.equal, qkv, before))
+    before, whole = [x.clone() for x in qkv], ops.int8_attention(*qkv, **options)
+    quantised = ops.prequantize_int8_attention(*qkv, **options)
+    assert torch.equal(whole, ops.int8_attention(*qkv, **options)) and all(map(torch.equal, qkv, before))
     references = [weakref.ref(x.fill_(math.nan)) for x in qkv]
     del qkv
     gc.collect()
@@ -387,17 +270,14 @@ def test_two_steps_give_the_same_bits_and_keep_no_input(machine):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(("length", "size"), [(128, 64), (4096, 64), (4096, 256)])
+@configured()
 def test_scratch_is_under_six_tenths_of_the_inputs(monkeypatch, length, size, is_causal):
     sizes, empty = [], lw.empty
     monkeypatch.setattr(lw, "empty", lambda *args, **like: sizes.append(x := empty(*args, **like)) or x)
     q = np.empty((2, 3, length, size), BF16)
     mask = np.empty((2, 3, 1, length), F32)
-    DryRun(lambda: ops.prequantize_int8_attention(q, q, q, attn_mask=mask, is_causal=is_causal))
+    DryRun(lambda: ops.prequantize_int8_attention(q, q, q, attn_mask=mask, is_causal=is_causal, tolerance=None))
     assert 0.5 < sum(x.size * x.dtype.itemsize for x in sizes) / (3 * q.nbytes) < 0.6
-
-
-def blank(*shape, dtype=BF16):
-    return np.zeros(shape, dtype)
 
 
 @pytest.mark.parametrize(
@@ -413,6 +293,7 @@ def blank(*shape, dtype=BF16):
         ({"v": blank(1, 4, 9, 16)}, ValueError, "v must have shape"),
         ({"v": None}, TypeError, "v must be an array"),
         ({"scale": math.inf}, ValueError, "scale must be finite"),
+        ({"tolerance": -1}, ValueError, "tolerance must be"),
         ({"scale": "1"}, TypeError, "scale must be a number"),
         ({"is_causal": "no"}, TypeError, "is_causal must be True or False"),
         ({"attn_mask": blank(8, 7)}, ValueError, r"attn_mask must broadcast to \(1, 4, 8, 8\)"),
@@ -440,14 +321,14 @@ def built(monkeypatch, target, size=128, config=None, **options):
     """The attention kernel. A spill or a serialised wgmma would be a warning, which the tests make an error."""
     monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
     q = blank(1, 2, 512, size)
-    config = config or configs.MMA_SYNC
-    return machines.built(lambda: attend_with(ops.prequantize_int8_attention(q, q, q, **options), config), target)[-1]
+    with configured(int8=config):
+        return machines.built(lambda: unchecked(q, q, q, **options), target)[-1]
 
 
 @pytest.mark.parametrize(
     ("target", "size", "options", "wanted"),
     [
-        ("sm_90a", 128, {"is_causal": True, "config": configs.THREE}, {"IGMMA", "IMMA", "F2IP"}),
+        ("sm_90a", 128, {"is_causal": True, "config": configs.THREE}, {"IGMMA", "F2IP"}),
         ("sm_80", 64, {}, {"IMMA"}),
         ("sm_120", 256, {}, {"IMMA", "F2IP"}),
     ],
@@ -460,11 +341,20 @@ def test_machine_code_converts_no_score_or_sum(monkeypatch, target, size, option
 
 @pytest.mark.gpu  # it needs none, but is too slow to run with the rest
 @pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize(
-    "mask", [None, blank(512, dtype=bool), blank(512), blank(512, 512)], ids=["none", "keys", "bias", "dense"]
-)
-@pytest.mark.parametrize("size", HEAD_DIMS)
-def test_no_config_spills(monkeypatch, size, mask, is_causal):
-    has_mask, target = mask is not None and (is_causal or mask.dtype != bool), TARGETS["sm_90a"]
-    for config in {configs.choose(size, 32, n, has_mask, is_causal, target) for n in range(256, 2**15, 256)}:
-        assert not built(monkeypatch, "sm_90a", size, config, attn_mask=mask, is_causal=is_causal).spill_bytes
+@pytest.mark.parametrize("masks", ["none", "keys", "bias", "blocks"])
+@pytest.mark.parametrize("size", configs.HEAD_DIMS)
+def test_nothing_spills(monkeypatch, size, masks, is_causal):
+    monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
+    lengths = {chosen(size, n, masks != "none", is_causal=is_causal): n for n in range(4096, 2**14, 256)}
+    for n in lengths.values():
+        q = blank(1, 32, n, size)
+        options = {
+            "attn_mask": {"keys": blank(n, dtype=bool), "bias": blank(n)}.get(masks),
+            "block_mask": blank(n // 128, n // 128, dtype=bool) if masks == "blocks" else None,
+        }
+        for tolerance in (0.04, None):
+            with configured():
+                call = functools.partial(
+                    ops.int8_attention, q, q, q, **options, is_causal=is_causal, tolerance=tolerance
+                )
+                assert not any(x.spill_bytes for x in machines.built(call))

@@ -1,0 +1,95 @@
+"""What the exact kernels take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import lanewise as lw
+from lanewise.layout import Layout, axes
+from lanewise.ops.attention.masks import LOG2_E, BlockMask, KeyBlocks
+from lanewise.ops.attention.schedule import Schedule, Work
+from lanewise.ops.attention.softmax import OnlineSoftmax
+from lanewise.ops.common.divisor import Divisor
+
+ROW, COL = axes(2)
+_STORED_AT_ONCE = 32  # channels; more would take registers
+
+
+class Operand(NamedTuple):
+    """[batch, head, token, channel]. A batch of 1 serves them all, and each head serves `group` of the result's."""
+
+    data: lw.Tensor | lw.TensorMap
+    group: Divisor
+
+    def place(self, work: Work) -> tuple[lw.Scalar, lw.Scalar]:
+        return lw.where(self.data.shape[0] > 1, work.batch, 0), self.group.divmod(work.head)[0]
+
+
+class AttentionArgs(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    scale: float
+    is_scale_positive: lw.Const
+    mask: BlockMask
+    out: lw.Tensor  # [batch * splits + split, head, row, channel]
+    lse: lw.Tensor | None  # that, less the channels
+    is_independent: lw.Const  # of the launch before, whose idle SMs it may then take
+    schedule: Schedule
+
+    @property
+    def _scales_first(self) -> bool:
+        return self.mask.is_additive or not self.is_scale_positive
+
+    @property
+    def softmax_scale(self) -> lw.Scalar:
+        """What is still to make logits of `masked_scores`. It is positive."""
+        return 1.0 if self._scales_first else self.scale * LOG2_E
+
+    @lw.device
+    def masked_scores(
+        self,
+        scores: lw.Tile,
+        work: Work,
+        row_block: lw.Scalar,
+        blocks: KeyBlocks,
+        step: lw.Scalar,
+        is_masked: lw.Scalar,
+    ) -> lw.Tile:
+        if self._scales_first:
+            scores = scores * (self.scale * LOG2_E)
+        if is_masked:
+            scores = self.mask.applied(scores, work, row_block, blocks.block_at(step))
+        return scores
+
+    def store(self, softmax: OnlineSoftmax, acc: lw.Tile, work: Work, row_block: lw.Scalar) -> None:
+        inverse, lse = softmax.finish(self.softmax_scale)
+        splits = self.schedule.splits
+        place = work.batch if splits is None else work.batch * splits.value + work.split, work.head
+        shape = acc.shape[0], _STORED_AT_ONCE
+        for j in range(acc.shape[1] // _STORED_AT_ONCE):
+            result = self.out.dtype(acc.tile(shape, (0, j)) * inverse)
+            if result.dtype.bits == 16:
+                result = _eight_adjacent(result)
+            result.store(self.out[place].tile(shape, (row_block, j)))
+        if self.lse is not None:
+            lse.store(self.lse[place].tile(lse.shape[0], row_block)[:, None])
+
+
+def _eight_adjacent(tile: lw.Tile) -> lw.Tile:
+    """An accumulator's 16-bit values, moved among each row's four threads so that each can store 16 bytes at once."""
+    words = tile.regs.view(lw.u32)  # of two channels each, and alternating between the thread's two rows
+    lane = lw.lane_idx % 4
+    for bit in (1, 2):
+        lower = [i for i in range(len(words)) if not i // 2 & bit]
+        upper = [i + 2 * bit for i in lower]
+        has_bit = lane & bit != 0
+        received = lw.shuffle_xor(lw.where(has_bit, words[lower], words[upper]), bit)
+        kept = lw.vector([lw.where(has_bit, received, words[lower]), lw.where(has_bit, words[upper], received)])
+        words = kept[[(lower + upper).index(i) for i in range(len(words))]]
+    rows, channels = tile.shape
+    layout = Layout(
+        ((4, 8, rows // 16), (2, 2, 4, channels // 32)),
+        ((8 * COL, ROW, 16 * ROW), (COL, 8 * ROW, 2 * COL, 32 * COL)),
+    )
+    return lw.Tile(words.view(tile.dtype), layout, tile.group)

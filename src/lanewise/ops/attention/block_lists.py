@@ -1,0 +1,138 @@
+"""Sorts the blocks of keys, for each block of queries, into those that are hidden, need a mask, or need none."""
+
+from __future__ import annotations
+
+import math
+
+import lanewise as lw
+from lanewise import nv
+from lanewise.ops.attention.masks import FIRST_ENTRY, FULL_COUNT, MASK_BLOCK, PARTIAL_COUNT, BlockLists, BlockMask
+from lanewise.ops.attention.schedule import Work
+from lanewise.ops.common import pdl
+from lanewise.ops.common.reduce import warp_any
+from lanewise.ops.common.structs import on_host, pack
+
+USUAL_BIAS = -100.0  # beside a key with more, one with `hiding_bias` has no weight
+_MOST_WARPS = 32
+_KEYS_PER_LANE = MASK_BLOCK // 32
+# What is found in a block of `attn_mask`, among the pairs that the band shows.
+HAS_FINITE, HAS_SEEN, HAS_BIAS, HAS_UNSEEN_KEY = (1 << i for i in range(4))
+
+
+def as_bias(given: lw.Vector) -> lw.Vector:
+    return lw.where(given, 0.0, -math.inf) if given.dtype is lw.bool_ else lw.f32(given)
+
+
+@lw.device
+def _survey_block(mask: BlockMask, work: Work, block: lw.Scalar, is_full: lw.Value) -> tuple[lw.Value, lw.Value]:
+    """By one warp. It gives what it found, and in bit i of each lane whether row `32 * i + lane` has a usual key."""
+    assert mask.attn_mask is not None and mask.lists is not None and mask.lists.unseen is not None
+    own = mask.attn_mask[work.batch, work.head]
+    part = block * 32 + lw.lane_idx
+    keys = lw.vector(range(_KEYS_PER_LANE), lw.i32) + lw.i32(part) * _KEYS_PER_LANE
+    first_query = lw.i32(work.q_block) * MASK_BLOCK
+    are_rows_alike = is_full if own.ndim == 1 else lw.bool_(False)
+    is_finite = is_seen = is_biased = keys < 0
+    usual_rows = lw.i32(0)
+    for row in range(1 if are_rows_alike else lw.minimum(mask.queries - first_query, MASK_BLOCK)):
+        query = first_query + row
+        bias = as_bias((own if own.ndim == 1 else own[query]).tile(_KEYS_PER_LANE, part).load())
+        in_band = keys < mask.end_of_keys(query)
+        if mask.lowest is not None:
+            in_band &= keys >= query + mask.lowest
+        is_finite |= in_band & (bias != -math.inf)
+        is_seen |= in_band & ~(bias <= mask.hiding_bias)
+        is_biased |= in_band & (bias != 0)
+        if mask.is_additive and warp_any(in_band & (bias > USUAL_BIAS)):
+            usual_rows |= 0b1111 if are_rows_alike else lw.where(row % 32 == lw.lane_idx, 1 << row // 32, 0)
+    is_unseen = ~is_seen & (keys < mask.keys)
+    mask.lists.unseen[work.batch, work.head, work.q_block].tile(_KEYS_PER_LANE, part).store(is_unseen)
+    found = {HAS_FINITE: is_finite, HAS_SEEN: is_seen, HAS_BIAS: is_biased, HAS_UNSEEN_KEY: is_unseen}
+    return lw.i32(sum(lw.where(warp_any(flags), bit, 0) for bit, flags in found.items())), usual_rows
+
+
+@lw.kernel
+def list_blocks(mask: BlockMask, block_mask: lw.Tensor | None, findings: lw.Tensor | None) -> None:
+    """A block of threads fills in one of `mask.lists`."""
+    assert mask.lists is not None
+    rest, q_block = divmod(lw.block_idx.x, mask.lists.entries.shape[2])
+    batch, head = divmod(rest, mask.lists.entries.shape[1])
+    work = Work(batch, head, q_block, 0)
+    entries = mask.lists.entries[work[:3]]
+    first_query = lw.i32(q_block) * MASK_BLOCK
+    first, end = mask.seen_range(first_query, MASK_BLOCK, MASK_BLOCK)
+    first_full, end_full = mask.full_range(first_query, MASK_BLOCK, MASK_BLOCK)
+    pdl.wait_and_launch_dependents()
+
+    def is_kept(block: lw.Scalar) -> lw.Value:
+        is_inside = block < end
+        return is_inside if block_mask is None else block_mask[work[:3]].at(block).load(mask=is_inside)
+
+    def is_in_band(block: lw.Scalar) -> lw.Value:
+        return (first_full <= block) & (block < end_full)
+
+    needed = lw.i32(HAS_FINITE)
+    if findings is not None:
+        usual_rows = lw.i32(0)
+        for block in range(first + lw.warp_idx, end, lw.warp.count):
+            if is_kept(block):
+                found, rows = _survey_block(mask, work, block, is_in_band(block))
+                findings[work[:3]].at(block).store(found, mask=lw.warp.leader)
+                usual_rows |= rows
+        by_warp = lw.shared(lw.i32, (lw.warp.count, 32))
+        by_warp[lw.warp_idx, lw.lane_idx] = usual_rows
+        lw.block.sync()
+        for other in by_warp[:, lw.lane_idx].load():
+            usual_rows |= other
+        own_rows = lw.vector(range(0, MASK_BLOCK, 32), lw.i32) + lw.lane_idx
+        lacks_usual_key = (usual_rows >> own_rows // 32 & 1 == 0) & (first_query + own_rows < mask.queries)
+        needed = lw.where(warp_any(lacks_usual_key), HAS_FINITE, HAS_SEEN)
+
+    if lw.warp_idx == 0:
+        counts = lw.vector([0, 0], lw.i32)
+        earlier_lanes = (lw.u32(1) << lw.lane_idx) - 1
+        for start in range(first, end, 32):
+            block = start + lw.lane_idx
+            is_listed = is_kept(block)
+            found = lw.i32(0)
+            if findings is not None:
+                found = findings[work[:3]].at(block).load(mask=is_listed)
+                is_listed &= found & needed != 0
+            is_full = is_in_band(block) & (found & HAS_BIAS == 0)
+            ballots = lw.vector([nv.vote_sync(is_listed & is_full), nv.vote_sync(is_listed & ~is_full)])
+            before = counts + lw.i32(lw.popcount(ballots & earlier_lanes))
+            place = lw.where(is_full, FIRST_ENTRY + before[FULL_COUNT], len(entries) - 1 - before[PARTIAL_COUNT])
+            entries.at(place).store(2 * block + lw.i32(found & HAS_UNSEEN_KEY != 0), mask=is_listed)
+            counts += lw.i32(lw.popcount(ballots))
+        entries[:FIRST_ENTRY].store(counts, mask=lw.warp.leader)
+
+
+def _own_extents(*arrays: lw.Array | None) -> list[int]:
+    """Of the batch and the heads: 1 where every array repeats along that axis."""
+    given = [array for array in arrays if array is not None]
+    return [max(array.shape[axis] if array.strides[axis] else 1 for array in given) for axis in (0, 1)]
+
+
+def with_lists(mask: BlockMask, block_mask: lw.Array | None) -> BlockMask:
+    """The mask with its lists, if it has an array to give them. `block_mask` is [B, H, queries, keys] in blocks."""
+    attn_mask = None if mask.attn_mask is None else on_host(mask.attn_mask)
+    like = attn_mask or block_mask
+    if like is None:
+        return mask
+    q_blocks = lw.cdiv(mask.queries, MASK_BLOCK)
+    blocks = lw.cdiv(mask.keys, MASK_BLOCK)
+    shape = (*_own_extents(attn_mask, block_mask), q_blocks if varies_by_query(mask, block_mask) else 1)
+    entries = lw.empty((*shape, FIRST_ENTRY + blocks), lw.i32, like=like)
+    findings = attn_mask and lw.empty((*shape, blocks), lw.i32, like=like)
+    unseen = attn_mask and lw.empty((*shape, blocks * MASK_BLOCK), lw.bool_, like=like)
+    warps = min(blocks, _MOST_WARPS) if attn_mask else 1
+    launch = pdl.launch(list_blocks, lw.target_of(like), math.prod(shape), 32 << (warps - 1).bit_length())
+    launch(mask._replace(lists=pack(BlockLists, entries=entries, unseen=unseen)), block_mask, findings)
+    every_list = *like.shape[:2], q_blocks
+    entries = entries.broadcast_to((*every_list, entries.shape[-1]))
+    unseen = unseen and unseen.broadcast_to((*every_list, unseen.shape[-1]))
+    return mask._replace(lists=pack(BlockLists, entries=entries, unseen=unseen))
+
+
+def varies_by_query(mask: BlockMask, block_mask: lw.Array | None) -> bool:
+    return mask.has_band or block_mask is not None or mask.has_dense_array

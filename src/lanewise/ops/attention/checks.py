@@ -1,0 +1,61 @@
+"""The checks that the attention operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import lanewise as lw
+from lanewise import nv
+from lanewise.ops.attention.masks import MASK_BLOCK
+from lanewise.ops.common.checks import FLOATS, require_array
+from lanewise.ops.common.results import round_up, surely
+
+LONGEST = 2**30  # of the queries and of the keys
+WIDEST = 256  # of a head
+
+
+def require_head_size(name: str, x: lw.ArrayLike) -> None:
+    if not 1 <= x.shape[-1] <= WIDEST:
+        raise ValueError(f"{name} must have a head size from 1 to {WIDEST}; found {x.shape[-1]}")
+
+
+def require_grouped_heads(names: str, heads: int, kv_heads: int) -> None:
+    if surely(heads != 0) if surely(kv_heads == 0) else surely(heads % kv_heads != 0):
+        q, k = names.split()
+        raise ValueError(f"{q}'s {heads} heads must be a multiple of {k}'s {kv_heads}")
+
+
+def require_queries_and_keys(q: lw.ArrayLike, k: lw.ArrayLike) -> None:
+    """Of [B, H, L, D], in any of the three types."""
+    require_array("q", q, FLOATS)
+    for name, x in (("q", q), ("k", k)):
+        if x.ndim != 4 or surely(x.shape[2] > LONGEST):
+            raise ValueError(f"{name} must be [batch, heads, length up to 2^30, head size]; found {x.shape}")
+    require_head_size("q", q)
+    require_array("k", k, [q.dtype], (q.shape[0], *k.shape[1:3], q.shape[3]))
+    require_grouped_heads("q k", q.shape[1], k.shape[1])
+
+
+def _require_broadcasts(name: str, mask: lw.ArrayLike, full: Sequence[int]) -> None:
+    pairs = zip(mask.shape[::-1], full[::-1], strict=False)
+    if mask.ndim > len(full) or any(surely(n != 1) and surely(n != most) for n, most in pairs):
+        raise ValueError(f"{name} must broadcast to {tuple(full)}; found {mask.shape}")
+
+
+def require_masks(attn_mask: lw.ArrayLike | None, block_mask: lw.ArrayLike | None, scores: Sequence[int]) -> None:
+    """`scores` is the shape [..., queries, keys]."""
+    if attn_mask is not None:
+        require_array("attn_mask", attn_mask, (lw.bool_, *FLOATS))
+        _require_broadcasts("attn_mask", attn_mask, scores)
+    if block_mask is not None:
+        require_array("block_mask", block_mask, [lw.bool_])
+        _require_broadcasts("block_mask", block_mask, (*scores[:-2], *map(mask_blocks, scores[-2:])))
+
+
+def mask_blocks(length: int) -> int:
+    return round_up(length, MASK_BLOCK) // MASK_BLOCK
+
+
+def require_chip(operator: str, q: lw.Array) -> None:
+    if not (target := lw.target_of(q)).supports(nv.cp_async):
+        raise ValueError(f"the query is on an {target.name} GPU, and {operator} needs sm_80 or later")

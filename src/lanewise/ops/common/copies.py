@@ -1,0 +1,65 @@
+"""Copies of arrays into the form that TMA and `cp.async` read: rows of adjacent elements that start on 16 bytes."""
+
+from __future__ import annotations
+
+import math
+
+import lanewise as lw
+from lanewise.layout import blocked
+
+UNIT = 16  # bytes
+_COPY_TILE = (64, 64)
+_COPY_THREADS = 256
+
+
+@lw.kernel
+def copy_matrices(src: lw.Tensor, dst: lw.Tensor, *, TRANSPOSES: lw.Const) -> None:
+    """`dst[...] = src` for any strides. Where their adjacent axes differ, tiles turn over in shared memory."""
+    rest, n = divmod(lw.block_idx.x, lw.cdiv(src.shape[-1], _COPY_TILE[1]))
+    batch, m = divmod(rest, lw.cdiv(src.shape[-2], _COPY_TILE[0]))
+    for extent in src.shape[:-2]:
+        src = src[batch % extent]
+        dst = dst[batch % extent]
+        batch = batch // extent
+    as_in_memory = blocked(_COPY_TILE, lw.block.size, order=(0, 1) if TRANSPOSES else (1, 0))
+    tile = lw.block.load(src.tile(_COPY_TILE, (m, n)), as_in_memory)
+    if TRANSPOSES:
+        scratch = lw.shared(src.dtype, _COPY_TILE)
+        tile = lw.convert_layout(tile, blocked(_COPY_TILE, lw.block.size, vector=4), scratch=scratch)
+    tile.store(dst.tile(_COPY_TILE, (m, n)))
+
+
+def is_column_major(x: lw.Array) -> bool:
+    return abs(x.strides[-2]) < abs(x.strides[-1])
+
+
+def copy(src: lw.Array, dst: lw.Array) -> None:
+    *batch, rows, columns = src.shape
+    grid = math.prod(batch) * lw.cdiv(rows, _COPY_TILE[0]) * lw.cdiv(columns, _COPY_TILE[1])
+    copy_matrices[grid, _COPY_THREADS](src, dst, TRANSPOSES=is_column_major(src))
+
+
+def addressable(x: lw.Array) -> lw.Array | None:
+    """The array, if it has that form. An axis of one element gets a stride that suits."""
+    strides = [stride if n > 1 else UNIT for n, stride in zip(x.shape[:-1], x.strides, strict=False)]
+    in_bytes = [stride * x.dtype.itemsize for stride in strides]
+    is_aligned = x.address % UNIT == 0 and all(n % UNIT == 0 and 0 < n < 2**40 for n in in_bytes)
+    has_adjacent_columns = x.shape[-1] <= 1 or x.strides[-1] == 1
+    return x.as_strided(x.shape, (*strides, 1)) if is_aligned and has_adjacent_columns else None
+
+
+def padded_copy(x: lw.Array, dtype: lw.DType | None = None) -> lw.Array:
+    """Row-major, but for the padding after each row."""
+    dtype = dtype or x.dtype
+    columns = x.shape[-1]
+    fresh = lw.empty((*x.shape[:-1], columns + -columns % (UNIT // dtype.itemsize)), dtype, like=x)[..., :columns]
+    copy(x, fresh)
+    return fresh
+
+
+def merged(x: lw.Array, axes: int) -> lw.Array | None:
+    """The first `axes` axes as one, if the strides allow."""
+    try:
+        return x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+    except ValueError:
+        return None
