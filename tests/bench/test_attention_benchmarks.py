@@ -34,9 +34,10 @@ def test_the_timed_loops_really_convert(name, form):
 
 @pytest.mark.gpu
 def test_attention_reports_error_with_speed_and_checks_first(monkeypatch):
-    flags = "attention", "--heads=64", "--queries=1024", "--rounds=1"
+    flags = "attention", "--heads=32", "--queries=4096", "--rounds=1"
     rows = {row["contender"]: row for row in results(*flags)}
     assert 0.01 < rows["lanewise"]["error"] < 0.017 and rows["FlashAttention-2"]["error"] < 0.005
+    assert rows["lanewise, exact"]["error"] < 0.005 and rows["lanewise, all fall back"]["error"] < 0.005
     monkeypatch.setattr(attention, "TOLERANCE", 0.001)
     refused = CliRunner().invoke(app, ["bench", *flags])
     assert refused.exit_code == 1 and "TOP/s" not in refused.stdout

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from ops.attention.cases import configured
 from typer.testing import CliRunner
 
-import lanewise as lw
 import lanewise.bench
 from lanewise import ops
 from lanewise.bench import attention, conversions, decode, harness, internals, matmul, norm, overheads
@@ -183,10 +183,12 @@ def test_the_standard_gemms_end_with_their_mean(monkeypatch):
 
 
 def test_attention(timed):
-    done = bench("attention --heads=1 --queries=40 --head-size=64 --causal --key-mask --mma-sync --rounds=2 --json")
+    with configured():
+        done = bench("attention --heads=1 --queries=40 --head-size=64 --causal --key-mask --mma-sync --rounds=2 --json")
     document = json.loads(done.stdout)
     require_keys_of("attention", document)
-    ours = ["lanewise", "lanewise, prequantised", "lanewise, key mask", "lanewise, mma.sync"]
+    int8 = ["unchecked", "prequantised", "all fall back", "key mask"]
+    ours = ["lanewise", *(f"lanewise, {x}" for x in [*int8, "exact, key mask", "mma.sync", "exact, mma.sync", "exact"])]
     assert contenders_in(document) == [*ours, "FlashAttention-2"]
     assert "lanewise: cuDNN does not run H1 L40 D64 causal" in done.stderr
     assert 0 < worst_error(document) < 0.02 and document["results"][0]["of_best_bf16"] == 5
@@ -278,8 +280,9 @@ def test_the_compile_rows_trace_their_kernels_each_time():
         assert last_specialization(call) is not last_specialization(call)
 
 
-def test_the_mma_sync_row_runs_no_wgmma():
-    quantized = ops.prequantize_int8_attention(*(harness.randn(1, 1, 8, 64) for _ in range(3)))
-    assert lw.target_of(harness.randn(1)).matches("sm_90a")
-    assert "wgmma" in last_specialization(lambda: ops.int8_attention_from_prequantized(quantized)).source
-    assert "wgmma" not in last_specialization(lambda: internals.attention_by_mma_sync(quantized)).source
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_the_mma_sync_rows_run_no_wgmma(is_int8):
+    qkv = [harness.randn(1, 1, 8, 64) for _ in range(3)]
+    assert "wgmma" in last_specialization(lambda: ops.scaled_dot_product_attention(*qkv)).source
+    source = last_specialization(lambda: internals.attention_by_mma_sync(*qkv, False, is_int8)).source
+    assert "mma.sync" in source and "wgmma" not in source

@@ -9,7 +9,8 @@ import torch
 import lanewise as lw
 from lanewise import ops
 from lanewise.ops import registry
-from lanewise.ops.attention import api as attention
+from lanewise.ops.attention.api import exact_attention
+from lanewise.ops.attention.int8 import api as int8
 from lanewise.ops.common.results import AnyArray
 from lanewise.ops.pytorch import OPS
 from lanewise.ops.pytorch.op import Op, schema
@@ -19,6 +20,16 @@ from lanewise.ops.rowwise.layer_norm import layer_norm_backward
 
 def qkv(new):
     return {"q": new(1, 5, 2, 64).transpose(1, 2), "k": new(1, 1, 7, 64), "v": new(1, 1, 7, 64)}
+
+
+def int8_call(new):
+    return qkv(new) | {"scale": None, "attn_mask": new(7), "is_causal": False, "tolerance": 0.04, "block_mask": None}
+
+
+def exact_call(new):
+    arrays = dict(zip(("query", "key", "value"), qkv(new).values(), strict=True))
+    masks = {"attn_mask": new(7), "is_causal": False, "window_left": 3, "window_right": -1, "block_mask": None}
+    return arrays | masks | {"scale": None, "enable_gqa": True, "return_lse": True}
 
 
 SAMPLES = {
@@ -33,12 +44,13 @@ SAMPLES = {
     ops.rms_norm_linear: lambda new: (
         {"x": new(2, 64), "gamma": new(64), "weight": new(16, 64), "residual": new(2, 8), "activation": "swiglu"}
     ),
-    ops.int8_attention: qkv,
-    attention._quantize: lambda new: {**qkv(new), "scale": None, "attn_mask": new(7), "is_causal": False},
-    attention._attend: lambda new: ops.prequantize_int8_attention(**qkv(new), attn_mask=new(7))._asdict(),
+    exact_attention: exact_call,
+    int8._attention: int8_call,
+    int8._attention_and_exact_heads: int8_call,
+    int8._prequantize: int8_call,
+    int8._from_prequantized: lambda new: ops.prequantize_int8_attention(**int8_call(new))._asdict(),
+    ops.select_blocks: lambda new: {"q": new(1, 2, 5, 64), "k": new(1, 1, 130, 64)},
 }
-# Its results have parts that nothing writes or reads, so two runs cannot be compared.
-HAS_UNWRITTEN_PARTS = attention._quantize
 
 
 def each(condition=lambda operator: True):
@@ -80,9 +92,7 @@ def test_opcheck(function, device):
     for name in arrays_of(function, arguments) if op.operator.backward else ():
         arguments[name].requires_grad_()
     inputs = [int(arguments[name]) if name in op.operator.int_flags else arguments[name] for name in op.names]
-    tests = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    tests += [] if function is HAS_UNWRITTEN_PARTS else ["test_aot_dispatch_dynamic"]
-    torch.library.opcheck(getattr(torch.ops.lanewise, function.__name__).default, tuple(inputs), test_utils=tests)
+    torch.library.opcheck(getattr(torch.ops.lanewise, function.__name__).default, tuple(inputs))
 
 
 @each()
@@ -95,7 +105,7 @@ def test_torch_compile_gives_the_same_bits(function, device):
     )
     wanted = listed(function(**arguments))
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in wanted]
-    assert function is HAS_UNWRITTEN_PARTS or all(map(torch.equal, found, wanted))
+    assert all(map(torch.equal, found, wanted))
 
 
 @each(lambda operator: "out" in operator.parameters)

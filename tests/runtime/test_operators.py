@@ -298,3 +298,11 @@ def test_host_code_that_cannot_be_watched_runs_at_every_call(fake, monkeypatch):
         monkeypatch.setenv("LANEWISE_TEST_FACTOR", factor)
         with pytest.warns(lw.PerformanceWarning, match="host runs its host code at every call"):
             assert host(torch.ones(4)) == factor
+
+
+@pytest.mark.parametrize("new", [np.zeros, torch.zeros])
+def test_empty_lays_out_its_axes_in_the_order_given(new):
+    made = lw.operator(lambda x, order: lw.empty((2, 3, 4), x.dtype, like=x, order=order))
+    assert torch.as_tensor(made(new(1), (1, 2, 0))).stride() == (1, 8, 2)
+    with pytest.raises(ValueError, match="order must list each of the 3 axes once"):
+        made(new(1), (0, 0, 1))

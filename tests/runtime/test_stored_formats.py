@@ -87,3 +87,9 @@ def test_the_ops_that_saved_programs_name_keep_their_schemas():
         stored = torch._C.parse_schema(line)
         current = getattr(torch.ops.lanewise, stored.name.removeprefix("lanewise::")).default._schema
         assert current.is_backward_compatible_with(stored), line
+
+
+def test_a_saved_call_of_int8_attention_still_runs():
+    q = torch.randn(1, 1, 5, 64, generator=torch.Generator().manual_seed(0))
+    found = torch.ops.lanewise.int8_attention(q, q, q, None, None, False)
+    torch.testing.assert_close(found, torch.nn.functional.scaled_dot_product_attention(q, q, q), atol=0.02, rtol=0)

@@ -124,7 +124,8 @@ def recorded(target, call, constant=()):
     launches, earlier, run, simulated = [], [], Simulation.run, simulation.run_simulated
 
     def launch(launch, specialization, arguments, gpu, stream):
-        spans = [array._span for name, array in arguments.arrays.items() if launch.pdl and name not in constant]
+        is_dependent = launch.pdl and specialization.function.name not in constant
+        spans = [array._span for name, array in arguments.arrays.items() if is_dependent and name not in constant]
         earlier[:] = [
             Footprint(*span, True, "another", specialization.function.location, lambda: True) for span in spans
         ]

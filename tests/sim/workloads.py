@@ -10,12 +10,13 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 from machines import aligned
+from ops.attention.cases import configured
 
 import lanewise as lw
 from lanewise import nv, ops
 from lanewise.ir.targets import TARGETS
 from lanewise.layout import blocked
-from lanewise.ops.attention import config as attention_config
+from lanewise.ops.attention.int8 import config as int8_config
 from lanewise.ops.gemm import hopper, hopper_config
 from lanewise.ops.rowwise.layer_norm import layer_norm_backward
 
@@ -35,11 +36,19 @@ def gemm(m, n, k, tile, cluster=(1, 1), splits=1, dtype=np.float16, **options):
         ops.matmul(normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T, **options)
 
 
-def attention(heads, queries, keys, drift=0, **options):
-    k = normal(1, 1, keys, 64) + np.linspace(0, drift, keys, dtype=np.float16)[:, None]
-    config = attention_config.TWO if lw.target_of(k).name == "sm_90a" else attention_config.MMA_SYNC
-    with mock.patch.object(attention_config, "choose", lambda *_: config):
-        ops.int8_attention(normal(1, heads, queries, 64), aligned(k), normal(1, 1, keys, 64), **options)
+def qkv(heads, queries, keys, size=64, dtype=np.float16):
+    return normal(1, heads, queries, size, dtype=dtype), *[normal(1, 1, keys, size, dtype=dtype)] * 2
+
+
+def attention(*sizes, **options):
+    ops.scaled_dot_product_attention(*qkv(*sizes), enable_gqa=True, **options)
+
+
+def int8_attention(*sizes, tolerance=None, **options):
+    is_hopper = lw.target_of(normal(1)).name == "sm_90a"
+    config = int8_config.TWO._replace(cluster_size=1 if "attn_mask" in options else 2)
+    with configured(int8=config if is_hopper else None):
+        ops.int8_attention(*qkv(*sizes), tolerance=tolerance, **options)
 
 
 # Two callers of the tile library, which rely on more of what it promises than the operators do.
@@ -73,7 +82,7 @@ def mma_from_tensor_memory(a, b, c):
             acc.load().store(c.tile((128, 32)))
 
 
-# The target, the call, and any parameters that a dependent launch may read before its wait.
+# The target, the call, and any parameters that a dependent launch may read before its wait (or kernels: all theirs).
 WORKLOADS = {
     "norm in a block": (HOPPER, lambda: ops.add_rms_norm(normal(2, 2048), normal(2, 2048), normal(2048))),
     "norm in a cluster": (HOPPER, lambda: ops.rms_norm(normal(1, 32768))),
@@ -110,9 +119,18 @@ WORKLOADS = {
         BLACKWELL,
         lambda: mma_from_tensor_memory[1, 128](normal(128, 64), normal(32, 64), normal(128, 32)),
     ),
-    "attention": (HOPPER, lambda: attention(2, 64, 768)),
-    "attention, causal": (HOPPER, lambda: attention(4, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),
-    "attention to drifting keys": (HOPPER, lambda: attention(3, 16, 128, drift=30)),
-    "attention to chosen keys": (HOPPER, lambda: attention(1, 16, 1100, attn_mask=normal(1100) > 0)),
-    "attention by mma.sync": (AMPERE, lambda: attention(1, 64, 400)),
+    "attention": (HOPPER, lambda: attention(6, 128, 256, 128)),
+    "attention of narrow heads": (HOPPER, lambda: attention(2, 192, 256)),
+    "attention, causal": (HOPPER, lambda: attention(5, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),
+    "attention with a dense bias": (HOPPER, lambda: attention(1, 70, 256, attn_mask=normal(70, 256))),
+    "attention, split": (HOPPER, lambda: attention(1, 1, 1100, 60)),
+    "attention by mma.sync": (AMPERE, lambda: attention(1, 64, 200, attn_mask=normal(200) > 0)),
+    "INT8 attention": (HOPPER, lambda: int8_attention(2, 64, 768)),
+    "INT8, causal": (HOPPER, lambda: int8_attention(4, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),
+    "INT8 with blocks to skip": (HOPPER, lambda: int8_attention(4, 256, 256, is_causal=True)),
+    "INT8 by mma.sync": (AMPERE, lambda: int8_attention(1, 64, 400, return_exact_heads=True)),
+    "INT8 with a key bias": (HOPPER, lambda: int8_attention(1, 16, 128, attn_mask=normal(128))),
+    "INT8, checked": (HOPPER, lambda: int8_attention(2, 128, 128, tolerance=0.04), ("attention_hopper",)),
+    "attention in f32": (HOPPER, lambda: ops.int8_attention(*qkv(1, 16, 64, 64, np.float32))),
+    "choice of blocks": (HOPPER, lambda: ops.select_blocks(*qkv(1, 128, 300)[:2])),
 }

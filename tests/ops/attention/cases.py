@@ -71,7 +71,7 @@ def head_errors(found, wanted):
 @contextlib.contextmanager
 def configured(int8=None, mma_sync=False, in_two_parts=False):
     """INT8 pays on any shape, and may have this config. The operators are new, so they replay no earlier choice."""
-    patches = {(int8_config, "pays"): lambda *_: 1}
+    patches = {(int8_config, "pays"): lambda *_, **__: 1}
     if int8 or mma_sync:
         patches[int8_config, "choose"] = lambda *_, **__: int8 or int8_config.MMA_SYNC
     if mma_sync:

@@ -2,6 +2,7 @@ import io
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -121,11 +122,12 @@ def test_the_quantised_operands_have_the_shapes_that_tracing_expects(shape, dtyp
     def quantise(device):
         q, k = torch.empty(2, 4, 5, 80, device=device), torch.empty(2, 2, 7, 80, device=device)
         mask = shape and torch.empty(shape, dtype=dtype, device=device)
-        return ops.prequantize_int8_attention(q, k, k, attn_mask=mask, is_causal=is_causal).arrays
+        return ops.prequantize_int8_attention(q, k, k, attn_mask=mask, is_causal=is_causal, tolerance=None).arrays
 
     real = []
-    DryRun(lambda: real.extend(getattr(field, "_source", field) for field in quantise("cpu")))
-    assert outline(quantise("meta")) == outline(real)
+    with mock.patch("lanewise.ops.attention.int8.config.pays", lambda *_: 1):
+        DryRun(lambda: real.extend(getattr(field, "_source", field) for field in quantise("cpu")))
+        assert outline(quantise("meta")) == outline(real)
 
 
 def block(x, residual, gamma, weight):

@@ -122,6 +122,7 @@ class _Consumer:
             return Task(work, row_block, blocks, unmasked, stage)
         own = self.block.q_stages[stage].tile((WARPGROUP_M, self.config.qk_dim), (self.index, 0))
         q = self.warpgroup.load(own, self.qk.a_layout(self.config.qk_dim))
+        nv.fence_proxy_async("shared")
         self.block.q_pipeline.release()
         return Task(work, row_block, blocks, unmasked, q)
 
