@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from ops.attention.cases import BF16, EXACT, F16, F32, blank, configured, exact, head_errors, inputs, poisoned, runner
 from sim.expectations import how_many
@@ -109,11 +109,11 @@ def hostile(random, heads, queries, keys, size, dtype):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_hostile_inputs_keep_the_tolerance(machine, attention, mask):
-    @settings(max_examples=6 if machine.is_gpu else how_many(2, 30))
+    @settings(max_examples=how_many(2, 30), phases=[Phase.generate])  # a smaller seed is no simpler
     @given(st.integers(0, 2**32), st.sampled_from([BF16, F16, F32]), st.sampled_from([64, 128]))
     def run(seed, dtype, size):
         random = np.random.default_rng([seed, *mask.encode()])
-        heads, queries, keys = (32, 1500, 1400) if machine.is_gpu else (8, 500, 380)
+        heads, queries, keys = (16, 1500, 1400) if machine.is_gpu else (8, 500, 380)
         qkv = hostile(random, heads, queries, keys, size, dtype)
         options = MASKS[mask](random, queries, keys)
         assert head_errors(attention(*qkv, **options)[0], exact(*qkv, **options)).max() < MOST

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ops.attention.cases import BF16, EXACT, F16, F32, blank, exact, head_errors, inputs, logits_of, poisoned, runner
+from sim.expectations import how_many
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import lanewise as lw
@@ -314,9 +315,8 @@ MASKS = {
 }
 
 
-@pytest.mark.gpu  # it needs none, but is too slow to run with the rest
-@pytest.mark.parametrize("target", ["sm_90a", "sm_80", "sm_120"])
-@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize("target", how_many(["sm_90a"], ["sm_90a", "sm_80", "sm_120"]))
+@pytest.mark.parametrize("masks", how_many(["none"], MASKS))
 def test_nothing_spills(monkeypatch, target, masks):
     monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
     for size, v_size in ((64, 64), (128, 128), (192, 128), (256, 256)):

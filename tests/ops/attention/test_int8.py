@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from ops.attention.cases import BF16, F16, F32, blank, configured, error, exact, inputs, poisoned, runner
+from sim.expectations import how_many
 
 import lanewise as lw
 from lanewise import ops
@@ -339,10 +340,9 @@ def test_machine_code_converts_no_score_or_sum(monkeypatch, target, size, option
     assert sum(opcode in ("I2F", "I2FP", "F2I") for opcode in opcodes) < 32  # integer divisions take a few
 
 
-@pytest.mark.gpu  # it needs none, but is too slow to run with the rest
-@pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("masks", ["none", "keys", "bias", "blocks"])
-@pytest.mark.parametrize("size", configs.HEAD_DIMS)
+@pytest.mark.parametrize("is_causal", how_many([False], [False, True]))
+@pytest.mark.parametrize("masks", how_many(["none"], ["none", "keys", "bias", "blocks"]))
+@pytest.mark.parametrize("size", how_many([128], configs.HEAD_DIMS))
 def test_nothing_spills(monkeypatch, size, masks, is_causal):
     monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
     lengths = {chosen(size, n, masks != "none", is_causal=is_causal): n for n in range(4096, 2**14, 256)}

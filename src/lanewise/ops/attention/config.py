@@ -66,8 +66,8 @@ def choose(problem: Problem, target: lw.Target) -> AttentionConfig:
         return with_stages(config, target)
     if max(qk_dim, v_dim) == 64 and not problem.has_mask_array and _suits_three_consumers(problem, target):
         return with_stages(config._replace(consumers=3, ping_pong=True), target)
-    has_spare_registers = max(qk_dim, v_dim) <= 128 and not problem.has_mask_array
-    return with_stages(config._replace(consumers=2, q_in_registers=has_spare_registers), target)
+    is_light = max(qk_dim, v_dim) <= 128 and not problem.has_mask_array
+    return with_stages(config._replace(consumers=2, ping_pong=is_light, q_in_registers=is_light), target)
 
 
 def _suits_three_consumers(problem: Problem, target: lw.Target) -> bool:

@@ -164,7 +164,7 @@ class _Consumer:
 
     @lw.device
     def softmax_step(
-        self, task: Task, step: lw.Scalar, softmax: OnlineSoftmax
+        self, task: Task, step: lw.Scalar, softmax: OnlineSoftmax, is_first: bool = False
     ) -> tuple[OnlineSoftmax, lw.Tile, lw.Tile]:
         """Once the QK has ended."""
         self.block.k_pipeline.release()
@@ -172,13 +172,14 @@ class _Consumer:
             self.block.q_pipeline.release()
         is_masked = step < task.unmasked[0] or step >= task.unmasked[1]
         scores = self.args.masked_scores(self.qk.load(), task.work, task.row_block, task.blocks, step, is_masked)
-        softmax, weights, factor = softmax.step(scores, self.args.softmax_scale)
+        softmax, weights, factor = softmax.step(scores, self.args.softmax_scale, is_first)
         weights = weights.map(nv.pin)
         nv.schedule_barrier()  # or the assembler waits for the PV first
         return softmax, weights, factor
 
     def first_softmax_step(self, task: Task) -> tuple[OnlineSoftmax, lw.Tile, lw.Tile]:
-        return self.softmax_step(task, task.blocks.first, OnlineSoftmax.start(self.warpgroup, self.qk.layout))
+        softmax = OnlineSoftmax.start(self.warpgroup, self.qk.layout)
+        return self.softmax_step(task, task.blocks.first, softmax, is_first=True)
 
     def finish_pv(self) -> None:
         nv.wgmma_wait_group(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,8 +16,22 @@ _HUGE = 2.0**24
 
 
 def _by_lane(tile: lw.Tile) -> lw.Tile:
-    """[row, 4, 1]: the sums of the keys that each of a row's four threads holds in an accumulator."""
+    """[row, 4]: the sums of the keys that each of a row's four threads holds in an accumulator."""
     return tile.reshape(tile.shape[0], -1, 4, 2).sum(axis=(1, 3), keepdims=True).reshape(-1, 4)
+
+
+def _own_max(regs: lw.Vector) -> lw.Vector:
+    """Of each of a thread's two rows, which alternate in pairs through an accumulator's registers."""
+    chains = [functools.reduce(lw.maximum, (regs[[i, i + 2]] for i in range(odd, len(regs), 4))) for odd in (0, 1)]
+    return lw.maximum(*chains)
+
+
+def _row_max(regs: lw.Vector) -> lw.Vector:
+    """Unlike a tile's `max`, one warp may take it alone."""
+    best = _own_max(regs)
+    for bit in (1, 2):
+        best = lw.maximum(best, lw.shuffle_xor(best, bit))
+    return best
 
 
 def _next_power_of_two(scale: lw.Scalar) -> lw.Value:
@@ -30,22 +45,32 @@ class OnlineSoftmax(NamedTuple):
     @classmethod
     def start(cls, group: lw.Group, scores: Layout) -> OnlineSoftmax:
         zeros = group.full(0, lw.f32, scores)
-        return cls(
-            group.full(NO_LOGIT, lw.f32, zeros.max(axis=1, keepdims=True)), group.full(0, lw.f32, _by_lane(zeros))
-        )
+        row_max = group.full(NO_LOGIT, lw.f32, zeros.max(axis=1, keepdims=True))
+        return cls(row_max, group.full(0, lw.f32, _by_lane(zeros)))
 
-    def step(self, scores: lw.Tile, scale: lw.Scalar) -> tuple[OnlineSoftmax, lw.Tile, lw.Tile]:
+    def _may_move(self, scores: lw.Tile, scale: lw.Scalar) -> lw.Value:
+        """Whether any of this warp's maxima may. Positive floats keep their order as integers, which compare faster."""
+        bound = lw.maximum(_own_max(scores.regs.view(lw.i32)), 0).view(lw.f32) * scale
+        stays = (bound <= self.row_max.regs + _SLACK) & (self.row_max.regs < _HUGE / 2)
+        return warp_any(~stays)
+
+    @lw.device
+    def step(self, scores: lw.Tile, scale: lw.Scalar, is_first: bool = False) -> tuple[OnlineSoftmax, lw.Tile, lw.Tile]:
         """Take in the logits `scores * scale`. It gives their weights, and the factor for what was gathered before.
 
         Rounding a huge logit would lose more than `exp2` can span. So those take a scale that needs no rounding.
         """
-        best = scores.max(axis=1, keepdims=True)
-        own_scale = lw.where(abs(best * scale) < _HUGE, scale, _next_power_of_two(scale))
-        block_max = best * own_scale
-        row_max = lw.where(block_max <= self.row_max + _SLACK, self.row_max, block_max)
-        factor = lw.exp2(self.row_max - row_max, fast=True)
+        row_max, row_sum = self
+        own_scale = row_max.group.full(scale, lw.f32, row_max)
+        factor = row_max.group.full(1, lw.f32, row_max)
+        if is_first or self._may_move(scores, scale):
+            best = lw.Tile(_row_max(scores.regs), row_max.layout, row_max.group)
+            own_scale = lw.where(abs(best * scale) < _HUGE, scale, _next_power_of_two(scale))
+            block_max = best * own_scale
+            row_max = lw.where(block_max <= row_max + _SLACK, row_max, block_max)
+            factor = lw.exp2(self.row_max - row_max, fast=True)
         weights = lw.exp2(lw.fma(scores, own_scale, -row_max), fast=True)
-        return OnlineSoftmax(row_max, lw.fma(self.row_sum, factor, _by_lane(weights))), weights, factor
+        return OnlineSoftmax(row_max, lw.fma(row_sum, factor, _by_lane(weights))), weights, factor
 
     def finish(self, scale: lw.Scalar) -> tuple[lw.Tile, lw.Tile]:
         """The factor that normalises the result, and the natural log-sum-exp. A row that saw no key has 0 and -inf."""

@@ -74,6 +74,14 @@ def attend_unchecked(qkv: QuantizedQKV, mask: BlockMask, block_mask: lw.Array | 
     attention.launch(attention.q_blocks)
 
 
+def _fitted_to_idle_sms(sample: Attention, config: Int8Config, clusters: int, target: lw.Target) -> Attention:
+    """With fewer splits, if it then fits beside the last wave of an INT8 launch of so many clusters."""
+    idle_sms = -clusters % config.resident_clusters(target) * config.cluster_size
+    batch, heads, rows, _ = sample.shape
+    splits = idle_sms // (batch * heads * lw.cdiv(rows, sample.config.block_m))
+    return sample._replace(splits=splits) if 0 < splits < sample.splits else sample
+
+
 def attend_checked(inputs: Inputs, qkv: QuantizedQKV, tolerance: float, out: lw.Array, is_exact: lw.Array) -> None:
     """In long work the last blocks of queries go first, and a head that fails on those is spared the rest."""
     q = inputs.q
@@ -90,9 +98,8 @@ def attend_checked(inputs: Inputs, qkv: QuantizedQKV, tolerance: float, out: lw.
     exact_sample = Attention.of(inputs, sampled_q, sample_mask, kv=exact.kv)
     config = attention.config
     parts = int8_config.parts(config, qkv.q.shape, mask.keys, inputs.block_mask is not None, target)
-    idle_sms = -heads * len(parts[0]) % config.resident_clusters(target) * config.cluster_size  # in the last wave
-    if 0 < (fitting := idle_sms // (heads * lw.cdiv(rows, exact_sample.config.block_m))) < exact_sample.splits:
-        exact_sample = exact_sample._replace(splits=fitting)
+    if inputs.block_mask is None:  # or the last wave is too short to hide the sample
+        exact_sample = _fitted_to_idle_sms(exact_sample, config, heads * len(parts[0]), target)
     passing, failing = (lw.empty(1 + heads, lw.i32, like=q) for _ in range(2))
     args = pack(
         Check,
