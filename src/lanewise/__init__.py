@@ -107,6 +107,8 @@ from lanewise.runtime.watchers.simulation import simulate, target_of
 from lanewise.runtime.watchers.timeline import timeline
 from lanewise.sim.findings import Finding, HazardError
 from lanewise.tiles.copy.copies import copy
+from lanewise.tiles.copy.retargeting import retarget
+from lanewise.tiles.grid import grid
 from lanewise.tiles.groups import Group, block, cluster, warp, warps
 from lanewise.tiles.mma.accumulator import Accumulator, mma
 from lanewise.tiles.pipelines import Barrier, Pipeline
@@ -194,6 +196,7 @@ __all__ = [
     "f64",
     "floor",
     "fma",
+    "grid",
     "grid_dim",
     "i8",
     "i16",
@@ -216,6 +219,7 @@ __all__ = [
     "popcount",
     "raster",
     "reduce",
+    "retarget",
     "rint",
     "round_to_bytes",
     "rsqrt",

@@ -19,6 +19,7 @@ from lanewise.isa.nvidia import scheduling as _scheduling
 from lanewise.isa.nvidia import tcgen05 as _tcgen05
 from lanewise.isa.nvidia import tcgen05_mma as _tcgen05_mma
 from lanewise.isa.nvidia import tensor_copy as _tensor_copy
+from lanewise.isa.nvidia import tensor_map as _tensor_map
 from lanewise.isa.nvidia import warp as _warp
 from lanewise.isa.nvidia import wgmma as _wgmma
 from lanewise.isa.nvidia.async_copy import *
@@ -34,6 +35,7 @@ from lanewise.isa.nvidia.scheduling import *
 from lanewise.isa.nvidia.tcgen05 import *
 from lanewise.isa.nvidia.tcgen05_mma import *
 from lanewise.isa.nvidia.tensor_copy import *
+from lanewise.isa.nvidia.tensor_map import *
 from lanewise.isa.nvidia.warp import *
 from lanewise.isa.nvidia.wgmma import *
 
@@ -53,6 +55,7 @@ __all__ += _scheduling.__all__
 __all__ += _tcgen05.__all__
 __all__ += _tcgen05_mma.__all__
 __all__ += _tensor_copy.__all__
+__all__ += _tensor_map.__all__
 __all__ += _warp.__all__
 __all__ += _wgmma.__all__
 

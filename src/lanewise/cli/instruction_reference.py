@@ -25,6 +25,7 @@ _FAMILIES = {
     "async_copy": "Asynchronous copies",
     "bulk_copy": "Bulk and tensor copies",
     "tensor_copy": "Bulk and tensor copies",
+    "tensor_map": "Changing tensor maps",
     "matrix_moves": "Warp MMA",
     "mma": "Warp MMA",
     "wgmma": "Warpgroup MMA",

@@ -48,6 +48,16 @@ class MapType(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def piece(self) -> MapType:
+        """What one instruction moves. A box that is wider than its swizzle goes as matrices of the swizzle's width."""
+        width = (self.swizzle or 0) // self.dtype.itemsize
+        if not width or self.interleave or not self.box or self.box[-1] <= width or self.box[-1] % width:
+            return self
+        outer = self.box[:-1]
+        row_axis = max((axis for axis, n in enumerate(outer) if n > max(self.element_strides[axis], 1)), default=0)
+        return self._replace(box=(*(min(n, 1) for n in outer[:row_axis]), *outer[row_axis:], width))
+
+    @property
     def pitch(self) -> int:
         """The bytes from one row to the next in shared memory."""
         return self.swizzle if self.swizzle and not self.interleave else self.shape[-1] * self.dtype.itemsize
@@ -79,15 +89,23 @@ def shared_offsets(kind: MapType, cells: Cells) -> Any:
     return swizzled(start + _runs(kind)[1], kind.swizzle) - start
 
 
-def inside(kind: MapType, tensor_map: Cells, start: Array) -> Iterator[tuple[Array, int, Cells]]:
+class Geometry(NamedTuple):
+    """The array that each lane's map describes."""
+
+    origin: Array  # bytes from the operand to its first element
+    extents: Array  # shaped [lanes, axes]
+    strides: Array  # the same, in bytes
+
+
+def inside(kind: MapType, tensor_map: Cells, geometry: Geometry, start: Array) -> Iterator[tuple[Array, int, Cells]]:
     """The runs that are in the array, by length: a mask shaped [lanes, runs], the bytes of each, and their cells.
 
     `start` is each lane's first element, shaped [lanes, axes]. Only the array's last axis can cut a run short.
     """
-    extents, strides = tensor_map.geometry
+    origin, extents, strides = geometry
     steps = _runs(kind)[0]
     index = start[:, :, None] + steps
-    offsets = (index * strides[:, :, None]).sum(axis=1)
+    offsets = origin[:, None] + (index * strides[:, :, None]).sum(axis=1)
     if start.min() >= 0 and (start + kind.box <= extents).all():
         yield np.ones(offsets.shape, bool), RUN, tensor_map.runs(offsets, RUN)
         return

@@ -144,7 +144,7 @@ class Machine(Protocol):
         """The u32 mask of the warp's members whose flag is set."""
 
     def arrive(self, scope: str) -> None:
-        """Arrive at the barrier of the whole "warp", "cta" or "cluster"."""
+        """Arrive at the barrier of the whole "warp", "cta" or "cluster", or for the block at that of the grid."""
 
     def all_arrived(self, scope: str) -> Array:
         """Whether every running thread of the scope has arrived as often as this one."""

@@ -37,7 +37,8 @@ class Access:
     - `nbytes` runs from the operand's first byte to its last, and `align` is what its address must be a multiple of.
     - `order` is "weak", "relaxed", "acquire", "release" or "acq_rel", and `scope` "cta", "cluster", "gpu" or "sys".
     - `completion` makes it asynchronous, until a wait for that queue: "cp.async", "cp.async.bulk" or "wgmma".
-    - `proxy` is "async" for what needs `nv.fence_proxy_async` after ordinary accesses.
+    - `proxy` is "async" for what needs `nv.fence_proxy_async` after ordinary accesses, and "tensormap" for the read of
+      a tensor map in memory.
     - `chain` names asynchronous accesses of one thread that happen in order, with no fence or wait between.
     - `coherent=False` is a read through a cache that does not see this kernel's writes.
     """
@@ -50,12 +51,12 @@ class Access:
     order: str = "weak"
     scope: str = "cta"
     completion: str | None = None  # a record whose model signals a barrier may also say "mbarrier"
-    proxy: Literal["generic", "async"] = "generic"
+    proxy: Literal["generic", "async", "tensormap"] = "generic"
     chain: str = ""
     coherent: bool = True
 
     def __post_init__(self) -> None:
-        require_one_of("proxy", self.proxy, ("generic", "async"))
+        require_one_of("proxy", self.proxy, ("generic", "async", "tensormap"))
 
 
 class BarrierAccess(Access):

@@ -27,7 +27,7 @@ from lanewise.runtime.arrays.array import Array, all_plain_torch, common_device,
 from lanewise.runtime.arrays.torch_internals import version_incrementer
 from lanewise.runtime.backends import cuda
 from lanewise.runtime.compilation.compiled import Compiled, Specialization
-from lanewise.runtime.launch import watchdog
+from lanewise.runtime.launch import occupancy, watchdog
 from lanewise.runtime.launch.arguments import Arguments, classify, declarations
 from lanewise.runtime.launch.entry_points import (
     MISS,
@@ -84,6 +84,7 @@ class Launch(Launchable):
         stream: object,
         pdl: bool,
         constant_args: Collection[str],
+        cooperative: bool,
     ) -> None:
         limits = DEFAULT_TARGET
         self.kernel: Kernel = kernel
@@ -96,6 +97,8 @@ class Launch(Launchable):
         """In blocks."""
         self.pdl: bool = pdl and os.environ.get("LANEWISE_PDL") != "0"
         """Whether the kernel may start before the previous one has ended."""
+        self.cooperative: bool = cooperative
+        """Whether all its blocks run at once."""
         if math.prod(self.block) > limits.max_threads:
             raise ValueError(f"a block of {math.prod(self.block)} threads is over the limit of {limits.max_threads}")
         if any(n % c for n, c in zip(self.grid, self.cluster, strict=True)):
@@ -108,11 +111,12 @@ class Launch(Launchable):
         self._stream = None if stream is None else streams.handle(stream)
         self._stream_owner = stream
         self._shape = struct.pack("=6I", *self.grid, *self.block)
-        self._key = repr((self.block, self.cluster, self.pdl, all(self.grid)))  # a string hashes fastest
+        checked_grid = self.grid if cooperative else all(self.grid)
+        self._key = repr((self.block, self.cluster, self.pdl, checked_grid))  # a string hashes fastest
 
     @functools.cached_property
     def _attributes(self) -> bytes:
-        return launch_attributes(self.pdl)
+        return launch_attributes(self.pdl, self.cooperative)
 
     @functools.cached_property
     def _is_too_wide_for_hip(self) -> bool:
@@ -134,6 +138,17 @@ class Launch(Launchable):
         except CompileError as error:
             hide_library_frames(error)
             raise
+
+    def resident_blocks(self, *args: object, target: str | Target | None = None, **kwargs: object) -> int:
+        """How many blocks of this shape the whole chip holds at once, with the code for these arguments.
+
+        That is the largest grid of a cooperative launch, and a good one for a persistent kernel. This launch's own
+        grid plays no part. With a `target`, host arrays will do.
+        """
+        arguments = arguments_of(self, args, kwargs)
+        device = common_device(arguments.arrays)
+        specialization = self._select(arguments, find_target(target) if target else target_for(device))
+        return occupancy.resident_blocks(specialization, None if target or current_run() else device)
 
     def _select(self, arguments: Arguments, target: Target) -> Specialization:
         specialization = specialization_of(self, arguments, target)
@@ -162,12 +177,15 @@ class Launch(Launchable):
                 raise ValueError(f"{kernel.__name__} writes to {name}, which is read-only")
             if name in arguments.maps:
                 arguments.maps[name].require_storable(kernel.__name__, name)
+        occupancy.require_cooperative(specialization, self.cooperative)
         if not all(self.grid):
             return
         if isinstance(recording := active_recording.get(), DryRun):
             recording.launches.append(Pending(self, specialization, arguments))
             return
         simulated = device is None or current_run() is not None
+        if self.cooperative:
+            occupancy.require_resident(specialization, self.grid, None if simulated else device)
         timer = active_timer.get()
         if recording:
             recording.replayable &= not simulated and not timer
@@ -277,6 +295,8 @@ def specialization_of(
         raise ValueError(
             f"on {target.name}, grid × block is below 2^32 on each axis; found {launch.grid} × {launch.block}"
         )
+    if target.is_amd and launch.cooperative:
+        raise ValueError(f"cooperative=True is refused on {target.name}: its barrier needs ROCm's device library")
     return launch.kernel._specialize(arguments, target, launch.block, launch.cluster, wait_limit)
 
 
@@ -336,15 +356,17 @@ class Kernel(Launchable):
         stream: object = None,
         pdl: bool = False,
         constant_args: Collection[str] = (),
+        cooperative: bool = False,
     ) -> Launch:
         """A launch with more settings than `kernel[grid, block]` has. A shape is an integer, or up to three.
 
         `grid` counts blocks, also with clusters. `stream` is a PyTorch, CuPy or cuda.core stream, or its handle; by
         default the one that the arrays' library is using. `pdl` lets the kernel start before the previous one ends.
         `constant_args` then names the arrays that no earlier kernel is writing, which it may read before its wait:
-        parameters, or paths into a struct such as "args.weight".
+        parameters, or paths into a struct such as "args.weight". `cooperative` has all blocks run at once, as
+        `lw.grid.sync()` needs.
         """
-        return self._launch_type(self, grid, block, cluster, stream, bool(pdl), constant_args)
+        return self._launch_type(self, grid, block, cluster, stream, bool(pdl), constant_args, bool(cooperative))
 
     def __getitem__(self, shape: tuple[Shape, Shape]) -> Launch:
         """`kernel[grid, block]` is `kernel.configure(grid, block)`, and is remembered."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
+from lanewise.isa.nvidia.grid import GRID_BARRIER
 from lanewise.isa.nvidia.mbarrier import State
 from lanewise.isa.record import BarrierAccess, Register
 from lanewise.sim.checker.core import Checker
@@ -39,6 +42,10 @@ class Deadlock:
         elif wait and isinstance(form.operands.get(wait.on), Register):
             number, count = (int(self._registers.read(node, lanes[:1])[0]) for node in op.operands)
             reason = f"on barrier {number}, which has {everyone.named_arrivals(lane, number)} of {count} arrivals"
+        elif wait and wait.on == GRID_BARRIER:
+            arrived = everyone.blocks_arrived(lanes[:1])[0]
+            reason = f"on the grid's barrier, which {arrived} of its {math.prod(everyone.grid)} blocks have reached"
+            self._fixes.append("have thread 0 of every block pass each lw.grid.sync(), even with no work to do")
         elif wait and (tally := everyone.tally(wait.on, lane))[0] < tally[1]:
             scope = "block" if wait.on == "cta" else wait.on
             reason = f"on the {scope}'s barrier, which {tally[0]} of its {tally[1]} running threads have reached"

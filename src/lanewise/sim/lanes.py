@@ -59,6 +59,7 @@ class Lanes:
         self._counts: Any = tuple(n // c for n, c in zip(grid, function.cluster, strict=True))  # of clusters
         self.cluster_index = np.zeros(slots, np.int64)
         self.first_slot = np.zeros(math.prod(self._counts), np.int32)  # of each cluster that has started
+        self.grid_arrivals = np.zeros(slots, np.int64)
         self.running = np.zeros(self.seats, bool)
 
     def start(self, slots: Array, clusters: Array) -> Array:
@@ -66,7 +67,7 @@ class Lanes:
         size = self.function.cluster_size
         self.cluster_index[slots], self.first_slot[clusters] = np.repeat(clusters, size), slots[::size]
         self.block_index[:, slots] = self._block_index(self.cluster_index[slots], slots % size)
-        self._named.reshape(2, self.slots, -1)[:, slots] = 0
+        self._named.reshape(2, self.slots, -1)[:, slots] = self.grid_arrivals[slots] = 0
         lanes: Array = (slots[:, None] * self.function.threads + np.arange(self.function.threads)).ravel()
         self._set_running(lanes, True)
         return lanes
@@ -148,6 +149,11 @@ class Lanes:
         others = arrivals.reshape(-1, width)[seat // width]
         running = others[others != _EXITED]
         return int((running >= arrivals[seat]).sum()), len(running)
+
+    def blocks_arrived(self, lanes: Array) -> Array:
+        """How many have come to the grid's barrier as often as each lane's block, which may since have ended."""
+        ahead: Array = self.slots - np.sort(self.grid_arrivals).searchsorted(self.grid_arrivals[self.slot[lanes]])
+        return ahead
 
     def gather(self, kind: str, lanes: Array) -> Array:
         """Whether all the running lanes of each one's warp have come to a barrier of this kind. Ask until they have."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.targets import Target
+from lanewise.isa.nvidia.grid import GRID_BARRIER
 from lanewise.isa.record import Access
 from lanewise.isa.record import Memory as MemoryOperand
 from lanewise.sim.cells import Cells, in_turns
@@ -162,9 +163,14 @@ class Machine:
     # Barriers
 
     def arrive(self, scope: str) -> None:
-        self.lanes.arrive(scope, self.active)
+        if scope == GRID_BARRIER:
+            self.lanes.grid_arrivals[self.lanes.slot[self.active]] += 1
+        else:
+            self.lanes.arrive(scope, self.active)
 
     def all_arrived(self, scope: str) -> Array:
+        if scope == GRID_BARRIER:
+            return np.equal(self.lanes.blocks_arrived(self.active), math.prod(self.lanes.grid))
         return self.lanes.all_arrived(scope, self.active)
 
     def arrive_named(self, barrier: Array, count: Array) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lanewise.ir.nodes import Function, Node, Op, Region
+from lanewise.isa.nvidia.grid import syncs_grid
 from lanewise.isa.record import BarrierAccess
 from lanewise.sim.checker.columns import Columns
 
@@ -90,7 +91,8 @@ class Program:
             if op in inside and op.attrs["counted"] and not any(map(_can_wait, inside[op]))
         }
         self.has_open_loops = bool(open_ended)
-        self.may_await_other_blocks = any(
+        self.syncs_grid = syncs_grid(function)
+        self.may_await_other_blocks = self.syncs_grid or any(
             op.kind in ("load", "call") and any(node.dtype.name == "global" for node in op.operands)
             for loop in open_ended
             for op in inside[loop]

@@ -90,7 +90,7 @@ def _pointer(name: str, operand: Memory, is_moved: bool) -> Node:
         count = access.nbytes or "many"
         raise CompileError(f"{name} must have a last axis of adjacent elements, since {count} bytes are accessed")
     pointer = tensor._start
-    if is_async or access.space == "local":
+    if is_async or access.space == "local" or operand.buffer_align > 1:
         _place_in_buffer(name, operand, pointer)
     return pointer
 

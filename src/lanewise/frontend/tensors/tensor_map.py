@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
-from lanewise.frontend.scalars.values import Scalar, Value, Vector, plain
+from lanewise.frontend.scalars.values import Scalar, Value, Vector, known, plain
+from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.isa.boxes import MapType
+from lanewise.isa.nvidia.tensor_map import descriptor_operand
+from lanewise.isa.record import Access
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,6 +21,7 @@ class MappedArray:
     _pointer: Value
     shape: tuple[Any, ...]
     _type: MapType
+    _descriptor: Tensor | None = None  # where the map is, unless it is a kernel's argument
 
     space: ClassVar[str] = "tensor_map"
 
@@ -54,6 +58,21 @@ class MappedArray:
     def box(self, *index: Scalar) -> Box:
         """The box at `index` of the array cut into boxes."""
         return Box(self, tuple(i * n for i, n in zip(self.at(*index).start, self.box_shape, strict=True)))
+
+    def stored_at(self, descriptor: Tensor, array: Tensor) -> MappedArray:
+        """The map in `descriptor`, which has this one's settings and describes `array` or a part of it.
+
+        It only names a map that `lw.retarget` or the `nv.tensormap_*` instructions have written.
+        """
+        is_global = isinstance(array, Tensor) and array.space == "global"
+        if not is_global or (array.dtype, array.ndim) != (self.dtype, self.ndim):
+            problem = f"{self!r} describes a global {self.dtype} tensor of {self.ndim} axes; found {array!r}"
+            raise CompileError(problem, "make the lw.TensorMap from an array of the same type and rank")
+        if array._limits or any(len(mode) > 1 for mode in array._modes) or known(array.strides[-1]) != 1:
+            problem = f"a map needs one stride for each axis, 1 for the last, and no edge; found {array.layout}"
+            raise CompileError(problem, "slice it, as in t[start:end]")
+        descriptor_operand("descriptor", descriptor, Access("none", ""))
+        return MappedArray(array._pointer, array.shape, self._type, descriptor)
 
     def __getitem__(self, index: object) -> NoReturn:
         raise CompileError("a tensor map cannot be indexed", "copy a .box(...) of it, or pass the array as well")

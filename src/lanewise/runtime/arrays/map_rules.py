@@ -83,7 +83,7 @@ class Fields(NamedTuple):
         if row % 16:
             yield f"{inner} must span a multiple of 16 bytes; found {self.box[-1]} elements, which are {row} bytes"
         if not self.interleave and row > (self.swizzle or row):
-            yield f"{inner} must span at most the swizzle's {self.swizzle} bytes; found {row}"
+            yield f"{inner} must span at most the swizzle's {self.swizzle} bytes, or a multiple of that; found {row}"
         counts = (n // step for n, step in zip(self.box, self.element_strides, strict=True))  # as the driver rounds
         nbytes = math.prod(counts) * self.dtype.itemsize
         if nbytes > MOST_BOX_BYTES:

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 from lanewise.frontend.scalars.values import Scalar
+from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.tensors.tensor_map import Box
 from lanewise.ir.types import DType
 from lanewise.isa.boxes import RUN, MapType
@@ -81,7 +82,7 @@ class MapLayout:
         self.type = kind
         self.array_layout = (array.dtype, array.shape, array.strides)
         self._device = array.device
-        self.fields = _fields(kind, array.shape, array.strides, l2_promotion)
+        self.fields = _fields(kind.piece, array.shape, array.strides, l2_promotion)
         self.align = self.fields.align
         self._encoded: dict[int, bytes] = {}
         self.check(0)
@@ -146,7 +147,8 @@ class TensorMap:
 
     `box` and `element_strides` count elements, with axes in the array's order. `swizzle` (32, 64 or 128),
     `interleave` (16 or 32) and `l2_promotion` (64, 128 or 256) are in bytes. `fill` is what a load gives outside the
-    array. A setting that the driver would refuse is a ValueError that names it, with or without a GPU.
+    array. A row of the box is at most one swizzle wide, or a whole number of swizzles. A setting that the driver would
+    refuse is a ValueError that names it, with or without a GPU.
     """
 
     __slots__ = ("_key", "_layout", "_source")
@@ -212,6 +214,10 @@ class TensorMap:
     def box(self, *index: Scalar) -> Box:
         """In a kernel, the box at `index` of the array cut into boxes."""
         return self.at(*index)
+
+    def stored_at(self, descriptor: Tensor, array: Tensor) -> TensorMap:
+        """In a kernel, the map in `descriptor`, which has this one's settings and describes `array` or a part of it."""
+        raise TypeError("only a kernel can name a tensor map in memory")
 
     def __repr__(self) -> str:
         return f"<tensor map of {self.dtype}{list(self.shape)} in boxes of {self.box_shape}>"

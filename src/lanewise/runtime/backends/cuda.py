@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
+import math
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from typing import Any
 from lanewise.codegen import nvrtc
 from lanewise.codegen.nvrtc_library import INSTALL, UnavailableError, driver_major
 from lanewise.ir.nodes import Array as Bytes
+from lanewise.ir.nodes import Dim3
 from lanewise.ir.targets import TARGETS, Target
 from lanewise.runtime.backends import hip
 from lanewise.runtime.backends.devices import Device as Device
@@ -22,6 +25,7 @@ from lanewise.runtime.compilation import cache
 
 PARAMETERS_AT = 64  # in a thread's launch buffer, after the CUlaunchConfig and the parameters' size
 MAX_PARAMETER_BYTES = 4096
+_FLAG_ATTRIBUTE = "=i4xi60x"  # a CUlaunchAttribute: its id, and an int at the start of a union of 64 bytes
 
 
 @functools.cache
@@ -172,6 +176,18 @@ class CudaDevice(Device):
                 self._allow(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", self.target.shared_bytes - fixed)
             return function
 
+    def resident_blocks(self, function: Any, block: Dim3, cluster: Dim3, shared_bytes: int) -> int:
+        """Of a function that `load` has given."""
+        with self.current():
+            if math.prod(cluster) == 1:
+                each = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, math.prod(block), shared_bytes)
+                return int(each) * self.target.sm_count
+            config = api().CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = cluster
+            config.blockDimX, config.blockDimY, config.blockDimZ = block
+            config.sharedMemBytes = shared_bytes
+            return int(call("cuOccupancyMaxActiveClusters", function, config)) * math.prod(cluster)
+
     @staticmethod
     def _function_in(binary: bytes, symbol: str) -> Any:
         try:
@@ -240,17 +256,16 @@ def device(index: int) -> Device:
     return hip.device(index) if hip.in_use() else cuda_device(index)
 
 
-_attributes: dict[str, Any] = {}
+_attributes: dict[tuple[str, ...], ctypes.Array[ctypes.c_char]] = {}
 
 
-def dependent_launch_attribute() -> Any:
-    """Launches keep only its address, so threads that come here at once must all get the one that is kept."""
-    if "dependent" in _attributes:
-        return _attributes["dependent"]
-    attribute = api().CUlaunchAttribute()
-    attribute.id = api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return _attributes.setdefault("dependent", attribute)
+def launch_flags(names: tuple[str, ...]) -> int:
+    """The address of a CUlaunchAttribute for each name, set to 1. Threads that come here at once get the same."""
+    if names not in _attributes:
+        ids = (getattr(api().CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}") for name in names)
+        packed = b"".join(struct.pack(_FLAG_ATTRIBUTE, number, 1) for number in ids)
+        _attributes.setdefault(names, ctypes.create_string_buffer(packed))
+    return ctypes.addressof(_attributes[names])
 
 
 class LaunchBuffers(threading.local):

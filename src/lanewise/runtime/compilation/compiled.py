@@ -14,6 +14,7 @@ from lanewise.ir import passes, printer
 from lanewise.ir.nodes import Function
 from lanewise.ir.source import Location
 from lanewise.ir.targets import Target
+from lanewise.isa.nvidia.grid import syncs_grid
 from lanewise.runtime.compilation import cache
 from lanewise.sim.program import Program
 
@@ -29,6 +30,7 @@ class Specialization:
         self.function = function
         self.still_valid = still_valid
         self.written = {node.name for node in passes.written_parameters(function)}
+        self.syncs_grid = syncs_grid(function)
         self._artifact: nvrtc.Artifact | None = None
         self._has_warned = bool(bounded_loops(function))  # their traps may cost spills, which are not the author's
         self._lock = threading.Lock()

@@ -194,5 +194,6 @@ def make_launcher(
     return _launcher_maker(specialization, gpu, len(arguments.values))(sizes, stream, *encoders)
 
 
-def launch_attributes(pdl: bool) -> bytes:
-    return struct.pack("=QI4x", cuda.dependent_launch_attribute().getPtr(), 1) if pdl else bytes(16)
+def launch_attributes(pdl: bool, cooperative: bool) -> bytes:
+    names = ("PROGRAMMATIC_STREAM_SERIALIZATION",) * pdl + ("COOPERATIVE",) * cooperative
+    return struct.pack("=QI4x", cuda.launch_flags(names), len(names)) if names else bytes(16)

@@ -21,6 +21,7 @@ from lanewise.runtime.compilation.files import write_all
 from lanewise.runtime.kernel import Launch, arguments_of, specialization_of
 from lanewise.runtime.launch.arguments import Arguments
 from lanewise.runtime.launch.launcher import require_parameters_fit
+from lanewise.runtime.launch.occupancy import require_cooperative
 from lanewise.runtime.tools.export_header import FORMAT, VERSION, header
 
 _INSTALL = "pip install --upgrade 'lanewise[export]'"
@@ -63,6 +64,7 @@ def nvidia_targets(targets: str | Target | Iterable[str | Target]) -> list[Targe
 def _built(launch: Launch, arguments: Arguments, target: Target) -> Specialization:
     """With no limit on waits, whose reports would be for Python to read."""
     specialization = specialization_of(launch, arguments, target, wait_limit=0.0)
+    require_cooperative(specialization, launch.cooperative)
     require_parameters_fit(specialization.function, len(arguments.values))
     for name in specialization.written & arguments.maps.keys():
         arguments.maps[name].require_storable(specialization.function.name, name)
@@ -139,6 +141,7 @@ def _manifest(
         "block": launch.block,
         "cluster": launch.cluster,
         "pdl": launch.pdl,
+        **({"cooperative": True} if launch.cooperative else {}),
         "parameters": list(arguments.values),
         "constants": {
             name: repr(kind)

@@ -13,6 +13,7 @@ from lanewise.codegen.signature import symbol
 from lanewise.codegen.spelling import identifier, string
 from lanewise.frontend.tracer.entry import NARROW_LIMIT, ScalarType, TensorType
 from lanewise.ir import types
+from lanewise.ir.nodes import Function
 from lanewise.ir.types import DType
 from lanewise.isa.boxes import RUN
 from lanewise.runtime.arrays.map_rules import MOST_EXTENT
@@ -245,6 +246,36 @@ def _unload(name: str) -> str:
     return _function("Call it once no launch or graph needs the kernel.", f"{name}_unload({name}_module* module)", body)
 
 
+def _resident_blocks(name: str, function: Function) -> str:
+    body = [
+        _require("module && module->function && blocks", "the module is not loaded, or blocks is null"),
+        "int count = 0;",
+    ]
+    if function.cluster_size > 1:
+        body += [
+            "CUlaunchConfig config;",
+            "memset(&config, 0, sizeof config);",
+            " ".join(f"config.gridDim{axis} = {n};" for axis, n in zip("XYZ", function.cluster, strict=True)),
+            " ".join(f"config.blockDim{axis} = {n};" for axis, n in zip("XYZ", function.block, strict=True)),
+            "config.sharedMemBytes = module->shared_bytes;",
+            "CUresult code = cuOccupancyMaxActiveClusters(&count, module->function, &config);",
+            f"*blocks = (int64_t)count * {function.cluster_size};",
+        ]
+    else:
+        body += [
+            "int sms = 0;",
+            "CUdevice device;",
+            "CUresult code = cuCtxGetDevice(&device);",
+            "if (!code) code = cuDeviceGetAttribute(&sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);",
+            "if (!code) code = cuOccupancyMaxActiveBlocksPerMultiprocessor(",
+            f"    &count, module->function, {function.threads}, module->shared_bytes);",
+            "*blocks = (int64_t)count * sms;",
+        ]
+    body.append('return lanewise_result(code, "the driver could not tell how many blocks fit");')
+    head = f"{name}_resident_blocks(const {name}_module* module, int64_t* blocks)"
+    return _function("The launch is cooperative, so its grid may have no more blocks than this.", head, body)
+
+
 def _launch(name: str, launch: Launch, parts: _Launcher, size_type: str, most_blocks: Sequence[int]) -> str:
     body = [_require("module && module->function", "the module is not loaded")]
     for axis, most, cluster in zip("xyz", most_blocks, launch.cluster, strict=True):
@@ -265,13 +296,17 @@ def _launch(name: str, launch: Launch, parts: _Launcher, size_type: str, most_bl
         "config.sharedMemBytes = module->shared_bytes;",
         "config.hStream = stream;",
     ]
-    if launch.pdl:
+    flags = [("PROGRAMMATIC_STREAM_SERIALIZATION", "programmaticStreamSerializationAllowed")] * launch.pdl
+    flags += [("COOPERATIVE", "cooperative")] * launch.cooperative
+    if flags:
         body += [
-            "CUlaunchAttribute early;",
-            "memset(&early, 0, sizeof early);",
-            "early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;",
-            "early.value.programmaticStreamSerializationAllowed = 1;",
-            "config.attrs = &early; config.numAttrs = 1;",
+            f"CUlaunchAttribute flags[{len(flags)}];",
+            "memset(flags, 0, sizeof flags);",
+            *(
+                f"flags[{i}].id = CU_LAUNCH_ATTRIBUTE_{flag}; flags[{i}].value.{field} = 1;"
+                for i, (flag, field) in enumerate(flags)
+            ),
+            f"config.attrs = flags; config.numAttrs = {len(flags)};",
         ]
     body.append(
         'return lanewise_result(cuLaunchKernelEx(&config, module->function, parameters, NULL), "the launch failed");'
@@ -298,6 +333,7 @@ def header(
         f"\ntypedef struct {{ CUmodule module; CUfunction function; unsigned shared_bytes; }} {name}_module;\n",
         _load(name, specializations, fatbin),
         _unload(name),
+        *[_resident_blocks(name, function)] * launch.cooperative,
         launcher,
         "#endif\n",
     ]

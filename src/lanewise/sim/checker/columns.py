@@ -8,7 +8,7 @@ strength, which is what a synchronisation needs in order to carry it to another 
     WRITTEN   its writes are visible. The scopes of both must also hold both threads.
 
 A column of ordinary accesses has a twin for each space that the async proxy reaches. A proxy fence copies the column
-into its twin, and accesses through that proxy look only there.
+into its twin, and accesses through that proxy look only there. The tensor map proxy has a twin too.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ import numpy as np
 
 from lanewise.ir import passes
 from lanewise.ir.nodes import Array, Buffer, Function, Node, Op, static_place
+from lanewise.isa.nvidia.tensor_map import PROXY
 from lanewise.isa.record import Access, BarrierAccess, Form, Memory
 
 RAN = 0
@@ -111,6 +112,7 @@ class Columns:
         self.phases = self._span(RAN, self.barriers * function.cluster_size)
         self.delivered = self._span(READ, self.barriers * function.cluster_size if self.mbarriers else 0)
         spaces = {space_of(access) for access, _ in self.accesses if access.proxy == "async"} - {"local"}
+        spaces |= {PROXY for sync in self.syncs if sync.on == PROXY}
         twins = {space: self._twins(space) for space in sorted(spaces)}
         self.twins = {space: self._finish(*parts) for space, parts in twins.items()}
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.source import Location
+from lanewise.isa.nvidia.grid import GRID_BARRIER
 from lanewise.isa.nvidia.tcgen05_operands import QUEUE as TENSOR_QUEUE
+from lanewise.isa.nvidia.tensor_map import PROXY
 from lanewise.isa.record import BarrierAccess, Form, Register, Sync
 from lanewise.sim.checker.columns import RAN, REACH, READ, Columns, Queue
 from lanewise.sim.checker.dependent_launch import DependentLaunch, Neighbours
@@ -19,7 +21,8 @@ from lanewise.sim.checker.races import Races
 from lanewise.sim.checker.registers import Registers
 from lanewise.sim.checker.release_acquire import Fences, ReleaseAcquire
 from lanewise.sim.checker.reports import Reporter
-from lanewise.sim.checker.sync_barriers import SyncBarrier, meet
+from lanewise.sim.checker.sync_barriers import GridBarrier, SyncBarrier, meet
+from lanewise.sim.checker.tensor_maps import TensorMaps
 from lanewise.sim.checker.tensor_order import TensorOrder
 from lanewise.sim.checker.vector_clocks import VectorClocks
 from lanewise.sim.findings import Finding
@@ -42,6 +45,7 @@ class Checker:
         self._clocks = clocks = VectorClocks(columns, lanes, self._epochs)
         self._reporter = reporter = Reporter(lanes, clocks, findings)
         self._races = Races(lanes, clocks, reporter)
+        self._tensor_maps = TensorMaps(lanes, clocks, self._races, reporter)
         self._fences = Fences(lanes, clocks)
         self._release_acquire = ReleaseAcquire(lanes, clocks, self._fences)
         self._registers = Registers(lanes, memory, clocks, reporter)
@@ -52,6 +56,7 @@ class Checker:
         self._sync_barriers = {
             scope: SyncBarrier(scope, lanes, clocks, self._fences, reporter) for scope in sorted(scopes)
         }
+        self._grid_barrier = GridBarrier(lanes, clocks)
         can_outlive = lanes.function.cluster_size > 1 or "shared" in columns.twins
         self._lifetime = Lifetime(lanes, clocks, reporter) if can_outlive else None
         self._commits = {name: np.zeros((lanes.count, q.depth), np.int32) for name, q in columns.queues.items()}
@@ -80,6 +85,7 @@ class Checker:
     def start(self, slots: Array, lanes: Array) -> None:
         self._clocks.start(lanes, self._lanes.cluster_index[self._lanes.slot[lanes]])
         self._races.forget(slots)
+        self._tensor_maps.start(slots)
         self.phases.start(slots)
         self._fences.start(lanes)
         self._registers.start(lanes)
@@ -112,6 +118,9 @@ class Checker:
         site = self._epochs.number(touch.op, touch.verb, access)
         if space == "global":
             self.dependent_launch.touch(touch, site)
+            if access is not None and access.proxy == PROXY:
+                self._tick()
+                self._tensor_maps.touch(touch, site)
             if not self._races.watches(touch.allocation):
                 return
         if access is not None and access.completion == "mbarrier":
@@ -229,6 +238,8 @@ class Checker:
                 self._queue(sync, lanes)
             elif sync.on == "grid":
                 self.dependent_launch.wait(lanes) if sync.kind == "wait" else self.dependent_launch.trigger()
+            elif (sync.kind, sync.on) == ("arrive", GRID_BARRIER):
+                self._grid_barrier.arrive(lanes)
             elif sync.on == form.members:
                 if sync.kind == "arrive":
                     members = np.broadcast_to(values[list(form.operands).index(sync.on)], lanes.shape)
@@ -254,6 +265,8 @@ class Checker:
         for sync in form.syncs:
             if sync.kind == "wait" and sync.on in _WHOLE:
                 self._sync_barriers[sync.on].wait(sync, lanes, op.location, arrived=len(form.syncs) > 1)
+            elif (sync.kind, sync.on) == ("wait", GRID_BARRIER):
+                self._grid_barrier.wait(lanes)
             elif sync.kind == "wait" and isinstance(form.operands.get(sync.on), Register):
                 self.phases.pass_named(lanes)
 
@@ -263,9 +276,11 @@ class Checker:
             self._fences.fence(sync, lanes)
         elif sync.on == "mbarrier_init":
             self.phases.publish(lanes)
+        elif sync.on == PROXY:
+            self._clocks.fence_proxy(lanes, [PROXY] * (sync.order == "release"))
         elif space == "local":
             self._registers.fence(lanes)
-        elif proxy == "async" and (spaces := [name for name in self._columns.twins if space in ("", name)]):
+        elif proxy == "async" and (spaces := [x for x in self._columns.twins if x != PROXY and space in ("", x)]):
             self._clocks.fence_proxy(lanes, spaces)
             self._races.fenced(lanes, space)
 

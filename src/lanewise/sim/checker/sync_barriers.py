@@ -1,6 +1,8 @@
-"""The barriers of a whole warp, block or cluster."""
+"""The barriers of a whole warp, block, cluster or grid."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from lanewise.sim.checker.columns import ACQUIRES, RAN, REACH, RELEASES, WRITTEN
 from lanewise.sim.checker.keys import distinct
 from lanewise.sim.checker.release_acquire import Fences, Relay
 from lanewise.sim.checker.reports import Reporter, line_of
-from lanewise.sim.checker.vector_clocks import VectorClocks
+from lanewise.sim.checker.vector_clocks import UNKNOWN, Known, VectorClocks
 from lanewise.sim.lanes import Lanes
 
 _POOLS = 4  # three uses can be open, as a lane may arrive again and exit before another has passed
@@ -111,6 +113,32 @@ class SyncBarrier:
             np.minimum.at(self._skipped, groups, arrivals)
             fewest = (arrivals == self._skipped[groups]).nonzero()[0][::-1]
             self._skipper[groups[fewest]] = lanes[fewest]
+
+
+class GridBarrier:
+    """One lane of each block arrives and waits, and learns what all the others knew."""
+
+    def __init__(self, lanes: Lanes, clocks: VectorClocks) -> None:
+        self._lanes = lanes
+        self._clocks = clocks
+        self._known: dict[int, Known] = {}  # of the last two uses, since a block can be one ahead of another
+
+    def _by_use(self, lanes: Array) -> Iterator[tuple[int, Array]]:
+        uses = self._lanes.grid_arrivals[self._lanes.slot[lanes]]
+        return ((use, lanes[uses == use]) for use in np.unique(uses).tolist())
+
+    def arrive(self, lanes: Array) -> None:
+        clocks = self._clocks
+        for use, some in self._by_use(lanes):
+            rows = clocks.pooled(np.zeros(len(some), np.int64), np.arange(len(some)), clocks.source(some))
+            self._known[use] = self._known.get(use, UNKNOWN).union(clocks.export_all(rows, clocks.cluster[some]))
+            self._known.pop(use - 2, None)
+
+    def wait(self, lanes: Array) -> None:
+        clocks = self._clocks
+        for use, some in self._by_use(lanes):
+            news = self._known.get(use, UNKNOWN)
+            clocks.learn(some, clocks.imported([news] * len(some), clocks.cluster[some].tolist()))
 
 
 def meet(clocks: VectorClocks, lanes: Array, warps: Array, members: Array, strength: int = WRITTEN) -> None:

@@ -7,6 +7,7 @@ a lane needs no row to itself. What a row knows of other clusters, which is most
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -212,6 +213,14 @@ class VectorClocks:
 
     def export(self, row: int, cluster: int) -> Known:
         return self._abroad.get(row, UNKNOWN).union(Known(recent={cluster: self.table[row].copy()}))
+
+    def export_all(self, rows: Array, clusters: Array) -> Known:
+        """The union of each row's `export`, in time that grows with the rows and not with their square."""
+        at_home: dict[int, Array] = {}
+        for row, cluster in zip(rows.tolist(), clusters.tolist(), strict=True):
+            at_home[cluster] = np.maximum(self.table[row], at_home.get(cluster, 0))
+        abroad = {id(known): known for row in rows.tolist() if (known := self._abroad.get(row))}
+        return functools.reduce(Known.union, abroad.values(), Known(at_home))
 
     def imported(self, news: list[Known], clusters: list[int]) -> Array:
         """A row for each, as a lane of that cluster has it."""

@@ -35,6 +35,7 @@ def copy(
     multicast: Scalar | None = None,
     cache_hint: Scalar | str | None = None,
     cta_group: int = 1,
+    op: str | None = None,
 ) -> None:
     """This thread copies `src`, which may broadcast, to `dst`, by the widest accesses that are provably safe.
 
@@ -43,12 +44,13 @@ def copy(
 
     A box of a tensor map goes by TMA, and with `using=nv.cp_async_bulk` so does a run of bytes. A load then counts on
     `barrier`, in each block of the mask `multicast`; a store joins the thread's bulk commit group. With
-    `cta_group=2`, a box may count on a barrier of the other block of its pair.
+    `cta_group=2`, a box may count on a barrier of the other block of its pair. With `op`, such as "add", a store
+    combines each element with that of `dst` atomically.
 
     From shared to tensor memory it starts `tcgen05.cp`, for the caller to commit.
     """
     is_masked = mask is not True or fill is not None
-    has_tma_options = any(option is not None for option in (barrier, multicast, cache_hint))
+    has_tma_options = any(option is not None for option in (barrier, multicast, cache_hint, op))
     tma_misuse = "TMA takes no mask or fill, and a box no other instruction"
 
     if isinstance(dst, TensorMemory):
@@ -60,7 +62,7 @@ def copy(
     if isinstance(src, Box) or isinstance(dst, Box):
         if is_masked or using not in (None, cp_async_bulk_tensor):
             raise CompileError(tma_misuse)
-        return bulk.copy_box(src, dst, barrier, multicast, cache_hint, cta_group)
+        return bulk.copy_box(src, dst, barrier, multicast, cache_hint, cta_group, op)
 
     if cta_group != 1:
         raise CompileError("cta_group is for a tensor map's box")
@@ -70,10 +72,12 @@ def copy(
     if using is cp_async_bulk and isinstance(src, Tensor):
         if is_masked:
             raise CompileError(tma_misuse)
-        return bulk.copy_bytes(src, dst, barrier, multicast, cache_hint)
+        return bulk.copy_bytes(src, dst, barrier, multicast, cache_hint, op)
 
     if has_tma_options:
-        raise CompileError("barrier, multicast and cache_hint are for a tensor map's box, or using=nv.cp_async_bulk")
+        raise CompileError(
+            "op, barrier, multicast and cache_hint are for a tensor map's box, or using=nv.cp_async_bulk"
+        )
     Elements(dst)  # which refuses a shape that one thread cannot hold
     src = src.broadcast_to(dst.shape)
     if using is cp_async and isinstance(src, Tensor):
