@@ -23,6 +23,7 @@ MODULES = ["lanewise", *(f"lanewise.{name}" for name in ("layout", "ops", "nn", 
 # Users are handed these and use their members, but need not name their classes.
 HANDED_OUT = {
     "<thread_idx>": "lanewise.frontend.intrinsics.threads.Axes",
+    "<grid>": "lanewise.tiles.grid.Grid",
     "<indices>": "lanewise.frontend.intrinsics.indices.Indices",
     "<TensorMap>": "lanewise.frontend.tensors.tensor_map.MappedArray",
     "<box>": "lanewise.frontend.tensors.tensor_map.Box",

@@ -67,6 +67,7 @@ from lanewise.frontend.tracer.annotations import Const
 from lanewise.frontend.tracer.interpreter import device
 from lanewise.frontend.tracer.ranges import unroll
 from lanewise.frontend.tracer.spans import span
+from lanewise.frontend.tracer.tables import from_address, pick
 from lanewise.ir.source import CompileError
 from lanewise.ir.targets import Target
 from lanewise.ir.types import (
@@ -82,10 +83,12 @@ from lanewise.ir.types import (
     f16,
     f32,
     f64,
+    i4,
     i8,
     i16,
     i32,
     i64,
+    u4,
     u8,
     u16,
     u32,
@@ -97,7 +100,7 @@ from lanewise.runtime.arrays.tensor_map import TensorMap
 from lanewise.runtime.backends.cuda import DriverError
 from lanewise.runtime.compilation.compiled import Compiled, PerformanceWarning
 from lanewise.runtime.kernel import Kernel, Launch, kernel
-from lanewise.runtime.new_arrays import empty, zeros
+from lanewise.runtime.new_arrays import descriptors, empty, zeros
 from lanewise.runtime.operators import operator, with_custom_op
 from lanewise.runtime.tools.autotune import autotune
 from lanewise.runtime.tools.benchmark import benchmark
@@ -108,9 +111,11 @@ from lanewise.runtime.watchers.timeline import timeline
 from lanewise.sim.findings import Finding, HazardError
 from lanewise.tiles.copy.copies import copy
 from lanewise.tiles.copy.retargeting import retarget
+from lanewise.tiles.copy.staging import TmaPipeline, tma_store
 from lanewise.tiles.grid import grid
 from lanewise.tiles.groups import Group, block, cluster, warp, warps
 from lanewise.tiles.mma.accumulator import Accumulator, mma
+from lanewise.tiles.mma.mainloop import mainloop
 from lanewise.tiles.pipelines import Barrier, Pipeline
 from lanewise.tiles.portable import round_to_bytes, small_to_f32
 from lanewise.tiles.schedules import raster
@@ -146,6 +151,7 @@ __all__ = [
     "Tensor",
     "TensorMap",
     "Tile",
+    "TmaPipeline",
     "UnavailableError",
     "Value",
     "Vector",
@@ -177,6 +183,7 @@ __all__ = [
     "copy",
     "copysign",
     "cos",
+    "descriptors",
     "device",
     "divide",
     "e2m1",
@@ -196,8 +203,10 @@ __all__ = [
     "f64",
     "floor",
     "fma",
+    "from_address",
     "grid",
     "grid_dim",
+    "i4",
     "i8",
     "i16",
     "i32",
@@ -212,10 +221,12 @@ __all__ = [
     "log",
     "log1p",
     "log2",
+    "mainloop",
     "maximum",
     "minimum",
     "mma",
     "operator",
+    "pick",
     "popcount",
     "raster",
     "reduce",
@@ -241,7 +252,9 @@ __all__ = [
     "tensor_memory",
     "thread_idx",
     "timeline",
+    "tma_store",
     "trunc",
+    "u4",
     "u8",
     "u16",
     "u32",

@@ -11,7 +11,7 @@ from numerics import TARGETS, assert_refused
 import lanewise as lw
 from lanewise import amd, nv
 from lanewise.ir.targets import find_target
-from lanewise.isa.nvidia import bulk_copy, tcgen05, tensor_copy, wgmma
+from lanewise.isa.nvidia import bulk_copy, tcgen05, tensor_copy, tensor_map, wgmma
 from lanewise.isa.record import Instruction
 
 WORDS = (lw.i32, lw.u32, lw.i64, lw.u64, lw.f32, lw.f64)
@@ -179,6 +179,7 @@ FAMILIES = (
 def test_every_variant_assembles(target):
     chip, issued, lacking = find_target(target), set(), []
     ours = set(nv.__all__) - {*bulk_copy.__all__, *tensor_copy.__all__, *wgmma.__all__, *tcgen05.__all__, "tcgen05_mma"}
+    ours -= {*tensor_map.__all__}
 
     def issue_all(x, y):
         n, stage = lw.u32(x[0]), lw.shared(lw.u64, 2)

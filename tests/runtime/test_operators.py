@@ -298,3 +298,19 @@ def test_host_code_that_cannot_be_watched_runs_at_every_call(fake, monkeypatch):
         monkeypatch.setenv("LANEWISE_TEST_FACTOR", factor)
         with pytest.warns(lw.PerformanceWarning, match="host runs its host code at every call"):
             assert host(torch.ones(4)) == factor
+
+
+def test_a_replay_follows_the_arrays_of_a_table(tensor):
+    @lw.kernel
+    def number(arrays):
+        lw.pick(arrays, lw.block.index)[0] += lw.block.index + 1
+
+    @lw.operator
+    def numbered(arrays):
+        number[len(arrays), 1](arrays)
+
+    sets = [tuple(tensor([10 * i]) for _ in range(3)) for i in range(4)]
+    for arrays in sets:
+        numbered(arrays)
+    assert [[x.item() for x in arrays] for arrays in sets] == [[10 * i + 1, 10 * i + 2, 10 * i + 3] for i in range(4)]
+    assert all(x._version for x in sets[-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lanewise.codegen import inline_ptx, signature, spelling
-from lanewise.codegen.expressions import Expressions
+from lanewise.codegen.expressions import SYMBOLS, Expressions
 from lanewise.ir.nodes import Function, Node, Op
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, bf16, bool_, e2m1, f16, f32
@@ -115,6 +115,10 @@ class CdnaExpressions(Expressions):
 
     def pair(self, dtype: DType, low: str, high: str) -> str:
         return f"((u32){self._narrowed(dtype, low)} | (u32){self._narrowed(dtype, high)} << 16)"
+
+    def _pair_arithmetic(self, kind: str, dtype: DType, a: str, b: str) -> str:
+        halves = f"bits<Wide<{_NARROW[dtype]}, 2>>"
+        return f"bits<u32>({halves}({a}) {SYMBOLS[kind]} {halves}({b}))"
 
     def _cast(self, x: str, node: Node, dtype: DType, mode: str) -> str:
         source = node.dtype

@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from lanewise.codegen import cdna, inline_ptx, memory, signature, spelling, waits
+from lanewise.codegen import cdna, inline_ptx, memory, pairs, signature, spelling, waits
 from lanewise.codegen.batches import has_sync, held_by, in_batches
 from lanewise.codegen.dialects import dialect_of
 from lanewise.codegen.expressions import PAIRED
@@ -30,8 +30,11 @@ class _Writer:
     def __init__(self, function: Function, without: Collection[Op]) -> None:
         self.function = function
         self.without = without
-        self.needed = passes.needed_on_device(function)
-        self.uses = Counter(node for op in function.body.walk() if op in self.needed for node in op.operands)
+        self.pairs = pairs.find(function)
+        inputs = {op: paired.operands for op, paired in self.pairs.items()}
+        self.needed = passes.needed_on_device(function, inputs)
+        written = (op for op in function.body.walk() if op in self.needed)
+        self.uses = Counter(node for op in written for node in inputs.get(op, op.operands))
         self.dialect = dialect_of(function.target)
         self.expressions = self.dialect.expressions(function.target)
         self.texts: dict[Node | Op, str] = {}
@@ -144,13 +147,31 @@ class _Writer:
         def compute(index: int | str) -> str:
             return self.expressions.elementwise(op, *(self.element(node, index) for node in op.operands))
 
-        if not result.length:
+        if op in self.pairs:
+            self.in_pairs(op, *self.pairs[op])
+        elif not result.length:
             self.define(op, compute(0))
         elif op.kind == "cast" and source.dtype is f32 and result.dtype in PAIRED and result.length % 2 == 0:
             pair = self.expressions.pair(result.dtype, self.element(source, "i"), self.element(source, "(i + 1)"))
             self.packed(op, result, pair, step=2)
         else:
             self.each(op, result, compute)
+
+    def in_pairs(self, op: Op, kind: str, operands: list[Node]) -> None:
+        result = op.results[0]
+        expression = self.expressions.on_pairs(kind, result.dtype, *map(self.word, operands))
+        if result.length:
+            name = self.name(result)
+            loop = unrolled(-(-result.length // 2), f"{name}.e[i] = {expression};")
+            self.say(op, f"{type_of(result)} {name}; {loop}")
+        else:
+            self.define(op, f"({result.dtype}){expression}")
+
+    def word(self, node: Node) -> str:
+        """Word `i` of a vector of 16-bit elements, or a scalar in both halves of one."""
+        if not node.length or node.made_by("splat"):
+            return f"{self.expressions.both_halves()}({self.element(node, 0)})"
+        return f"{self.whole(node)}.e[i]"
 
     def write_splat(self, op: Op) -> None:
         """Its users name the scalar."""
@@ -215,7 +236,7 @@ class _Writer:
     def write_bound(self, op: Op) -> None:
         self.define(op, self.whole(op.operands[0]))
 
-    write_address = write_bound
+    write_address = write_resolve = write_bound
 
     # Memory and instructions
 

@@ -6,9 +6,9 @@ from lanewise.codegen.inline_ptx import constraint
 from lanewise.codegen.spelling import scalar_type
 from lanewise.ir.nodes import Node, Op
 from lanewise.ir.targets import Target
-from lanewise.ir.types import DType, bf16, bool_, e2m1, e4m3, e5m2, f16, f32, i32, u16, u32
+from lanewise.ir.types import DType, bf16, bool_, e2m1, e4m3, e5m2, f16, f32, i4, i32, u16, u32
 
-_SYMBOLS = {
+SYMBOLS = {
     "add": "+",
     "sub": "-",
     "mul": "*",
@@ -21,6 +21,9 @@ _SYMBOLS = {
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _MODES = {"nearest": "rn", "zero": "rz", "down": "rm", "up": "rp"}
+_SIGN_CHANGES = {"neg": "^ 0x80008000u", "abs": "& 0x7fff7fffu"}
+# Before sm_90 there is only an fma for bf16. These are its operands, with pairs of 1, -1 and -0.
+_AS_BF16_FMA = {"add": "{a}, 0x3f803f80u, {b}", "sub": "{b}, 0xbf80bf80u, {a}", "mul": "{a}, {b}, 0x80008000u"}
 PAIRED = (f16, bf16, e4m3, e5m2)  # converted from f32 two at a time
 
 
@@ -56,6 +59,8 @@ class Expressions:
         kind = op.kind
         source = op.operands[0]
         dtype = op.results[0].dtype
+        if kind == "cast" and i4 in (source.dtype, dtype):  # which is held as its code, from 0 to 15
+            return f"(i4)({x[0]} & 15)" if dtype is i4 else f"({dtype})(({x[0]} ^ 8) - 8)"
         if kind == "cast":
             return self._cast(x[0], source, dtype, _MODES[op.attrs["round"]])
         if kind == "select":
@@ -63,12 +68,12 @@ class Expressions:
         if kind in _COMPARISONS:
             return f"({x[0]} {_COMPARISONS[kind]} {x[1]})"
         if dtype is bool_:
-            return f"(!{x[0]})" if kind == "not" else f"(bool)({x[0]} {_SYMBOLS[kind]} {x[1]})"
+            return f"(!{x[0]})" if kind == "not" else f"(bool)({x[0]} {SYMBOLS[kind]} {x[1]})"
         return self._float(kind, dtype, *x) if dtype.is_float else self._integer(op, dtype, *x)
 
     def _float(self, kind: str, dtype: DType, *x: str) -> str:
-        if kind in _SYMBOLS:
-            return f"({x[0]} {_SYMBOLS[kind]} {x[1]})"
+        if kind in SYMBOLS:
+            return f"({x[0]} {SYMBOLS[kind]} {x[1]})"
         if kind == "neg":
             return f"(-{x[0]})"
         return f"{self._function(kind, dtype)}({', '.join(x)})"
@@ -111,15 +116,15 @@ class Expressions:
             case "floordiv" | "mod" if left.lo < 0 or right.lo < 1:
                 return f"{self._floor(kind, dtype, unsigned)}({a}, {b})"
             case "add" | "sub" | "mul" | "and" | "or" | "xor" if dtype.bits >= 32 and not op.attrs["wraps"]:
-                return f"({a} {_SYMBOLS[kind]} {b})"
+                return f"({a} {SYMBOLS[kind]} {b})"
             case _:
-                result = f"({unsigned}){a} {_SYMBOLS[kind]} ({unsigned}){b}"
+                result = f"({unsigned}){a} {SYMBOLS[kind]} ({unsigned}){b}"
         return f"({dtype})({result})"
 
     def _floor(self, kind: str, dtype: DType, unsigned: str) -> str:
         """Python's `//` or `%`. The divisors 0 and -1 are set apart, since C++ leaves some of their results open."""
         if dtype.kind == "uint":
-            body = f"return b ? a {_SYMBOLS[kind]} b : 0;"
+            body = f"return b ? a {SYMBOLS[kind]} b : 0;"
         elif kind == "mod":
             body = f"if (b == 0 || b == -1) return 0; {dtype} r = a % b; return r && (r ^ b) < 0 ? r + b : r;"
         else:
@@ -134,6 +139,23 @@ class Expressions:
             return f"{self._instruction(f'cvt.rn.{dtype}x2.f32', u32, f32, f32)}({high}, {low})"
         single = self._instruction("cvt.rn.f16.f32", f16, f32)
         return f"((u32){single}({low}) | (u32){single}({high}) << 16)"
+
+    def both_halves(self) -> str:
+        return self.helper("both_halves", "u32", "u16 x", "return (u32)x << 16 | x;")
+
+    def on_pairs(self, kind: str, dtype: DType, *words: str) -> str:
+        """An operation that `pairs.py` has found, on words of two f16 or bf16."""
+        if kind in _SIGN_CHANGES:
+            return f"({words[0]} {_SIGN_CHANGES[kind]})"
+        return self._pair_arithmetic(kind, dtype, *words)
+
+    def _pair_arithmetic(self, kind: str, dtype: DType, a: str, b: str) -> str:
+        """Naming the rounding keeps the assembler from fusing a product with a sum."""
+        if kind in ("min", "max"):
+            return f"{self._instruction(f'{kind}.NaN.{dtype}x2', u32, u32, u32)}({a}, {b})"
+        if dtype is f16 or self.target.matches("sm_90+"):
+            return f"{self._instruction(f'{kind}.rn.{dtype}x2', u32, u32, u32)}({a}, {b})"
+        return f"{self._instruction('fma.rn.bf16x2', u32, u32, u32, u32)}({_AS_BF16_FMA[kind].format(a=a, b=b)})"
 
     def _cast(self, x: str, node: Node, dtype: DType, mode: str) -> str:
         source = node.dtype

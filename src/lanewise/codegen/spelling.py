@@ -19,7 +19,8 @@ from lanewise.ir.types import DType, bool_, f32, f64
 PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
-typedef float f32; typedef double f64; typedef u16 f16, bf16; typedef u8 e4m3, e5m2, e4m3fnuz, e5m2fnuz, e8m0, e2m1;
+typedef float f32; typedef double f64; typedef u16 f16, bf16;
+typedef u8 i4, u4, e4m3, e5m2, e4m3fnuz, e5m2fnuz, e8m0, e2m1;
 template <class T, int N> struct Vec { T e[N]; };
 """
 _POINTERS = {"global": "u64", "shared": "u32", "cluster": "u32", "local": "char*", "tensor_map": "u64"}
@@ -93,7 +94,7 @@ def literal(array: Array, dtype: DType) -> str:
         bits = f"{int(bits_of(array).ravel()[0]):#x}"
         from_bits = {f32: f"__uint_as_float({bits}u)", f64: f"__longlong_as_double({bits}ull)"}
         return from_bits.get(dtype, f"({dtype}){bits}")
-    number = int(value)
+    number = int(value) & 15 if dtype.bits == 4 else int(value)
     if dtype.kind == "pointer" or dtype.bits < 32:
         return f"({scalar_type(dtype)}){number}"
     suffix = "u" * (dtype.kind == "uint") + "ll" * (dtype.bits == 64)

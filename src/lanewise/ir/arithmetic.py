@@ -159,7 +159,10 @@ def _directed(x: Array, nearest: Array, source: DType, mode: str) -> Any:
 
 
 def cast(x: Array, source: DType, dtype: DType, round: str = "nearest") -> Any:
-    """Integers wrap; floats saturate into integers and into 8-bit floats. e2m1 only trades its code with u8."""
+    """Integers wrap; floats saturate into integers and into 8-bit floats. e2m1 only trades its code with u8.
+
+    i4 converts only from and to i8, and u4 from and to u8, and only numbers that both hold.
+    """
     if e2m1 in (source, dtype):
         return x.view(dtype.numpy)
     if dtype.is_integer:
@@ -174,10 +177,10 @@ def cast(x: Array, source: DType, dtype: DType, round: str = "nearest") -> Any:
 def bitcast(x: Array, source: DType, dtype: DType) -> Array:
     """Reinterpret the last axis."""
     x = np.ascontiguousarray(x)
-    if source is e2m1:
-        nibbles = x.view(np.uint8)
+    if source.bits == 4:
+        nibbles = x.view(np.uint8) & 15
         x = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-    if dtype is e2m1:
+    if dtype.bits == 4:
         octets = x.view(np.uint8)
         x = np.stack([octets & 15, octets >> 4], axis=-1).reshape(*x.shape[:-1], -1)
     return x.view(dtype.numpy)

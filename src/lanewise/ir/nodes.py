@@ -16,7 +16,8 @@ The other operations, with their attributes in braces:
     elementwise    those of `arithmetic.OPERATIONS` {wraps}, and cast {round}
     vectors        splat, concat, take {indices}, bitcast
     coordinates    special {name}
-    pointers       allocate {buffer}, offset(pointer, count) {scale}, address(pointer)
+    pointers       allocate {buffer}, offset(pointer, count) {scale}, address(pointer),
+                   resolve(address, pointer, ...): a pointer again; only the simulator asks which array it is in
     memory         load(pointer[, mask, fill]), store(pointer, value[, mask]) {align}
     instructions   call {form}
     text           print {pieces}, assert(condition, ...) {pieces}
@@ -141,8 +142,11 @@ class Buffer:
     nbytes: int
     align: int
     name: str = ""
-    offset: int = 0  # within its space, set by `passes.place_buffers`
+    offset: int = 0  # within its space, set by `placement.place_buffers`
     index_at: Callable[[int], tuple[int, ...] | None] = lambda byte: None  # of the element that holds it, for reports
+    reuses: tuple[Buffer, ...] = field(default=(), repr=False)  # earlier ones whose bytes it may take
+    element_bytes: int = 0  # without padding
+    holds_mbarriers: bool = False
 
 
 def static_place(pointer: Node) -> tuple[Buffer | None, int | None]:
@@ -179,6 +183,17 @@ class Function:
     @property
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1] * self.cluster[2]
+
+    @property
+    def overlays(self) -> list[list[Buffer]]:
+        """The buffers, in sets that are joined by reuse. Only those of one set can have bytes in common."""
+        sets = {buffer: [buffer] for buffer in self.buffers}
+        for buffer in self.buffers:
+            for other in buffer.reuses:
+                if other in sets and sets[other] is not sets[buffer]:
+                    joined = sets[other] + sets[buffer]
+                    sets.update(dict.fromkeys(joined, joined))
+        return list({id(members): members for members in sets.values()}.values())
 
     def bytes_in(self, space: str) -> int:
         return max((b.offset + b.nbytes for b in self.buffers if b.space == space), default=0)

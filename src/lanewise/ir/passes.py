@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
-from lanewise.ir.nodes import CONTROL, Function, Node, Op, Region
-from lanewise.ir.source import CompileError
+from lanewise.ir.nodes import CONTROL, Buffer, Function, Node, Op, Region
+from lanewise.ir.placement import place_buffers
 from lanewise.ir.types import f32
 
 _KEEP_LOW_BITS = ("and", "or", "xor", "not", "add", "sub", "neg", "shl", "select", "splat", "concat", "take")
+_CHECKED = ("bound", "resolve")  # whose operands after the first serve only the simulator
 _READ_BITS = ("eq", "ne", "popcount", "clz", "bitcast", "store", "call")
 
 
@@ -45,7 +47,23 @@ def written_parameters(function: Function) -> set[Node]:
     return reached.intersection(function.parameters)
 
 
-def _needed(function: Function, simulated: bool) -> set[Op | Node]:
+def buffers_behind(function: Function, address: Node) -> set[Buffer]:
+    """Those from whose addresses a number is computed, other than by way of memory."""
+    sources = _sources(function)
+    pending = [address]
+    reached = set()
+    while pending:
+        node = pending.pop()
+        if node not in reached:
+            reached.add(node)
+            if node in sources:
+                pending += sources[node]
+            elif node.op is not None and node.op.kind != "load":
+                pending += node.op.operands
+    return {op.attrs["buffer"] for node in reached if (op := node.made_by("allocate"))}
+
+
+def _needed(function: Function, simulated: bool, inputs: Mapping[Op, Sequence[Node]]) -> set[Op | Node]:
     """The operations and values that something observable depends on."""
     sources = _sources(function)
     pending: list[Op | Node] = []
@@ -64,7 +82,9 @@ def _needed(function: Function, simulated: bool) -> set[Op | Node]:
         needed.add(item)
         if isinstance(item, Op):
             if item.kind not in ("exit", "loop"):
-                pending += item.operands[:1] if item.kind == "bound" and not simulated else item.operands
+                pending += (
+                    item.operands[:1] if item.kind in _CHECKED and not simulated else inputs.get(item, item.operands)
+                )
         elif item.op is not None and item.op.kind in CONTROL:
             pending += sources[item]
         elif item.op is not None:
@@ -72,13 +92,16 @@ def _needed(function: Function, simulated: bool) -> set[Op | Node]:
     return needed
 
 
-def needed_on_device(function: Function) -> set[Op | Node]:
-    """What remains when everything that only serves the simulator's checks is left out."""
-    return _needed(function, simulated=False)
+def needed_on_device(function: Function, inputs: Mapping[Op, Sequence[Node]] | None = None) -> set[Op | Node]:
+    """What remains when everything that only serves the simulator's checks is left out.
+
+    `inputs` has the operations that are computed from other values than their operands.
+    """
+    return _needed(function, simulated=False, inputs=inputs or {})
 
 
 def drop_dead_code(function: Function) -> None:
-    needed = _needed(function, simulated=True)
+    needed = _needed(function, simulated=True, inputs={})
 
     def sweep(region: Region) -> None:
         region.ops = [op for op in region.ops if op in needed]
@@ -177,28 +200,6 @@ def fuse_multiply_adds(function: Function) -> None:
                 op.kind = "fma"
                 op.operands = [a, b, c]
                 break
-
-
-def place_buffers(function: Function) -> None:
-    """Give each buffer its offset, the most aligned first so that little is lost to padding."""
-    ops = [op for op in function.body.walk() if op.kind == "allocate"]
-    function.buffers = [op.attrs["buffer"] for op in ops]
-    target = function.target
-    ends = {"shared": 0, "local": 0}
-    for buffer in sorted(function.buffers, key=lambda buffer: -buffer.align):
-        buffer.offset = -(-ends[buffer.space] // buffer.align) * buffer.align
-        ends[buffer.space] = buffer.offset + buffer.nbytes
-    for space, limit, owner in (("shared", target.shared_bytes, "block"), ("local", target.max_local_bytes, "thread")):
-        if ends[space] > limit:
-            largest = max(
-                (op for op in ops if op.attrs["buffer"].space == space), key=lambda op: op.attrs["buffer"].nbytes
-            )
-            raise CompileError(
-                f"{function.name} needs {ends[space]} bytes of {space} memory; "
-                f"the limit on {target.name} is {limit} a {owner}",
-                "make the buffers smaller; this is the largest",
-                largest.location,
-            )
 
 
 def optimise(function: Function, fuse: bool) -> None:

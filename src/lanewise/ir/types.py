@@ -73,6 +73,8 @@ class DType:
 
 
 bool_ = DType("bool_", "bool", 8, np.bool_)
+i4 = DType("i4", "int", 4, ml_dtypes.int4)
+u4 = DType("u4", "uint", 4, ml_dtypes.uint4)
 i8 = DType("i8", "int", 8, np.int8)
 u8 = DType("u8", "uint", 8, np.uint8)
 i16 = DType("i16", "int", 16, np.int16)
@@ -94,7 +96,7 @@ e8m0 = DType("e8m0", "float", 8, ml_dtypes.float8_e8m0fnu)
 e2m1 = DType("e2m1", "float", 4, ml_dtypes.float4_e2m1fn)
 
 FNUZ = (e4m3fnuz, e5m2fnuz)
-NUMBERS = (bool_, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, e4m3, e5m2, *FNUZ, e8m0, e2m1)
+NUMBERS = (bool_, i4, u4, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, e4m3, e5m2, *FNUZ, e8m0, e2m1)
 UNSIGNED = {8: u8, 16: u16, 32: u32, 64: u64}
 SIGNED = {8: i8, 16: i16, 32: i32, 64: i64}
 
@@ -123,5 +125,5 @@ POINTERS = {
     for space, bits in (("global", 64), ("shared", 32), ("cluster", 32), ("local", 64), ("tensor_map", 64))
 }
 
-# Keyed by the names that NumPy, ml_dtypes and PyTorch agree on. e2m1 is absent: host libraries give it a whole byte.
-BY_HOST_NAME = {dtype.numpy.name: dtype for dtype in NUMBERS if dtype is not e2m1}
+# Keyed by the names that NumPy, ml_dtypes and PyTorch agree on. Those of 4 bits are absent: hosts give them a byte.
+BY_HOST_NAME = {dtype.numpy.name: dtype for dtype in NUMBERS if dtype.bits > 4}

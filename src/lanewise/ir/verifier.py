@@ -41,6 +41,8 @@ def _is_well_typed(op: Op) -> bool:
             return operands[0].dtype.kind == "pointer" and all(
                 n.dtype.is_integer and not n.length for n in operands[1:]
             )
+        case "resolve":
+            return operands[0].type == "u64" and all(node.dtype is op.results[0].dtype for node in operands[1:])
         case "load":
             return operands[0].dtype.kind == "pointer" and _types(operands[1:]) in ([], ["bool_", op.results[0].type])
         case "store":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from lanewise.frontend.scalars.values import as_dtype
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import u8
+from lanewise.isa.nvidia.tensor_map import DESCRIPTOR_BYTES
 from lanewise.runtime.arrays.array import Array, allocate
 from lanewise.runtime.kernel import kernel
 from lanewise.runtime.launch.recording import active_recording
@@ -52,3 +54,12 @@ def zeros(shape: int | Sequence[int], dtype: object, *, like: Array) -> Array:
     blocks = -(-nbytes // (_THREADS * _BYTES_PER_THREAD))
     fill_with_zeros[blocks, _THREADS](replace(array, dtype=u8, shape=(nbytes,), strides=(1,)))
     return array
+
+
+def descriptors(shape: int | Sequence[int], *, like: Array) -> Array:
+    """As `lw.empty`, room for the maps that a kernel makes: `u8` with a further last axis of 128, aligned to that."""
+    extents = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    nbytes = math.prod(extents) * DESCRIPTOR_BYTES
+    room = empty(nbytes + DESCRIPTOR_BYTES, u8, like=like)
+    skipped = -room.address % DESCRIPTOR_BYTES  # on a GPU, always 0, so a replay can do the same
+    return room[skipped : skipped + nbytes].reshape(*extents, DESCRIPTOR_BYTES)

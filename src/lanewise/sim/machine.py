@@ -103,8 +103,10 @@ class Machine:
         return self.lanes.function.cluster_size
 
     def described(self, operand: str, address: Array) -> Cells:
-        access = self.op.attrs["form"].accesses[operand]
-        return Cells(self, access, self.active, self.memory.at_address(self.active, address), 0, access.align)
+        form = self.op.attrs["form"]
+        access = form.accesses[operand]
+        pointer = self.memory.at_address(self.active, address, self.op.operands[list(form.operands).index(operand)])
+        return Cells(self, access, self.active, pointer, 0, access.align)
 
     def turns(self, operands: Sequence[Cells]) -> list[Array]:
         granule = math.gcd(*(n for cells in operands for n in (cells.nbytes, cells.align)))

@@ -10,12 +10,14 @@ to the watchers: the checker, and the count of costs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from lanewise.ir import passes
 from lanewise.ir.nodes import Array, Buffer, Function, Node, Op
 from lanewise.isa.record import Access
 from lanewise.sim.lanes import Lanes
@@ -23,6 +25,7 @@ from lanewise.sim.lanes import Lanes
 _OFFSET_BITS = 42
 _RANK_SHIFT = 56
 _BIAS = 1 << _OFFSET_BITS - 1
+_NOWHERE = _BIAS  # the pointer for an address that is in no array
 UNWRITTEN = 0
 WRITTEN = 1
 _POISON = 0xFF  # NaN in most float types
@@ -56,6 +59,12 @@ class Allocation:
     address: int  # of its first byte
     owner: Callable[[], object] = lambda: None
     is_new: bool = False
+    overlay: tuple[Allocation, ...] = ()  # of a buffer that may share bytes: itself and the others
+
+    @property
+    def mark(self) -> int:
+        """The state of a byte that was last written through it."""
+        return WRITTEN + self.overlay.index(self) % 255 if self.overlay else WRITTEN
 
     def element(self, byte: int) -> str:
         index = self.index(byte)
@@ -63,6 +72,11 @@ class Allocation:
             return f"byte {byte} of {self.name}"
         text = f"[{', '.join(map(str, index))}]" if index else ""
         return self.name + text if " " not in self.name or not text else f"element {text} of {self.name}"
+
+    def elements_at(self, byte: int) -> list[str]:
+        """Its own, and those of the buffers that share this byte."""
+        offsets = {buffer: self.start + byte - buffer.start for buffer in self.overlay or (self,)}
+        return [buffer.element(offset) for buffer, offset in offsets.items() if 0 <= offset < buffer.nbytes]
 
 
 class Touch(NamedTuple):
@@ -145,6 +159,11 @@ class Memory:
                 name, buffer.space, buffer.index_at, data, state, buffer.offset, buffer.nbytes, buffer.offset
             )
             self._pointers[buffer] = self._register(place, 0)
+        for buffers in function.overlays:
+            overlay = tuple(map(self.allocation_of, buffers)) if len(buffers) > 1 else ()
+            for allocation in overlay:
+                allocation.overlay = overlay
+        self._buffers_behind = functools.cache(functools.partial(passes.buffers_behind, function))
 
     def allocation_of(self, buffer: Buffer) -> Allocation:
         return self._allocations[int(_number(self._pointers[buffer][0])) - 1]
@@ -210,16 +229,38 @@ class Memory:
         rank = np.maximum((pointer >> _RANK_SHIFT) - 1, 0)
         return bases[number] + (pointer & (1 << _OFFSET_BITS) - 1) - _BIAS + (rank << 24)
 
-    def at_address(self, lanes: Array, address: Array) -> Any:
-        """Pointers for raw addresses in the block's own shared memory. One that is in no buffer leads nowhere."""
+    def at_address(self, lanes: Array, address: Array, operand: Node) -> Any:
+        """Pointers for raw addresses in the block's own shared memory. One that is in no buffer leads nowhere.
+
+        Of buffers that share the byte, the one that `operand` is computed from is meant, or else the last written.
+        """
         pointer = np.zeros(len(lanes), np.int64)
+        best = np.zeros(len(lanes), np.int64)
         for buffer, start in self._pointers.items():
             if buffer.space == "shared":
                 offset = address - buffer.offset
-                pointer = np.where((offset >= 0) & (offset < buffer.nbytes), start + offset, pointer)
+                score = ((offset >= 0) & (offset < buffer.nbytes)).astype(np.int64)
+                if (allocation := self.allocation_of(buffer)).overlay:
+                    is_latest = self._spaces["shared"][1, self._lanes.slot[lanes], address * score] == allocation.mark
+                    score *= 1 + is_latest + 2 * (buffer in self._buffers_behind(operand))
+                pointer = np.where(score > best, start + offset, pointer)
+                best = np.maximum(score, best)
         if not pointer.all():
             first = int(pointer.argmin())
             self._report("out-of-bounds", f"the address {address[first]} is in no shared buffer", lanes[first])
+        return pointer
+
+    def in_arrays(self, address: Array, arrays: Sequence[Array]) -> Any:
+        """Pointers for raw global addresses. Of the `arrays` that hold one, that which reaches farthest is meant."""
+        address = address.astype(np.int64)
+        pointer = np.full(len(address), _NOWHERE)
+        best = np.zeros(len(address), np.int64)
+        for number in np.unique(_number(np.concatenate([array[array > 0] for array in arrays]))).tolist():
+            allocation = self._allocations[number - 1]
+            offset = address - allocation.address
+            room = np.where(offset >= 0, allocation.nbytes - offset, 0)
+            pointer = np.where(room > best, (number << _OFFSET_BITS) + _BIAS + offset, pointer)
+            best = np.maximum(room, best)
         return pointer
 
     def geometry(self, pointer: Array) -> tuple[Array, Array]:
@@ -247,6 +288,8 @@ class Memory:
 
     def _stray(self, pointer: int, lane: int) -> None:
         message = "an access through a pointer that has left its array"
+        if _NOWHERE // 2 < pointer < 2 * _NOWHERE:
+            message = "an access at an address that is in none of the arrays that lw.from_address has as `within`"
         if -len(self._failed_bounds) <= pointer < 0:
             op, records = list(self._failed_bounds.items())[-1 - pointer]
             original, index, extent = records[:, lane].tolist()
@@ -328,7 +371,14 @@ class Memory:
         allocation = touch.allocation
         if allocation.state is None or touch.verb == "write":
             return
-        if not (state := gather(allocation.state, touch.places, touch.nbytes)).all():
+        state = gather(allocation.state, touch.places, touch.nbytes)
+        if allocation.overlay and (is_taken := (state != UNWRITTEN) & (state != allocation.mark)).any():
+            row, column = np.unravel_index(is_taken.argmax(), state.shape)
+            element = allocation.element(int(touch.offsets[row] + column))
+            other = allocation.overlay[state[row, column] - WRITTEN].name
+            message = f"{element} is read, but it shares its bytes with {other}, which was written there last"
+            self._report("lifetime", message, int(touch.lanes[row]))
+        if not state.all():
             row, column = np.unravel_index(state.argmin(), state.shape)
             element = allocation.element(int(touch.offsets[row] + column))
             self._report("uninitialized", f"{element} is read before anything is written there", int(touch.lanes[row]))
@@ -354,7 +404,7 @@ class Memory:
 
     def mark_written(self, span: Span, nbytes: int) -> None:
         if span.allocation.state is not None:
-            scatter(span.allocation.state, span.places, np.full((1, nbytes), WRITTEN, np.uint8))
+            scatter(span.allocation.state, span.places, np.full((1, nbytes), span.allocation.mark, np.uint8))
 
     def put(self, span: Span, octets: Array, surely_changes: bool = False) -> None:
         data = span.allocation.data

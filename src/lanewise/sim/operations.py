@@ -98,6 +98,9 @@ class Operations:
     def _address(self, op: Op, pointer: Array) -> Any:
         return self._memory.address(pointer).astype(op.results[0].dtype.numpy)
 
+    def _resolve(self, op: Op, address: Array, *arrays: Array) -> Any:
+        return self._memory.in_arrays(address, arrays)
+
     def _load(self, op: Op, pointer: Array, mask: Array | None = None, fill: Any = None) -> Any:
         node = op.results[0]
         lanes = self._machine.active

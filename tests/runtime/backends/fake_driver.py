@@ -161,6 +161,10 @@ class FakeDriver:
         assert config.sharedMemBytes <= module.allowed["MAX_DYNAMIC_SHARED_SIZE_BYTES"]
         return OK, min(self.largest_cluster, 16 if module.allowed.get("NON_PORTABLE_CLUSTER_SIZE_ALLOWED") else 8)
 
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, module, threads, shared_bytes):
+        assert module.context == self.contexts.stack[-1]
+        return OK, min(2048 // threads, 32)
+
     def cuFuncGetAttribute(self, attribute, module):
         assert attribute.name == "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES"
         return OK, self.fixed_shared_bytes

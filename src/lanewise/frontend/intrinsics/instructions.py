@@ -24,7 +24,7 @@ from lanewise.frontend.trace import builder, current
 from lanewise.ir.nodes import Node, static_place
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, bool_
-from lanewise.isa.record import Form, Instruction, Memory, Register
+from lanewise.isa.record import BarrierAccess, Form, Instruction, Memory, Register
 
 
 def _register(name: str, operand: Register, elementwise: bool) -> Node:
@@ -90,6 +90,8 @@ def _pointer(name: str, operand: Memory, is_moved: bool) -> Node:
         count = access.nbytes or "many"
         raise CompileError(f"{name} must have a last axis of adjacent elements, since {count} bytes are accessed")
     pointer = tensor._start
+    if isinstance(access, BarrierAccess) and (buffer := static_place(pointer)[0]):
+        buffer.holds_mbarriers = True
     if is_async or access.space == "local" or operand.buffer_align > 1:
         _place_in_buffer(name, operand, pointer)
     return pointer

@@ -12,7 +12,7 @@ from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir.nodes import Facts, Node
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import UNSIGNED, DType, bool_, e2m1, i32, i64, u8, u32
+from lanewise.ir.types import UNSIGNED, DType, bool_, i32, i64, u8, u32
 from lanewise.isa import atomics
 from lanewise.isa.cdna import lanes, ordering
 from lanewise.isa.nvidia import barriers, warp
@@ -132,8 +132,8 @@ def _by_words(value: Value, move: Callable[[Any], Any]) -> Any:
         return move(value)
     if bits % 32 == 0:
         return move(value.view(u32)).view(dtype)
-    if dtype is e2m1 and bits % 8:
-        padded = _by_words(vector([value, e2m1(0)]), move)
+    if dtype.bits == 4 and bits % 8:
+        padded = _by_words(vector([value, dtype(0)]), move)
         return padded[:-1]
     unit = UNSIGNED.get(dtype.bits, u8)
     return unit(move(u32(value.view(unit)))).view(dtype)

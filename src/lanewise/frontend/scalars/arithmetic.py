@@ -26,9 +26,14 @@ from lanewise.ir.source import CompileError
 from lanewise.ir.types import UNSIGNED, DType, bool_, f32, i32, i64, u32, u64
 
 
+def _require_arithmetic(dtype: DType) -> None:
+    if dtype.bits < (16 if dtype.is_float else 8):
+        fix = f"convert it first, as in lw.{'f32' if dtype.is_float else 'i32'}(value)"
+        raise CompileError(f"{dtype} is for storage and has no arithmetic", fix)
+
+
 def _working_type(dtype: DType) -> DType:
-    if dtype.is_float and dtype.bits < 16:
-        raise CompileError(f"{dtype} is for storage and has no arithmetic", "convert it first, as in lw.f32(value)")
+    _require_arithmetic(dtype)
     return f32 if dtype.is_float and dtype.bits == 16 else dtype
 
 
@@ -97,6 +102,7 @@ def compare(kind: str, a: Any, b: Any) -> Any:
     a = plain(a)
     b = plain(b)
     dtype, _ = common_type((a, b))
+    _require_arithmetic(dtype)
     if not dtype.is_integer or all(_fits(x, dtype) for x in (a, b)):
         return calculate(kind, a, b)
     for wide in (i32, i64):
@@ -115,6 +121,7 @@ def _fits(x: Any, dtype: DType) -> bool:
 def _require_integers(kind: str, dtype: DType) -> None:
     if dtype.is_float:
         raise CompileError(f"bitwise `{kind}` needs integers; found {dtype}", "reinterpret with .view(lw.u32)")
+    _require_arithmetic(dtype)
 
 
 def bitwise(kind: str, *items: Any) -> Any:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from lanewise.frontend.scalars import nibbles
 from lanewise.frontend.scalars.arithmetic import calculate, select
-from lanewise.frontend.scalars.values import Value, elementwise, is_typed, lift, plain, truth, wrap
+from lanewise.frontend.scalars.values import Value, Vector, elementwise, is_typed, lift, plain, truth, wrap
 from lanewise.frontend.trace import builder, current, scratch, tracing
 from lanewise.ir.arithmetic import TO_INTEGRAL
 from lanewise.ir.builder import constant
@@ -29,7 +30,10 @@ from lanewise.ir.types import (
     f16,
     f32,
     f64,
+    i4,
+    i8,
     i64,
+    u4,
     u8,
     u16,
     u32,
@@ -39,6 +43,7 @@ from lanewise.ir.types import (
 # The targets that convert each narrow float to and from f32 by an instruction.
 NATIVE_TARGETS = {f16: f"sm_75+ {CDNA}", bf16: "sm_80+ gfx950", e4m3: "sm_89+", e5m2: "sm_89+"}
 NATIVE_TARGETS |= dict.fromkeys((*FNUZ, e8m0, e2m1), "")
+_BYTE_OF = {i4: i8, u4: u8}  # the only types that the IR converts these from and to
 _SIGN = 0x80000000
 _INFINITY = 0x7F800000
 
@@ -63,6 +68,9 @@ def convert(x: Any, dtype: DType, round: str | None, saturate: bool) -> Any:
         return wrap(x._node)
     if dtype is bool_:
         return wrap(lift(truth(x))._node)
+    if x.dtype in _BYTE_OF:
+        is_words = isinstance(x, Vector) and len(x) % nibbles.PER_WORD == 0
+        return convert(nibbles.widened(x, dtype) if is_words else _cast(x, _BYTE_OF[x.dtype]), dtype, round, saturate)
     if x.dtype in NATIVE_TARGETS:
         x = _widen(x)
     return (
@@ -87,6 +95,11 @@ def _convert_number(x: int | float, dtype: DType, round: str | None, saturate: b
 
 
 def _to_integer(x: Value, dtype: DType, round: str, saturate: bool) -> Any:
+    if dtype in _BYTE_OF:
+        byte = _to_integer(x, _BYTE_OF[dtype], round, saturate)
+        if saturate or x.dtype.is_float:
+            return _cast(_clamp(byte, dtype.lowest, dtype.highest), dtype)
+        return _cast(byte << 4 >> 4, dtype)
     if x.dtype.is_float:
         return _cast(x, dtype, round)
     if saturate and x.dtype.is_integer:

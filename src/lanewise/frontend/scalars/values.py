@@ -212,7 +212,8 @@ class Value:
     def __index__(self) -> NoReturn:
         raise CompileError(
             f"a compile-time integer is needed here; found {self!r}",
-            "loop with lw.unroll, annotate the argument as lw.Const, index a lw.local array, or convert with lw.i32",
+            "loop with lw.unroll, annotate the argument as lw.Const, index a lw.local array, use lw.pick(items, i), "
+            "or convert with lw.i32",
         )
 
     def __float__(self) -> NoReturn:
@@ -493,7 +494,7 @@ def truth(x: object) -> Value | bool:
         return bool(x)
     if x.dtype is bool_:
         return x
-    return (f32(x) if x.dtype.is_float and x.dtype is not f64 else x) != 0
+    return (f32(x) if x.dtype.bits < (64 if x.dtype.is_float else 8) else x) != 0
 
 
 def as_flags(x: object, name: str) -> Value | bool:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.frontend.scalars.values import Value
+from lanewise.frontend.scalars.values import Value, known
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.tensor import Swizzling, Tensor, storable
 from lanewise.frontend.tensors.views import Shape, static_shape
 from lanewise.frontend.trace import builder
 from lanewise.ir.facts import alignment, is_power_of_two
-from lanewise.ir.nodes import Buffer
+from lanewise.ir.nodes import Buffer, static_place
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.layout import Layout, Swizzle, Swizzled, Xor, concat
@@ -94,7 +95,14 @@ def _index_at(layout: Layout, shuffle: Swizzling | None, skew: int, itemsize: in
     return None if left else tuple(index)
 
 
-def _allocate(space: str, dtype: DType, shape: Shape | Layout | Swizzled, swizzle: int | None, align: int) -> Tensor:
+def _allocate(
+    space: str,
+    dtype: DType,
+    shape: Shape | Layout | Swizzled,
+    swizzle: int | None,
+    align: int,
+    reuses: tuple[Buffer, ...] = (),
+) -> Tensor:
     dtype = storable(dtype)
     if not isinstance(align, int) or align not in [2**n for n in range(11)]:
         raise CompileError(f"align must be a power of two up to 1024; found {align!r}")
@@ -122,16 +130,46 @@ def _allocate(space: str, dtype: DType, shape: Shape | Layout | Swizzled, swizzl
             layout, shuffle = _by_xor(layout, dtype.itemsize)
     align = max(align, dtype.itemsize, ROWS_PER_PERIOD * (shuffle.span or 0) if shuffle else 0)
     index_at = functools.partial(_index_at, layout, shuffle, skew, dtype.itemsize)
-    pointer = Value(builder().allocate(Buffer(space, dtype, nbytes, align, index_at=index_at)))
+    pointer = Value(
+        builder().allocate(
+            Buffer(
+                space,
+                dtype,
+                nbytes,
+                align,
+                index_at=index_at,
+                reuses=reuses,
+                element_bytes=layout.size * dtype.itemsize,
+            )
+        )
+    )
     return Tensor(modes.of_layout(layout), (), pointer, dtype, shuffle, skew)
 
 
-def shared(dtype: DType, shape: Shape | Layout | Swizzled, *, swizzle: int | None = None, align: int = 16) -> Tensor:
+def _reused(array: Tensor) -> Buffer:
+    buffer = static_place(array._pointer._node)[0] if isinstance(array, Tensor) else None
+    if buffer is None or buffer.space != "shared":
+        raise CompileError(f"reuses takes arrays from lw.shared; found {array!r}", "pass what that call returned")
+    if known(array.nbytes) != buffer.element_bytes:
+        raise CompileError(f"reuses takes whole arrays; found {array!r}, which is a part of one", "allocate it apart")
+    return buffer
+
+
+def shared(
+    dtype: DType,
+    shape: Shape | Layout | Swizzled,
+    *,
+    swizzle: int | None = None,
+    align: int = 16,
+    reuses: Tensor | Sequence[Tensor] = (),
+) -> Tensor:
     """An uninitialised array in the block's shared memory. Each traced call makes its own.
 
     `shape` is row-major, or a layout. `swizzle` is a span of 32, 64 or 128 bytes, as TMA and wgmma have it.
+    `reuses` names the arrays that are never in use while this one is. It may then lie in their bytes.
     """
-    return _allocate("shared", dtype, shape, swizzle, align)
+    others = reuses if isinstance(reuses, Sequence) else [reuses]
+    return _allocate("shared", dtype, shape, swizzle, align, tuple(map(_reused, others)))
 
 
 def local(dtype: DType, shape: Shape | Layout) -> Tensor:

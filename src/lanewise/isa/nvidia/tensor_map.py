@@ -63,7 +63,7 @@ def _settings(kind: MapType) -> int:
 def descriptor_operand(name: str, tensor: Tensor, access: Access, spaces: tuple[str, ...] = ("global",)) -> Memory:
     """`access` gives the kind of access, the proxy and the completion."""
     space = space_of(name, tensor, spaces)
-    fix = f"give each descriptor a row of an array such as lw.empty((count, {DESCRIPTOR_BYTES}), lw.u8, like=x)"
+    fix = "pass a row of an array from lw.descriptors"
     require(tensor.ndim == 1, f"{name} must be one run of {DESCRIPTOR_BYTES} bytes; found {tensor!r}", fix)
     is_short = isinstance(tensor.nbytes, int) and tensor.nbytes < DESCRIPTOR_BYTES
     require(not is_short, f"{name} must have {DESCRIPTOR_BYTES} bytes; found {tensor!r}", fix)

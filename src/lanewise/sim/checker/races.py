@@ -61,6 +61,13 @@ class Races:
                 shadow = Shadow(max(array.address + array.nbytes for array in group) - base, 1, self._epochs)
                 self._shadows.update((array, (shadow, array.address - base)) for array in group)
 
+    def _shadow_buffers(self, overlay: tuple[Allocation, ...]) -> None:
+        """Buffers that may share bytes share a shadow."""
+        base = min(buffer.start for buffer in overlay)
+        end = max(buffer.start + buffer.nbytes for buffer in overlay)
+        shadow = Shadow(end - base, self._lanes.slots, self._epochs)
+        self._shadows.update((buffer, (shadow, buffer.start - base)) for buffer in overlay)
+
     def watches(self, allocation: Allocation) -> bool:
         return allocation.space == "shared" or allocation in self._shadows
 
@@ -78,7 +85,7 @@ class Races:
 
     def visit(self, touch: Touch, site: Site, epochs: Array) -> Visit:
         if touch.allocation not in self._shadows:
-            self._shadows[touch.allocation] = Shadow(touch.allocation.nbytes, self._lanes.slots, self._epochs), 0
+            self._shadow_buffers(touch.allocation.overlay or (touch.allocation,))
         shadow, start = self._shadows[touch.allocation]
         offsets = touch.offsets + start if start else touch.offsets
         lanes = touch.lanes
@@ -247,7 +254,8 @@ class Races:
         for first in order[self._epochs.firsts(epochs[order])]:
             run, part = divmod(int(positions[first]), visit.each)
             lane = int(touch.lanes[run])
-            element = touch.allocation.element(int(touch.offsets[run]) + part * touch.nbytes // visit.each)
+            byte = int(touch.offsets[run]) + part * touch.nbytes // visit.each
+            element = " or ".join(touch.allocation.elements_at(byte))
             if touch.owners is not None and touch.owners[run] != self._lanes.slot[lane]:
                 element += f" of {self._lanes.describe_slot(touch.owners[run])}"
             self._reporter.conflict(int(epochs[first]), visit.site, lane, element, int(apart[first]))

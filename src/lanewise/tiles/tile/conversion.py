@@ -13,7 +13,7 @@ from lanewise.frontend.scalars.values import Value, Vector
 from lanewise.frontend.tensors.tensor import Swizzling, Tensor
 from lanewise.ir.facts import alignment, is_power_of_two
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import e2m1, e4m3
+from lanewise.ir.types import e4m3, i8
 from lanewise.isa.nvidia.cluster import mapa
 from lanewise.layout import Layout, Swizzle
 from lanewise.tiles import groups
@@ -173,8 +173,9 @@ def _through_scratch(tile: Tile, new: Distribution, scratch: Tensor | None) -> T
     group = tile.group
     if scratch is not None and not isinstance(scratch, Tensor):
         raise CompileError(f"scratch must be a lw.shared array; found {scratch!r}")
-    if tile.dtype is e2m1:  # which has no place of its own in memory
-        return e2m1(_through_scratch(e4m3(tile), new, scratch))
+    if tile.dtype.bits == 4:  # which has no place of its own in memory
+        as_bytes = e4m3(tile) if tile.dtype.is_float else i8(tile)
+        return tile.dtype(_through_scratch(as_bytes, new, scratch))
     purpose = f"converting from the layout {tile.layout} to {new.layout}"
     (stage,) = carve(scratch, group, [(tile.dtype, tile.shape)], purpose)
     stage = _against_conflicts(stage)

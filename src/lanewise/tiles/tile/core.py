@@ -255,10 +255,11 @@ class Tile(Composite):
         raise CompileError("a tile's elements are in different threads", "a thread's own are in .regs")
 
     def view(self, dtype: DType) -> Tile:
-        """The same bits as another type of the same width."""
-        if as_dtype(dtype).bits != self.dtype.bits:
-            raise CompileError(f"cannot view {self!r} as {dtype!r}", "to change the width, view its .regs")
-        return self.map(lambda regs: regs.view(dtype))
+        """The same bits as another type. A narrower one lengthens the last axis, low bits first."""
+        parts = self.dtype.bits // as_dtype(dtype).bits
+        if not parts:
+            raise CompileError(f"cannot view {self!r} as {dtype!r}", "for a wider type, view its .regs")
+        return Tile(self.regs.view(dtype), reshaping.subdivided(self._distribution, parts), self.group)
 
     def coords(self, axis: int) -> Tile:
         """A tile of each element's index along `axis`."""

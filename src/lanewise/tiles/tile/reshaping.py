@@ -152,6 +152,19 @@ def window(old: Distribution, shape: Sequence[int], index: Sequence[int]) -> tup
     return Distribution(old.threads, inner_values, sizes), [first_register + offset for offset in offsets]
 
 
+def subdivided(old: Distribution, parts: int) -> Distribution:
+    """With each element cut into so many along the last axis, which are adjacent values."""
+    last = old.ndim - 1
+
+    def stretched(digits: Digits) -> Digits:
+        return tuple(digit._replace(step=digit.step * parts) if digit.axis == last else digit for digit in digits)
+
+    if parts == 1:
+        return old
+    values = merged((Digit(parts, last, 1), *stretched(old.values)))
+    return replace(old, threads=stretched(old.threads), values=values, shape=(*old.shape[:-1], old.shape[-1] * parts))
+
+
 def joined(old: Distribution) -> Distribution:
     """With a last axis of 2, whose elements are adjacent values."""
     pair = Digit(2, old.ndim, 1)
