@@ -40,7 +40,7 @@ def view(shape, strides=None, dtype=np.float16, offset=0):
         (((2, 64),), (0, 64), {}, r"box\[0\] must be from 1 to 256; found 0"),
         (((2, 64),), (1, 264), {}, r"box\[1\] must be from 1 to 256; found 264"),
         (((2, 64),), (1, 12), {}, r"box\[1\] must span a multiple of 16 bytes"),
-        (((2, 64),), (1, 64), {"swizzle": 64}, r"box\[1\] must span at most the swizzle's 64 bytes"),
+        (((2, 64),), (1, 48), {"swizzle": 64}, r"box\[1\] must span at most the swizzle's 64 bytes"),
         (((2, 2, 64),), (256, 256, 8), {}, "box must fit in 233472 bytes"),
         (((2, 64),), (64,), {}, "box must have a number for each of the array's 2 axes"),
         (((2, 64),), (1, 64), {"element_strides": (0, 1)}, r"element_strides\[0\] must be from 1 to 8; found 0"),

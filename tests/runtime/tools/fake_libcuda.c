@@ -45,9 +45,31 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetDevice(CUdevice* device) {
+  *device = 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  *value = 132;
+  return attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, CUfunction function, int threads, size_t shared) {
+  *count = 2048 / threads;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction function, const CUlaunchConfig* c) {
+  *count = (int)(2048 / c->blockDimX * 120 / c->gridDimX);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters, void** extra) {
   int pdl = c->numAttrs && c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
             c->attrs->value.programmaticStreamSerializationAllowed;
+  for (unsigned i = 0; i < c->numAttrs; i++)
+    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && c->attrs[i].value.cooperative) printf("cooperative ");
   printf("launch %ux%ux%u of %ux%ux%u shared=%u stream=%d pdl=%d:", c->gridDimX, c->gridDimY, c->gridDimZ,
          c->blockDimX, c->blockDimY, c->blockDimZ, c->sharedMemBytes, (int)(uintptr_t)c->hStream, pdl);
   for (size_t i = 0; i < strlen(fake_parameters); i++) switch (fake_parameters[i]) {

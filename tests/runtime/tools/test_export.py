@@ -264,3 +264,19 @@ def test_a_structs_fields_are_parameters_of_the_launcher(tmp_path):
     *_, launched, refused = run_c(exported, body)
     assert launched.endswith(": 1024 0.5 2048 8 12")
     assert refused == "source.x.strides[0] must be 1"
+
+
+@pytest.mark.parametrize(("cluster", "pdl", "most"), [(1, False, 132 * 8), (2, True, 120 * 8)])
+def test_a_cooperative_launch_and_its_largest_grid(tmp_path, cluster, pdl, most):
+    @lw.kernel
+    def meet():
+        lw.grid.sync()
+
+    with pytest.raises(ValueError, match="cooperative=True"):
+        lw.export(meet[2, 256], to=tmp_path, targets="sm_90a")
+    launch = meet.configure(2, 256, cluster=cluster, pdl=pdl, cooperative=True)
+    exported = lw.export(launch, to=tmp_path, targets="sm_90a")
+    body = """meet_module module; lanewise_grid grid = {0, 1, 1};
+        meet_load(&module, fatbin, bytes); meet_resident_blocks(&module, &grid.x); meet_launch(&module, grid, 0);"""
+    assert run_c(exported, body)[-1] == f"cooperative launch {most}x1x1 of 256x1x1 shared=0 stream=0 pdl={pdl:d}:"
+    assert json.loads(exported.manifest.read_text())["cooperative"] is True
