@@ -190,6 +190,7 @@ class FakeDriver:
         )
         assert function.cluster_size <= 8 or module.allowed["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"]
         attributes = _attribute_names(config)
+        assert not (extra and "CU_LAUNCH_ATTRIBUTE_COOPERATIVE" in attributes)  # as graphs demand
         self.launches.append(SimpleNamespace(stream=int(config.hStream), context=module.context, attributes=attributes))
         self.log.append(("launch", int(config.hStream)))
         grid = config.gridDimX, config.gridDimY, config.gridDimZ

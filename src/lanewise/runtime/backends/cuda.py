@@ -282,6 +282,14 @@ class LaunchBuffers(threading.local):
         entries = [start + PARAMETERS_AT + offset for offset in offsets] or whole
         self._table = (ctypes.c_uint64 * len(entries))(*entries)
         self.parts = memoryview(data).cast("B"), api().CUlaunchConfig(_ptr=start), ctypes.addressof(self._table)
+        self._parameters = start + PARAMETERS_AT
+        self._others: dict[tuple[int, ...], ctypes.Array[ctypes.c_uint64]] = {}
+
+    def table_of(self, offsets: tuple[int, ...]) -> int:
+        """A further table, of the parameters at these offsets."""
+        if offsets not in self._others:
+            self._others[offsets] = (ctypes.c_uint64 * len(offsets))(*(self._parameters + at for at in offsets))
+        return ctypes.addressof(self._others[offsets])
 
 
 @functools.cache

@@ -113,11 +113,14 @@ def _cuda_call(specialization: Specialization, device: CudaDevice, count: int) -
     values += f"sizes, {reports.address}" if reports else "sizes"
     # The assembler aligns a map in its own way, so the driver is told where each parameter is and places them itself.
     handed = "table, 0" if has_maps else "0, table" if nbytes else "0, 0"
+    launching = f"{{0}}(config, handle, {handed})"
+    if nbytes and not has_maps:  # a graph refuses a cooperative kernel whose parameters come as one buffer
+        launching += f" if not launch.cooperative else {{0}}(config, handle, buffers.table_of({tuple(offsets)}), 0)"
     return _DriverCall(
         parts="data, config, table",
         packed=f"launch._shape, {shared_bytes}, stream, launch._attributes, {nbytes}, {values}",
         is_current=f"int(current_context()[1]) == {int(device.context)}",
-        launching=f"status, = {{}}(config, handle, {handed})",
+        launching=f"status, = {launching}",
         failed="status is not success",
         afterwards="reports.await_launch(stream)" if reports else "pass",
         names={
