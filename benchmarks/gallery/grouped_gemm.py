@@ -39,18 +39,9 @@ CONFIGS = [
 @triton.autotune(CONFIGS, key=["rows", "groups", "columns", "depth"])
 @triton.jit
 def multiply(
-    x,
-    w,
-    out,
-    ends,
-    rows,
-    groups,
-    columns: tl.constexpr,
-    depth,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
+    x, w, out, ends, rows, groups, columns: tl.constexpr, depth,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
     tile = tl.program_id(0)
     start, first_tile = 0, 0
     for group in range(groups):

@@ -20,7 +20,8 @@ from lanewise import nv
 BLOCK_N = 16  # keys in each step, which lie in one page
 STAGES = 4
 MOST_SPLITS = 128
-BLOCKS_PER_SM = 12  # to aim for
+FEWEST_STEPS = 8  # of a split of the longest sequence
+BLOCKS_PER_SM = 3  # to aim for, which keep enough loads in flight
 
 
 @lw.kernel
@@ -90,7 +91,7 @@ def paged_attention(q, k_cache, v_cache, page_table, lengths):
     block_m, block_d = 16 * lw.cdiv(group, 16), 64 * lw.cdiv(head_dim, 64)
     most_steps = page_table.shape[1] * page_size // BLOCK_N
     splits = lw.cdiv(BLOCKS_PER_SM * lw.target_of(q).sm_count, sequences * kv_heads)
-    splits = max(min(splits, most_steps // STAGES, MOST_SPLITS), 1)
+    splits = max(min(splits, most_steps // FEWEST_STEPS, MOST_SPLITS), 1)
 
     partial = lw.empty((sequences, kv_heads, group, splits, head_dim), lw.f32, like=q)
     log_sums = lw.empty(partial.shape[:-1], lw.f32, like=q)

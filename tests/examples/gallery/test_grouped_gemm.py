@@ -31,9 +31,11 @@ def test_each_group_has_its_own_weights(machine, sizes, columns, depth, dtype):
     np.testing.assert_array_equal(machine.call(grouped_gemm, *arrays).astype(float), expected)
 
 
-def test_blocks_take_many_wide_tiles_in_turn(machine):
-    sizes = [700, 1, 0, 2900] * 4 if machine.is_gpu else [140, 1, 0, 270]
-    arrays, expected = problem(sizes, 1032 if machine.is_gpu else 264, 328, np.float16)
+@pytest.mark.parametrize(("sizes", "depth"), [([140, 1, 0, 270], 328), ([1, 1030], 72)], ids=["shares x", "shares w"])
+def test_clusters_take_many_wide_tiles_in_turn(machine, sizes, depth):
+    arrays, expected = problem(
+        sizes * (16 if machine.is_gpu else 1), 1032 if machine.is_gpu else 264, depth, np.float16
+    )
     if machine.is_gpu:
         found = machine.call(grouped_gemm, *arrays)
     else:
