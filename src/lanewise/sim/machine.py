@@ -12,6 +12,7 @@ import numpy as np
 
 from lanewise.ir.nodes import Array, Op
 from lanewise.ir.targets import Target
+from lanewise.isa.nvidia.grid import GRID_BARRIER
 from lanewise.isa.record import Access
 from lanewise.isa.record import Memory as MemoryOperand
 from lanewise.sim.cells import Cells, in_turns
@@ -102,8 +103,10 @@ class Machine:
         return self.lanes.function.cluster_size
 
     def described(self, operand: str, address: Array) -> Cells:
-        access = self.op.attrs["form"].accesses[operand]
-        return Cells(self, access, self.active, self.memory.at_address(self.active, address), 0, access.align)
+        form = self.op.attrs["form"]
+        access = form.accesses[operand]
+        pointer = self.memory.at_address(self.active, address, self.op.operands[list(form.operands).index(operand)])
+        return Cells(self, access, self.active, pointer, 0, access.align)
 
     def turns(self, operands: Sequence[Cells]) -> list[Array]:
         granule = math.gcd(*(n for cells in operands for n in (cells.nbytes, cells.align)))
@@ -162,9 +165,14 @@ class Machine:
     # Barriers
 
     def arrive(self, scope: str) -> None:
-        self.lanes.arrive(scope, self.active)
+        if scope == GRID_BARRIER:
+            self.lanes.grid_arrivals[self.lanes.slot[self.active]] += 1
+        else:
+            self.lanes.arrive(scope, self.active)
 
     def all_arrived(self, scope: str) -> Array:
+        if scope == GRID_BARRIER:
+            return np.equal(self.lanes.blocks_arrived(self.active), math.prod(self.lanes.grid))
         return self.lanes.all_arrived(scope, self.active)
 
     def arrive_named(self, barrier: Array, count: Array) -> None:
