@@ -19,11 +19,12 @@ from lanewise import cli
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 HEADING = "# The public interface. `python tests/test_interface.py` rewrites this file.\n"
-MODULES = ["lanewise", *(f"lanewise.{name}" for name in ("layout", "ops", "nn", "nv", "amd"))]
+MODULES = ["lanewise", *(f"lanewise.{name}" for name in ("layout", "ops", "nn", "nv", "amd", "random"))]
 # Users are handed these and use their members, but need not name their classes.
 HANDED_OUT = {
     "<thread_idx>": "lanewise.frontend.intrinsics.threads.Axes",
     "<indices>": "lanewise.frontend.intrinsics.indices.Indices",
+    "<places>": "lanewise.tiles.tile.places.Places",
     "<TensorMap>": "lanewise.frontend.tensors.tensor_map.MappedArray",
     "<box>": "lanewise.frontend.tensors.tensor_map.Box",
     "<tensor_memory>": "lanewise.tiles.tmem.tensor_memory.TensorMemory",

@@ -1,14 +1,29 @@
 """Lanewise: a Python language for GPU kernels, with a CPU simulator that runs them lane by lane."""
 
+from lanewise import random
 from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.frontend.intrinsics.asm import asm
+from lanewise.frontend.intrinsics.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_exch,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xor,
+)
 from lanewise.frontend.intrinsics.functions import (
     atan2,
     cdiv,
     ceil,
+    clamp,
     clz,
     copysign,
     cos,
+    ctz,
     divide,
     erf,
     exp,
@@ -23,9 +38,11 @@ from lanewise.frontend.intrinsics.functions import (
     log2,
     maximum,
     minimum,
+    mulhi,
     popcount,
     rint,
     rsqrt,
+    sigmoid,
     sin,
     sqrt,
     tan,
@@ -36,14 +53,6 @@ from lanewise.frontend.intrinsics.functions import (
 )
 from lanewise.frontend.intrinsics.indices import indices
 from lanewise.frontend.intrinsics.threads import (
-    atomic_add,
-    atomic_and,
-    atomic_cas,
-    atomic_exch,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_xor,
     block_dim,
     block_idx,
     cluster_dim,
@@ -113,8 +122,10 @@ from lanewise.tiles.pipelines import Barrier, Pipeline
 from lanewise.tiles.portable import round_to_bytes, small_to_f32
 from lanewise.tiles.schedules import raster
 from lanewise.tiles.scratch import Mailbox
+from lanewise.tiles.tile.combining import reduce, scan
 from lanewise.tiles.tile.conversion import convert_layout
-from lanewise.tiles.tile.core import Tile, join, reduce
+from lanewise.tiles.tile.core import Tile
+from lanewise.tiles.tile.creation import join
 from lanewise.tiles.tmem.tensor_memory import tensor_memory
 
 __version__ = "0.1.0"
@@ -154,9 +165,11 @@ __all__ = [
     "atomic_and",
     "atomic_cas",
     "atomic_exch",
+    "atomic_load",
     "atomic_max",
     "atomic_min",
     "atomic_or",
+    "atomic_store",
     "atomic_xor",
     "autotune",
     "benchmark",
@@ -167,6 +180,7 @@ __all__ = [
     "bool_",
     "cdiv",
     "ceil",
+    "clamp",
     "cluster",
     "cluster_dim",
     "cluster_rank",
@@ -175,6 +189,7 @@ __all__ = [
     "copy",
     "copysign",
     "cos",
+    "ctz",
     "device",
     "divide",
     "e2m1",
@@ -212,18 +227,22 @@ __all__ = [
     "maximum",
     "minimum",
     "mma",
+    "mulhi",
     "operator",
     "popcount",
+    "random",
     "raster",
     "reduce",
     "rint",
     "round_to_bytes",
     "rsqrt",
+    "scan",
     "shared",
     "shuffle",
     "shuffle_down",
     "shuffle_up",
     "shuffle_xor",
+    "sigmoid",
     "simulate",
     "sin",
     "small_to_f32",

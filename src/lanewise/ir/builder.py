@@ -91,6 +91,15 @@ class Builder:
         exit.region.ops.append(exit)
         self._reusable, self._refinements = saved
 
+    @contextmanager
+    def for_results_only(self) -> Iterator[None]:
+        """The instructions that are built here, such as shuffles, may be dropped if their results go unused."""
+        start = len(self.region.ops)
+        yield
+        for op in self.region.ops[start:]:
+            if op.kind == "call" and op.results:
+                op.attrs["droppable"] = True
+
     def cut(self, start: int) -> list[Op]:
         """Remove and return the current region's operations from `start` on."""
         ops = self.region.ops[start:]

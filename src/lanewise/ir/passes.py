@@ -52,7 +52,7 @@ def _needed(function: Function, simulated: bool) -> set[Op | Node]:
     for op in function.body.walk():
         if (
             op.kind in (*CONTROL, "exit", "store", "print", "assert")
-            or (op.kind == "call" and not op.attrs["form"].pure)
+            or (op.kind == "call" and not op.attrs["form"].pure and "droppable" not in op.attrs)
             or (simulated and op.kind in ("check", "together", "load"))
         ):
             pending.append(op)

@@ -11,19 +11,23 @@ and hold nothing.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lanewise.frontend.scalars.values import Fixed, Integer, Value, fold_constant
+from lanewise.frontend.intrinsics.functions import vector
+from lanewise.frontend.scalars.values import Fixed, Integer, Value, Vector, fold_constant
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.runs import MAX_VECTOR
 from lanewise.ir.nodes import Array
 from lanewise.ir.source import CompileError
+from lanewise.ir.types import i32
 from lanewise.layout import Layout, Step, Xor
 
 Rank = TypeVar("Rank", Value, Array)  # the running thread's, or a table of all the threads' while compiling
@@ -293,10 +297,28 @@ def _outer_product(operands: Sequence[Distribution], shape: tuple[int, ...]) -> 
     return Distribution(tuple(threads), tuple(values), shape)
 
 
+def coords(distribution: Distribution, rank: Value, axis: int) -> Vector:
+    """The index along `axis` of each of a thread's values."""
+    first = coordinates(distribution.threads, rank, distribution.ndim)[axis]
+    offsets = vector(place[axis] for place in distribution.held())
+    return i32(offsets + first)
+
+
+def inside(distribution: Distribution, rank: Value, axes: Iterable[int] | None = None) -> Vector:
+    """Whether each of a thread's values is short of the overhang along those axes, or along all."""
+    axes = range(distribution.ndim) if axes is None else axes
+    flags = (coords(distribution, rank, axis) < distribution.shape[axis] for axis in axes)
+    return functools.reduce(operator.and_, flags)
+
+
 def source(old: Distribution, new: Distribution, rank: Rank, place: Iterable[Rank | int]) -> tuple[Rank, Rank]:
-    """The old thread and value that hold what `rank` needs at `place` from its first. Of copies, the nearest."""
+    """The old thread and value that hold what `rank` needs at `place` from its first."""
     first = coordinates(new.threads, rank, new.ndim)
-    wanted = [start + offset for start, offset in zip(first, place, strict=True)]
+    return holder(old, rank, [start + offset for start, offset in zip(first, place, strict=True)])
+
+
+def holder(old: Distribution, rank: Rank, wanted: Sequence[Rank | int]) -> tuple[Rank, Rank]:
+    """The thread and the value that hold the element at `wanted`. Of copies, the nearest to `rank`."""
 
     def number(digits: Digits, replica: Sequence[Rank | int]) -> Rank:
         """The one whose digits lead to `wanted`. Those that only replicate take their values from `replica`."""
@@ -316,19 +338,19 @@ def sources(old: Distribution, new: Distribution) -> tuple[Array, Array, Array]:
     """Tables by new thread and value: the old thread and value, and whether it is an element at all."""
     ranks: Array = np.indices((count(new.threads), count(new.values)))[0]
     places = np.array(new.held()).T
-    inside = np.ones(ranks.shape, bool)
+    is_element = np.ones(ranks.shape, bool)
     for first, place, size in zip(coordinates(new.threads, ranks, new.ndim), places, new.shape, strict=True):
-        inside &= first + place < size
+        is_element &= first + place < size
     threads, values = source(old, new, ranks, places)
-    return threads, values, inside
+    return threads, values, is_element
 
 
 def stays_within(old: Distribution, new: Distribution, lanes: int) -> bool:
     """Whether every thread finds its new elements in its own run of `lanes` threads."""
-    senders, _, inside = sources(old, new)
+    senders, _, is_element = sources(old, new)
     receivers = np.arange(len(senders))[:, None]
     is_same_warp = senders // lanes == receivers // lanes
-    return bool((is_same_warp | ~inside).all())
+    return bool((is_same_warp | ~is_element).all())
 
 
 def positions(digits: Sequence[Digit], chosen: Sequence[bool]) -> list[int]:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanewise.frontend.intrinsics import threads
 from lanewise.frontend.intrinsics.functions import cdiv, maximum
+from lanewise.frontend.intrinsics.indices import indices
 from lanewise.frontend.scalars.assumptions import assume
 from lanewise.frontend.scalars.values import Fixed, Integer, Operand, Scalar, Value, lift, plain
 from lanewise.frontend.tensors.tensor import Tensor
-from lanewise.frontend.tensors.views import Shape, View
+from lanewise.frontend.tensors.views import Shape, View, static_shape
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir.facts import is_power_of_two
 from lanewise.ir.source import CompileError
@@ -189,9 +190,9 @@ class Group(Fixed):
 
         `layout` is a (thread, value) layout or a tile to match. By default adjacent threads read adjacent memory.
         """
-        from lanewise.tiles.tile import core
+        from lanewise.tiles.tile import creation
 
-        return core.load(self, view, layout, mask, fill)
+        return creation.load(self, view, layout, mask, fill)
 
     def full(self, value: Scalar, dtype: DType, layout: Layout | Tile | Shape) -> Tile:
         """A tile whose elements all equal the calling thread's `value`.
@@ -199,9 +200,13 @@ class Group(Fixed):
         `layout` is a (thread, value) layout, a tile to match, or a shape. A shape gets the layout that `load` gives a
         row-major view of that shape and type.
         """
-        from lanewise.tiles.tile import core
+        from lanewise.tiles.tile import creation
 
-        return core.full(self, value, dtype, layout)
+        return creation.full(self, value, dtype, layout)
+
+    def arange(self, length: int, layout: Layout | Tile | None = None) -> Tile:
+        """A tile of the i32 from 0 up to `length`, under `layout` or that of another tile, or else as `load` has it."""
+        return self.load(indices(static_shape(length))[0], layout)
 
     def __eq__(self, other: object) -> bool:
         """Equal groups are the same threads to any caller that is in both."""

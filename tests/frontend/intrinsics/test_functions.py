@@ -98,3 +98,37 @@ def test_python_numbers_need_no_kernel():
     for order in (operator.itemgetter(0, 1), operator.itemgetter(1, 0)):
         assert math.isnan(lw.minimum(*order([math.nan, 1])))
         assert str((lw.minimum(*order([0.0, -0.0])), lw.maximum(*order([0.0, -0.0])))) == "(-0.0, 0.0)"
+
+
+@pytest.mark.parametrize("dtype", [lw.i8, lw.u16, lw.i32, lw.u32, lw.i64, lw.u64], ids=str)
+def test_ctz_mulhi_and_clamp(machine, dtype):
+    @lw.kernel
+    def kernel(a, b, y):
+        first = lw.warp.load(a.tile(64))
+        second = lw.warp.load(b.tile(64))
+        y[0] = lw.ctz(first)
+        y[1] = lw.mulhi(first, second)
+        y[2] = lw.clamp(first, 3, 100)
+
+    a, b = np.random.default_rng(0).integers(dtype.lowest, dtype.highest, (2, 64), dtype.numpy)
+    a[:5] = b[4::-1] = 0, 1, 64, dtype.lowest, dtype.highest
+    y = np.zeros((3, 64), dtype.numpy)
+    machine.run(kernel[1, 32], a, b, y)
+    assert y[0].tolist() == [(n & -n).bit_length() - 1 if n else dtype.bits for n in a.tolist()]
+    assert y[1].tolist() == [m * n >> dtype.bits for m, n in zip(a.tolist(), b.tolist(), strict=True)]
+    assert y[2].tolist() == [min(max(n, 3), 100) for n in a.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fast", "rtol", "atol"),
+    [(np.float32, False, 2**-21, 2**-148), (np.float32, True, 1e-5, 2**-125), (np.float64, True, 2**-50, 0)],
+)
+def test_sigmoid(machine, dtype, fast, rtol, atol):
+    @lw.kernel
+    def kernel(x, y):
+        y[:] = lw.sigmoid(lw.warp.load(x.tile(256)), fast=fast)
+
+    x = np.array([*np.linspace(-100, 100, 251), 0, -np.inf, np.inf, np.nan, 1e-9], dtype)
+    y = np.zeros_like(x)
+    machine.run(kernel[1, 32], x, y)
+    np.testing.assert_allclose(y, 1 / (1 + np.exp(-x.astype(float))), rtol, atol)

@@ -126,7 +126,7 @@ def test_exchange_and_compare(machine):
         (lambda x: lw.shuffle(x[0], x[1]), "lane must be of type u32"),
         (lambda x: lw.shuffle(x[0], lw.vector([1, 2])), "lane must be a scalar"),
         (lambda x: lw.atomic_add(x[0], 0, 1), "expected a tensor"),
-        (lambda x: lw.atomic_max(x, 0, 1), "the cell's type"),
+        (lambda x: lw.atomic_xor(x, 0, 1), "the cell's type"),
         (lambda x: lw.atomic_add(x, slice(0, 2), 1), "one element"),
         (lambda x: lw.atomic_add(lw.local(lw.f32, 1), 0, 1), "found one in local memory"),
         (lambda x: lw.atomic_add(x, 0, 1, scope="block"), "scope must be"),

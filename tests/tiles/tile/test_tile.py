@@ -351,7 +351,6 @@ def some(*shape):
         (lambda x: some(32) + lw.warp.split(8).full(0, lw.f32, blocked(32, 8)), "does not combine with one of"),
         (lambda x: 1 if some(32) else 0, "neither true nor false"),
         (lambda x: sum(some(32)), "in different threads"),
-        (lambda x: some(32)[0], "only `:` and None"),
         (lambda x: some(32).view(lw.f16), "cannot view"),
         (lambda x: some(32).reshape(5, -1), "cannot reshape"),
         (lambda x: some(96).reshape(-1, 3), "has no layout in the shape"),

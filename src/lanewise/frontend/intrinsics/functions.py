@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from lanewise.frontend.intrinsics import signatures
 from lanewise.frontend.scalars.arithmetic import apply, calculate, in_common_type, select
+from lanewise.frontend.scalars.elementary import high_half
 from lanewise.frontend.scalars.maths import accurate, approximate
 from lanewise.frontend.scalars.values import (
     Function,
@@ -28,7 +29,7 @@ from lanewise.frontend.scalars.values import (
 from lanewise.frontend.tensors.views import View
 from lanewise.frontend.trace import builder
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import DType, bool_, f32
+from lanewise.ir.types import UNSIGNED, DType, bool_, f32, i64, u64
 
 if TYPE_CHECKING:
     from lanewise.tiles.tile.core import Tile
@@ -190,6 +191,60 @@ def divide(a: Operand, b: Operand, /, *, fast: bool = False) -> Any:
 def atan2(y: Operand, x: Operand, /) -> Any:
     """The angle of the point (x, y), in radians."""
     return _evaluate("atan2", None, y, x)
+
+
+@overload
+def sigmoid(x: Like, /, *, fast: bool = False) -> Like: ...
+@overload
+def sigmoid(x: float, /, *, fast: bool = False) -> Value: ...
+@elementwise
+def sigmoid(x: Operand, /, *, fast: bool = False) -> Value | Tile:
+    """`1 / (1 + exp(-x))`. `fast=True` uses the special-function unit, except on f64."""
+
+    def compute(x: Value) -> Value:
+        if fast and x.dtype is f32:
+            return divide(1, exp(-x, fast=True) + 1, fast=True)
+        small = exp(-abs(x))  # which cannot overflow, so the lower tail keeps its precision
+        return where(x < 0, small, 1) / (small + 1)
+
+    result: Value = in_common_type(compute, x, floating=True)
+    return result
+
+
+@signatures.ternary
+def clamp(x: Operand, lowest: Operand, highest: Operand, /) -> Any:
+    """`minimum(maximum(x, lowest), highest)`, so NaN wins."""
+    return minimum(maximum(x, lowest), highest)
+
+
+@signatures.unary
+@elementwise
+def ctz(x: Scalar, /) -> Value:
+    """The number of zero bits below the lowest set one."""
+    dtype = lift(x).dtype
+    if not dtype.is_integer:
+        raise CompileError(f"lw.ctz needs an integer; found {x!r}")
+    bits = UNSIGNED[dtype.bits](lift(x))
+    return dtype(popcount(~bits & bits - 1))
+
+
+@signatures.binary
+@elementwise
+def mulhi(a: Scalar, b: Scalar, /) -> Value:
+    """The high half of the product of two integers, which is twice as wide as their type."""
+    dtype, _ = common_type((a, b))
+    if not dtype.is_integer:
+        raise CompileError(f"lw.mulhi needs integers; found {a!r} and {b!r}")
+
+    def compute(a: Value, b: Value) -> Value:
+        if dtype.bits < 64:
+            wide = i64 if dtype.kind == "int" else u64
+            return dtype(wide(a) * wide(b) >> dtype.bits)
+        unsigned: Value = high_half(u64(a), u64(b))
+        return dtype(unsigned - where(a < 0, u64(b), 0) - where(b < 0, u64(a), 0))
+
+    result: Value = in_common_type(compute, a, b)
+    return result
 
 
 floor = _to_whole("floor", "The largest whole number not above `x`")

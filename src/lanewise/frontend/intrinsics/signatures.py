@@ -14,6 +14,7 @@ from lanewise.frontend.scalars.values import Like, Operand, SameValue, Scalar, V
 from lanewise.frontend.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
+    from lanewise.tiles.scratch import Scratch
     from lanewise.tiles.tile.core import Tile
 
 Place: TypeAlias = "Operand | tuple[Operand, ...]"  # the index of an element, or a tile of such indices
@@ -118,10 +119,19 @@ class Atomic(Protocol):
         *,
         order: str = "relaxed",
         scope: str = "gpu",
+        mask: Scalar = True,
     ) -> Value: ...
     @overload
     def __call__(
-        self, tensor: Tensor, index: Place, value: Operand, *, order: str = "relaxed", scope: str = "gpu"
+        self,
+        tensor: Tensor,
+        index: Place,
+        value: Operand,
+        *,
+        order: str = "relaxed",
+        scope: str = "gpu",
+        mask: Operand = True,
+        scratch: Scratch = None,
     ) -> Any: ...  # a tile, which a type checker cannot see inside a tuple of indices
 
 

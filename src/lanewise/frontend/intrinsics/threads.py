@@ -7,13 +7,10 @@ from typing import Any, Generic, TypeVar
 
 from lanewise.frontend.intrinsics import signatures
 from lanewise.frontend.intrinsics.functions import named, vector, where
-from lanewise.frontend.scalars.values import TYPED, Composite, Operand, Scalar, Value, lift, wrap
-from lanewise.frontend.tensors.tensor import Tensor
+from lanewise.frontend.scalars.values import TYPED, Scalar, Value, lift, wrap
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir.nodes import Facts, Node
-from lanewise.ir.source import CompileError
 from lanewise.ir.types import UNSIGNED, DType, bool_, e2m1, i32, i64, u8, u32
-from lanewise.isa import atomics
 from lanewise.isa.cdna import lanes, ordering
 from lanewise.isa.nvidia import barriers, warp
 from lanewise.isa.record import require, require_one_of
@@ -176,48 +173,3 @@ shuffle = _shuffler("shuffle", "idx", "lane `lane`")
 shuffle_up = _shuffler("shuffle_up", "up", "the lane `lane` places lower")
 shuffle_down = _shuffler("shuffle_down", "down", "the lane `lane` places higher")
 shuffle_xor = _shuffler("shuffle_xor", "bfly", "the lane whose index is ours xor `lane`")
-
-
-def _update(op: str, tensor: Tensor, index: Any, value: Any, compare: Any = None, **modifiers: Any) -> Any:
-    if not isinstance(tensor, Tensor):
-        raise CompileError(f"expected a tensor and an index; found {tensor!r}", f"write lw.atomic_{op}(t, i, value)")
-    places = index if isinstance(index, tuple) else (index,)
-    atom = ordering.atomic if current().target.is_amd else atomics.atom
-
-    def update(value: Any, compare: Any, *places: Any) -> Any:
-        cell = tensor.at(*places)._unguarded()
-        comparing = {} if compare is None else {"compare": compare}
-        return atom(cell, value if isinstance(value, int) else tensor.dtype(value), op=op, **comparing, **modifiers)
-
-    items = value, compare, *places
-    tile = next((item for item in items if isinstance(item, Composite)), None)
-    return update(*items) if tile is None else tile._each_element(update, items)
-
-
-def _atomic(op: str, summary: str) -> signatures.Atomic:
-    def function(tensor: Tensor, index: Any, value: Any, *, order: str = "relaxed", scope: str = "gpu") -> Any:
-        return _update(op, tensor, index, value, order=order, scope=scope)
-
-    return named(function, f"atomic_{op}", f"Atomically replace `tensor[index]` by {summary}, and return what it held.")
-
-
-atomic_add = _atomic("add", "its sum with `value`")
-atomic_min = _atomic("min", "the smaller of it and `value`")
-atomic_max = _atomic("max", "the larger of it and `value`")
-atomic_and = _atomic("and", "its bitwise and with `value`")
-atomic_or = _atomic("or", "its bitwise or with `value`")
-atomic_xor = _atomic("xor", "its bitwise xor with `value`")
-atomic_exch = _atomic("exch", "`value`")
-
-
-def atomic_cas(
-    tensor: Tensor,
-    index: signatures.Place,
-    compare: Operand,
-    value: Operand,
-    *,
-    order: str = "relaxed",
-    scope: str = "gpu",
-) -> Any:
-    """Atomically replace `tensor[index]` by `value` if it equals `compare`, and return what it held."""
-    return _update("cas", tensor, index, value, compare=compare, order=order, scope=scope)

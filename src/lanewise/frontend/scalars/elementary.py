@@ -174,7 +174,7 @@ def pow(x: Any, y: Any) -> Any:
     return select((x < 0) & (size < math.inf) & ~is_whole, math.nan, result)
 
 
-def _high_half(a: Any, b: Any) -> Any:
+def high_half(a: Any, b: Any) -> Any:
     """Of the product of two u64."""
     (a1, a0), (b1, b0) = ((x >> 32, x & 0xFFFFFFFF) for x in (a, b))
     middle = a1 * b0 + (a0 * b0 >> 32)
@@ -196,8 +196,8 @@ def _quarter_turns(x: Any) -> tuple[Any, Any]:
     for i in range(len(_TWO_OVER_PI) - 3):
         words = [select(first == i, _TWO_OVER_PI[i + k], word) for k, word in enumerate(words)]
     top, middle, bottom = (words[k] << shift | words[k + 1] >> 64 - shift for k in range(3))
-    low = mantissa * middle + _high_half(mantissa, bottom)
-    high = mantissa * top + _high_half(mantissa, middle) + u64(low < mantissa * middle)
+    low = mantissa * middle + high_half(mantissa, bottom)
+    high = mantissa * top + high_half(mantissa, middle) + u64(low < mantissa * middle)
     # Two bits of whole quarters, then the fraction. Read as signed, that is the distance from the nearest.
     upper = (high << 2 | low >> 62).view(i64)
     lower = low << 2

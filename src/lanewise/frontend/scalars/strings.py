@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
+from lanewise.frontend.trace import current, tracing
 from lanewise.ir.source import CompileError
 
 FORMAT_MARK = "\ufdd0"  # a noncharacter; see text.py
@@ -47,3 +48,11 @@ def sealed(x: object) -> object:
 
 def unsealed(text: str) -> str:
     return str.__str__(text)
+
+
+def marked(x: object, spec: str) -> str:
+    """Text with a mark in place of a run-time value; see text.py."""
+    if not tracing():
+        return repr(x)
+    current().formatted.append((x, spec))
+    return RunTimeString(f"{FORMAT_MARK}{len(current().formatted) - 1}{FORMAT_MARK}")

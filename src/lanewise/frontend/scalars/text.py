@@ -9,8 +9,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from lanewise.frontend.scalars.branches import either
 from lanewise.frontend.scalars.strings import FORMAT_MARK, unsealed
-from lanewise.frontend.scalars.values import Value, Vector, wrap
+from lanewise.frontend.scalars.values import Composite, Value, Vector, wrap
 from lanewise.frontend.trace import builder, current
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
@@ -44,6 +45,9 @@ def split(text: str) -> tuple[tuple[tuple[str, str], ...], list[Node]]:
             pieces.append((part.replace("\0", r"\x00"), ""))
             continue
         value, spec = current().formatted[int(part)]
+        if isinstance(value, Composite):  # only `print` shows a tile's elements
+            pieces.append((repr(value), ""))
+            continue
         is_vector = isinstance(value, Vector)
         for i, element in enumerate(value if is_vector else [value]):
             conversion, shown = _conversion(element, spec)
@@ -65,7 +69,7 @@ def as_repr(item: Any) -> str:
     if type(item) in (tuple, list):
         inner = ", ".join(map(as_repr, item))
         return f"[{inner}]" if isinstance(item, list) else f"({inner}{',' * (len(item) == 1)})"
-    return str(item) if isinstance(item, Value) else repr(item)
+    return str(item) if isinstance(item, Value | Composite) else repr(item)
 
 
 def printable(item: Any) -> Any:
@@ -78,10 +82,34 @@ def as_text(item: Any) -> str:
 
 
 def device_print(*items: Any, sep: str | None = None, end: str | None = None, flush: bool = False) -> None:
-    """Print at run time, once for each lane that gets here."""
+    """Print at run time, once for each lane that gets here, or once for each element of the tiles that it shows."""
     text = (" " if sep is None else sep).join(map(as_text, items)) + ("\n" if end is None else end)
+    shown = {mark: current().formatted[int(mark)] for mark in _MARK.findall(unsealed(text))}
+    tiles = {mark: value for mark, (value, _) in shown.items() if isinstance(value, Composite)}
+    if not tiles:
+        _emit_print(text)
+        return
+    first, *others = tiles.values()
+    whole = first._elementwise(lambda regs, *_: regs, [first, *others])
+    coordinates = whole._coordinates()
+
+    def print_element(acts: Value, *scalars: Value) -> None:
+        index = ", ".join(map(format, scalars[: len(coordinates)]))
+        elements = dict(zip(tiles, scalars[len(coordinates) :], strict=True))
+
+        def filled_in(mark: re.Match[str]) -> str:
+            return format(elements[mark[1]], shown[mark[1]][1]) if mark[1] in elements else mark[0]
+
+        either(acts, lambda: _emit_print(f"[{index}] {_MARK.sub(filled_in, unsealed(text))}"), list)
+
+    whole._each_element(print_element, True, [*coordinates, first, *others], None)
+
+
+def _emit_print(text: str) -> list[Value]:
+    """It has no results."""
     pieces, operands = split(text)
     builder().emit("print", operands, pieces=pieces)
+    return []
 
 
 def device_assert(condition: Value, message: str) -> None:

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar, c
 
 import numpy as np
 
-from lanewise.frontend.scalars.strings import FORMAT_MARK, RunTimeString
+from lanewise.frontend.scalars.composite import Composite as Composite
+from lanewise.frontend.scalars.strings import marked
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir import dispatch
 from lanewise.ir.builder import constant
@@ -28,7 +29,6 @@ from lanewise.ir.source import CompileError
 from lanewise.ir.types import BY_HOST_NAME, DType, bool_, f32, f64, i32, i64, u32, u64
 
 if TYPE_CHECKING:
-    from lanewise.frontend.tensors.tensor import Tensor
     from lanewise.tiles.tile.core import Tile
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -231,10 +231,7 @@ class Value:
         return f"a run-time {self._node.type}"
 
     def __format__(self, spec: str) -> str:
-        if not tracing():
-            return repr(self)
-        current().formatted.append((self, spec))
-        return RunTimeString(f"{FORMAT_MARK}{len(current().formatted) - 1}{FORMAT_MARK}")
+        return marked(self, spec)
 
     def __str__(self) -> str:
         return format(self)
@@ -298,28 +295,6 @@ class Vector(Value):
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise CompileError("a vector cannot be changed", "make a new one with lw.vector, or use a lw.local array")
-
-
-class Composite:
-    """Values held in a vector with more structure, such as a tile. The maths functions see through it."""
-
-    regs: Vector
-
-    @property
-    def dtype(self) -> DType:
-        """The type of its elements."""
-        return self.regs.dtype
-
-    def _elementwise(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
-        """Call `function` on vectors in place of those `items` that are like this one."""
-        raise NotImplementedError
-
-    def _each_element(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
-        """Call `function`, which has effects, on scalars: once for each element, in one of the threads that hold it."""
-        raise NotImplementedError
-
-    def store(self, view: Tensor, *, mask: Operand = True) -> None:
-        raise NotImplementedError
 
 
 class Fixed:

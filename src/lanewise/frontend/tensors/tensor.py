@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import GenericAlias
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from lanewise.frontend.scalars.values import (
     Composite,
@@ -32,6 +32,10 @@ from lanewise.ir.facts import alignment
 from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType, bool_
+
+if TYPE_CHECKING:
+    from lanewise.tiles.tile.core import Tile
+    from lanewise.tiles.tile.places import Places
 
 Same = TypeVar("Same", bound="Tensor")
 
@@ -171,9 +175,22 @@ class Tensor(View):
             raise CompileError(problem, "copy the last elements in their own type")
         builder().check(whole._node, "misaligned", problem)
 
-    def __setitem__(self, index: Index | tuple[Index, ...], value: Operand | View) -> None:
-        view = self.at(*index if isinstance(index, tuple) else (index,))
-        (view if view.ndim else view._unguarded()).store(value)
+    @overload
+    def at(self: Same, *index: Index) -> Same: ...  # type: ignore[overload-overlap]  # with no tile
+    @overload
+    def at(self, *index: Index | Tile) -> Places: ...
+    def at(self, *index: Any) -> Any:
+        """The view that `self[index]` picks. A full index gives the element's place, not its value.
+
+        With tiles among the indices it gives a place for each of their elements, to `load` or `store` under a mask.
+        """
+        tile = next((item for item in index if isinstance(item, Composite)), None)
+        return super().at(*index) if tile is None else tile._places(self, index)
+
+    def __setitem__(self, index: Index | Tile | tuple[Index | Tile, ...], value: Operand | View) -> None:
+        view: Any = self.at(*index if isinstance(index, tuple) else (index,))
+        is_element = isinstance(view, View) and not view.ndim
+        (view._unguarded() if is_element else view).store(value)
 
     def _pieces(self, elements: Elements, run: Sequence[int]) -> list[tuple[Tensor, Sequence[int]]]:
         """The place of a run's first element, or where a swizzle may part them, that of each piece."""

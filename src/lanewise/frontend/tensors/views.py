@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any, NamedTuple, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, overload
 
 from lanewise.frontend.scalars.text import device_assert
 from lanewise.frontend.scalars.values import Scalar, Value, fold_constant, known, lift
@@ -24,6 +24,9 @@ from lanewise.frontend.tensors.slices import as_index, resolve
 from lanewise.frontend.trace import builder
 from lanewise.ir.source import CompileError
 from lanewise.layout import Layout
+
+if TYPE_CHECKING:
+    from lanewise.tiles.tile.core import Tile
 
 Self = TypeVar("Self", bound="View")
 Shape = int | Sequence[int]  # known while compiling
@@ -264,10 +267,14 @@ class View:
         self: Self, index: slice | EllipsisType | tuple[slice, Index] | tuple[Index, slice] | None
     ) -> Self: ...
     @overload
-    def __getitem__(self, index: Index | tuple[Index, ...]) -> Any: ...  # an element or a view, by the rank
-    def __getitem__(self, index: Index | tuple[Index, ...]) -> Any:
+    def __getitem__(self, index: Tile) -> Tile: ...
+    @overload
+    def __getitem__(self, index: Index | tuple[Index | Tile, ...]) -> Any: ...  # an element or a view, by the rank
+    def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         view = self.at(*index)
+        if not isinstance(view, View):  # tiles picked its places
+            return view.load()
         return view if view.ndim or any(item is ... for item in index) else view._unguarded().load()
 
     def _unguarded(self: Self) -> Self:

@@ -24,7 +24,7 @@ from lanewise.frontend.intrinsics import threads
 from lanewise.frontend.intrinsics.functions import maximum, vector, where
 from lanewise.frontend.scalars.strings import FORMAT_MARK, unsealed
 from lanewise.frontend.scalars.text import without_values
-from lanewise.frontend.scalars.values import Fixed
+from lanewise.frontend.scalars.values import Fixed, Integer
 from lanewise.frontend.tensors.allocation import local
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.trace import Trace, current, tracing
@@ -90,7 +90,7 @@ class Log(Fixed):
         self._cursor[0] = where(is_timed, header + CHUNK + i32(is_first), _UNTIMED)
         self._read_clocks(header + 1, is_timed & is_first)
 
-    def _counter(self, header: Any, word: int) -> Tensor:
+    def _counter(self, header: Integer, word: int) -> Tensor:
         return self._words.at(header * WORDS + word)._unguarded()
 
     def _write(self, record: Any, first: Any, cycles: Any, tag: Any, mask: Any) -> None:

@@ -52,7 +52,7 @@ class MmaBackend(ABC):
         is_registers = isinstance(at, Tensor) and at.space == "local" and at.dtype is acc.dtype and at.ndim == 1
         if not is_registers or len(at) < count:
             raise CompileError(f"at must be a lw.local array of at least {count} {acc.dtype}; found {at!r}")
-        return at.at(slice(count))
+        return at[:count]
 
     def load(self, acc: Accumulator) -> Tile:
         return Tile(acc.cells.load(), acc.layout, acc.group)

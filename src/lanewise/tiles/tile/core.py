@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn, TypeAlias, overload
 
 import numpy as np
 
-from lanewise.frontend.intrinsics.functions import maximum, minimum, vector, where
+from lanewise.frontend.intrinsics.functions import maximum, minimum
 from lanewise.frontend.scalars.values import (
     Composite,
     Operand,
@@ -20,34 +19,30 @@ from lanewise.frontend.scalars.values import (
     Vector,
     as_dtype,
     as_flags,
-    coerce,
-    is_numeric,
     known,
     sum_type,
 )
 from lanewise.frontend.tensors import modes
-from lanewise.frontend.tensors.tensor import Tensor, converted
+from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.tensors.views import Index, Shape, View, ambiguous_window, as_tuple, static_shape, window_index
-from lanewise.frontend.trace import builder
-from lanewise.frontend.tracer.carrying import Conflict
-from lanewise.ir.nodes import Node
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import DType, f32, i32
+from lanewise.ir.types import DType, f32
 from lanewise.layout import Layout, blocked
 from lanewise.tiles.distribution import (
     Distribution,
     broadcast_shape,
     common,
-    coordinates,
+    coords,
     count,
     distribution_of,
     stays_within,
 )
 from lanewise.tiles.groups import Group
 from lanewise.tiles.scratch import Scratch, advice
-from lanewise.tiles.tile import reductions, reshaping, transfers
+from lanewise.tiles.tile import elements, extremes, gathering, reshaping, transfers
+from lanewise.tiles.tile.combining import Axes, reduce, scan
+from lanewise.tiles.tile.places import Places
 
-Axes = int | Sequence[int] | None
 Operator: TypeAlias = "Callable[[Tile, Operand], Tile]"
 _ARRAYS = (Vector, View, list, np.ndarray)
 _KEEPDIMS = "if a reduction dropped an axis, give it keepdims=True; otherwise "
@@ -168,7 +163,8 @@ class Tile(Composite):
             f"{hint}replace them in turn by {conversions}",
         )
 
-    def _elementwise(self, function: Callable[..., Vector], items: Sequence[object]) -> Tile:
+    def _broadcast(self, items: Sequence[object]) -> tuple[Distribution, list[Any]]:
+        """The distribution that the tiles among `items` broadcast to, and the items with registers in their place."""
         tiles = [item for item in items if isinstance(item, Tile)]
         for item in items:
             if isinstance(item, _ARRAYS):
@@ -176,34 +172,25 @@ class Tile(Composite):
         for tile in tiles:
             self._require_group(tile.group)
         distribution = self._result_distribution(tiles)
-        operands = self._as_registers(items, distribution)
-        return Tile(function(*operands), distribution, self.group)
+        return distribution, [x._arranged(distribution, self.group) if isinstance(x, Tile) else x for x in items]
 
-    def _as_registers(self, items: Sequence[object], distribution: Distribution) -> list[object]:
-        """The items, with each tile replaced by its registers under `distribution`."""
-        return [item._arranged(distribution, self.group) if isinstance(item, Tile) else item for item in items]
-
-    def _each_element(self, function: Callable[..., Value], items: Sequence[object]) -> Tile | Conflict:
-        tiles = [item for item in items if isinstance(item, Tile)]
-        distribution = self._result_distribution(tiles)
-        self.group._require_active()
-        arranged = self._as_registers(items, distribution)
-        inside = _inside(distribution, self.group, range(distribution.ndim))
-        acts = inside & distribution.first_copy(self.group.rank)
-        places = distribution.held()
-        results: dict[tuple[int, ...], Value] = {}
-        for i, place in enumerate(places):
-            if place not in results:
-                operands = [x[i] if isinstance(x, Vector) else x for x in arranged]
-                results[place] = _if_or_zero(acts[i], functools.partial(function, *operands))
-        is_replicated = any(digit.axis is None and digit.extent > 1 for digit in distribution.threads)
-        if is_replicated:
-            problem = (
-                "several threads hold each element of this tile, and only one of them has what the atomic returned"
-            )
-            return Conflict(problem, "give the tile a layout with no copies, by lw.convert_layout")
-        regs = vector(results[place] for place in places)
+    def _with(self, regs: Vector, distribution: Distribution) -> Tile:
         return Tile(regs, distribution, self.group)
+
+    def _elementwise(self, function: Callable[..., Vector], items: Sequence[object]) -> Tile:
+        distribution, operands = self._broadcast(items)
+        return self._with(function(*operands), distribution)
+
+    def _each_element(
+        self, function: Callable[..., Value | None], mask: Operand, items: Sequence[object], scratch: Scratch
+    ) -> Tile | elements.Unshared | None:
+        return elements.each_element(self, function, mask, items, scratch)
+
+    def _places(self, tensor: Tensor, index: tuple[Operand, ...]) -> Places:
+        return Places(tensor, index, self)
+
+    def _coordinates(self) -> list[Tile]:
+        return [self.coords(axis) for axis in range(self.ndim)]
 
     def map(self, function: Callable[..., Vector], *others: object) -> Tile:
         """Apply a function of vectors, such as an instruction, to the registers of this and any further tiles."""
@@ -263,7 +250,7 @@ class Tile(Composite):
     def coords(self, axis: int) -> Tile:
         """A tile of each element's index along `axis`."""
         axis = modes.axis_number(axis, self.ndim)
-        return Tile(_coords(self._distribution, self.group, axis), self._distribution, self.group)
+        return Tile(coords(self._distribution, self.group.rank, axis), self._distribution, self.group)
 
     def store(self, view: Tensor, *, mask: Operand = True) -> None:
         """Convert and write each element once, inside the view's edge and where `mask` holds."""
@@ -275,7 +262,7 @@ class Tile(Composite):
             raise CompileError(
                 f"{self!r} does not have the shape of {view!r}", "take a window with .tile(shape, index)"
             )
-        flags = _mask(mask, distribution, self.group)
+        flags = as_mask(mask, distribution, self.group)
         transfers.store(self.regs, view, distribution, self.group, flags)
 
     # New indices for the same registers
@@ -302,17 +289,24 @@ class Tile(Composite):
         """The tile with its axes reversed."""
         return self.permute(*reversed(range(self.ndim)))
 
-    def __getitem__(self, index: Index | tuple[Index, ...]) -> Tile:
-        """New axes, as in `tile[:, None]`."""
-        items = modes.expand(index if isinstance(index, tuple) else (index,), self)
-        indexed = [item for item in items if item is not None]
-        if not all(isinstance(item, slice) and item == slice(None) for item in indexed):
-            raise CompileError("a tile takes only `:` and None as indices", "take a window with .tile(shape, index)")
-        new_axes = [axis for axis, item in enumerate(items) if item is not None]
-        shape = [1] * len(items)
-        for axis, size in zip(new_axes, self.shape, strict=True):
-            shape[axis] = size
-        return self._as(self._distribution.relabelled(new_axes, shape))
+    @overload
+    def __getitem__(self, index: slice | tuple[slice, Index] | tuple[Index, slice] | None) -> Tile: ...
+    @overload
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Any: ...  # a tile or a scalar, by the axes that are left
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Any:
+        """Slices, single indices and new axes, as in NumPy. Elements may move within a warp; see `gather`."""
+        return gathering.indexed(self, index if isinstance(index, tuple) else (index,))
+
+    @overload
+    def gather(self, index: Tile, axis: int = -1, *, scratch: Tensor | None = None) -> Tile: ...
+    @overload
+    def gather(self, index: Scalar, axis: int = -1, *, scratch: Tensor | None = None) -> Any: ...
+    def gather(self, index: Operand, axis: int = -1, *, scratch: Tensor | None = None) -> Any:
+        """The elements at a tile of indices along `axis`, as in `torch.gather`. One number picks, and drops the axis.
+
+        To leave the warp it needs `scratch` for the whole tile.
+        """
+        return gathering.gather(self, index, axis, scratch)
 
     def tile(self, shape: Shape, index: Shape) -> Tile:
         """Window number `index` of those of `shape`, which cut the last axes. One that overhangs is cut short."""
@@ -388,41 +382,67 @@ class Tile(Composite):
     def _comparable(self) -> Tile:
         return f32(self) if self.dtype.is_float and self.dtype.bits < 16 else self
 
+    @overload
+    def argmax(self, *, scratch: Scratch = None) -> Value: ...
+    @overload
+    def argmax(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any: ...
+    def argmax(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any:
+        """The lowest index of the largest along `axis`, or of a NaN. With no axis it counts in row-major order."""
+        return extremes.index_of_extreme(self, axis, True, keepdims, scratch)
 
-def _coords(distribution: Distribution, group: Group, axis: int) -> Vector:
-    """The index along `axis` of each of the calling thread's values."""
-    first = coordinates(distribution.threads, group.rank, distribution.ndim)[axis]
-    offsets = vector(place[axis] for place in distribution.held())
-    return i32(offsets + first)
+    @overload
+    def argmin(self, *, scratch: Scratch = None) -> Value: ...
+    @overload
+    def argmin(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any: ...
+    def argmin(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any:
+        """The lowest index of the smallest along `axis`, or of a NaN. With no axis it counts in row-major order."""
+        return extremes.index_of_extreme(self, axis, False, keepdims, scratch)
+
+    # Scans
+
+    def cumsum(self, axis: int = -1, reverse: bool = False, *, scratch: Scratch = None) -> Tile:
+        """The running sums along `axis`, as in `lw.scan`, in the types that `sum` uses."""
+        return self._running(operator.add, -0.0 if self.dtype.is_float else 0, axis, reverse, scratch)
+
+    def cumprod(self, axis: int = -1, reverse: bool = False, *, scratch: Scratch = None) -> Tile:
+        """The running products along `axis`, as in `lw.scan`, in the types that `sum` uses."""
+        return self._running(operator.mul, 1, axis, reverse, scratch)
+
+    def _running(
+        self, combine: Callable[[Value, Value], Value], identity: float, axis: int, reverse: bool, scratch: Scratch
+    ) -> Tile:
+        running = scan(sum_type(self.dtype)(self), combine, axis, reverse, scratch=scratch, identity=identity)
+        return self.dtype(running) if self.dtype.is_float else running
+
+    # Sorting. It converts layouts, which takes this class, so it is imported late.
+
+    def sort(self, axis: int = -1, descending: bool = False, *, scratch: Tensor | None = None) -> Tile:
+        """The values in order along `axis`, in this layout. NaN is the largest."""
+        from lanewise.tiles.tile import sorting
+
+        return sorting.sort(self, axis, descending, scratch)
+
+    def argsort(self, axis: int = -1, descending: bool = False, *, scratch: Tensor | None = None) -> Tile:
+        """The indices that sort along `axis`, in this layout. Of equal values, the lowest index comes first."""
+        from lanewise.tiles.tile import sorting
+
+        return sorting.argsort(self, axis, descending, scratch)
+
+    def topk(self, k: int, axis: int = -1, largest: bool = True, *, scratch: Tensor | None = None) -> tuple[Tile, Tile]:
+        """The `k` largest values along `axis` and their indices, ordered as by `argsort`, in a layout of their own."""
+        from lanewise.tiles.tile import sorting
+
+        return sorting.topk(self, k, axis, largest, scratch)
 
 
-def _inside(distribution: Distribution, group: Group, axes: Collection[int]) -> Vector:
-    """Whether each of the calling thread's values is short of the overhang along those axes."""
-    flags = (_coords(distribution, group, axis) < distribution.shape[axis] for axis in axes)
-    return functools.reduce(operator.and_, flags)
-
-
-def _if_or_zero(condition: Value, action: Callable[[], Value]) -> Value:
-    """The result of an action that only some threads take."""
-    if known(condition) == 1:
-        return action()
-    op = builder().emit("if", [condition._node])
-    with builder().inside(op.add_region()):
-        result = action()
-        builder().emit("exit", [result._node], label=op)
-    with builder().inside(op.add_region()):
-        builder().emit("exit", [result.dtype(0)._node], label=op)
-    return Value(op.add_result(Node(result.dtype)))
-
-
-def _operand(item: Operand, distribution: Distribution, group: Group) -> Scalar:
+def as_operand(item: Operand, distribution: Distribution, group: Group) -> Scalar:
     if isinstance(item, Vector) and len(item) != count(distribution.values):
         raise CompileError(f"a mask or a fill is a scalar, a tile or a vector like its .regs; found {item!r}")
     return item._arranged(distribution, group) if isinstance(item, Tile) else item
 
 
-def _mask(mask: Operand, distribution: Distribution, group: Group) -> Value | bool:
-    return as_flags(_operand(mask, distribution, group), "a mask")
+def as_mask(mask: Operand, distribution: Distribution, group: Group) -> Value | bool:
+    return as_flags(as_operand(mask, distribution, group), "a mask")
 
 
 def distribution_for(layout: Layout | Tile, group: Group, ndim: int) -> Distribution:
@@ -431,119 +451,3 @@ def distribution_for(layout: Layout | Tile, group: Group, ndim: int) -> Distribu
     if layout.group != group:
         raise CompileError(f"a tile of {layout.group!r} gives no layout for {group!r}")
     return layout._distribution
-
-
-def load(group: Group, view: View, layout: Layout | Tile | None, mask: Operand, fill: Operand) -> Tile:
-    if not isinstance(view, View):
-        raise CompileError(f"a tile is loaded from a tensor; found {view!r}")
-    if layout is None:
-        distribution = transfers.coalesced(view, group.size)
-    else:
-        distribution = distribution_for(layout, group, view.ndim)
-    distribution = transfers.fitted(distribution, view)
-    flags = _mask(mask, distribution, group)
-    fills = _operand(fill, distribution, group)
-    regs = transfers.load(view, distribution, group, flags, fills)
-    return Tile(regs, distribution, group)
-
-
-def full(group: Group, value: Scalar, dtype: DType, layout: Layout | Tile | Shape) -> Tile:
-    if not is_numeric(value):
-        raise CompileError(f"full takes a number, a type such as lw.f32, and a shape or a layout; found {value!r}")
-    dtype = as_dtype(dtype)
-    if isinstance(layout, Layout | Tile):
-        distribution = distribution_for(layout, group, 1)
-    else:
-        distribution = transfers.for_shape(static_shape(layout), dtype, group.size)
-    regs = Vector(coerce(dtype(value), dtype, count(distribution.values)))
-    return Tile(regs, distribution, group)
-
-
-def join(a: Tile, b: Tile) -> Tile:
-    """Two tiles of one shape, along a new last axis."""
-    if not (isinstance(a, Tile) and isinstance(b, Tile) and a.shape == b.shape):
-        raise CompileError(f"join takes two tiles of one shape; found {a!r} and {b!r}")
-    n = len(a.regs)
-    both = vector([a.regs, b._arranged(a._distribution, a.group)])
-    interleaved = [start + i for i in range(n) for start in (0, n)]
-    return Tile(both[interleaved], reshaping.joined(a._distribution), a.group)
-
-
-@overload
-def reduce(
-    tiles: Tile,
-    combine: Callable[[Any, Any], Any],
-    axis: Axes = None,
-    *,
-    keepdims: Literal[True],
-    scratch: Scratch = None,
-    identity: Scalar | None = None,
-) -> Tile: ...
-@overload
-def reduce(
-    tiles: Tile | tuple[Tile, ...],
-    combine: Callable[[Any, Any], Any],
-    axis: Axes = None,
-    *,
-    keepdims: bool = False,
-    scratch: Scratch = None,
-    identity: Scalar | Sequence[Scalar] | None = None,
-) -> Any: ...  # a tile or a scalar, by the axes that are left; or a tuple of them
-def reduce(
-    tiles: Tile | tuple[Tile, ...],
-    combine: Callable[[Any, Any], Any],
-    axis: Axes = None,
-    *,
-    keepdims: bool = False,
-    scratch: Scratch = None,
-    identity: Scalar | Sequence[Scalar] | None = None,
-) -> Any:
-    """Combine the elements along `axis`, a tuple of axes or by default all. Every thread that held one gets the result.
-
-    `combine` is associative and commutative, and takes two scalars or vectors; for a tuple of tiles, two tuples.
-    `identity` fills the places where a layout overhangs its tile. To leave the warp it needs `scratch`.
-    """
-    is_tuple = isinstance(tiles, tuple)
-    parts = as_tuple(tiles)
-    if not parts or not all(isinstance(part, Tile) for part in parts):
-        raise CompileError(f"reduce takes a tile or a tuple of tiles; found {tiles!r}")
-    first: Tile = parts[0]
-    distribution = first._distribution
-    group = first.group
-    given_axes = range(first.ndim) if axis is None else as_tuple(axis)
-    axes = {modes.axis_number(i, first.ndim) for i in given_axes}
-    vectors: reductions.Vectors = [part._arranged(distribution, group) for part in parts]
-
-    overhanging = [i for i in sorted(axes) if distribution.extents[i] > distribution.shape[i]]
-    if overhanging:
-        if identity is None or len(as_tuple(identity)) != len(parts):
-            fix = "pass the `identity` of the combining function"
-            if is_tuple:
-                fix += ", with a number for each tile"
-            raise CompileError(f"the layout of {first!r} overhangs it", fix)
-        inside = _inside(distribution, group, overhanging)
-        pairs = zip(vectors, as_tuple(identity), strict=True)
-        vectors = [where(inside, regs, converted(fill, regs.dtype)) for regs, fill in pairs]
-
-    def combine_vectors(a: reductions.Vectors, b: reductions.Vectors) -> reductions.Vectors:
-        combined = as_tuple(combine(tuple(a), tuple(b))) if is_tuple else [combine(a[0], b[0])]
-        types = [x._node.type if isinstance(x, Value) else None for x in combined]
-        if types != [x._node.type for x in a]:
-            raise CompileError(f"combine must return what it is given, {', '.join(map(repr, a))}; found {combined!r}")
-        return combined
-
-    group._require_active()
-    vectors, distribution = reductions.reduce(vectors, distribution, group, axes, combine_vectors, scratch)
-    if not keepdims:
-        distribution = _without_axes(distribution, axes)
-    if distribution.ndim:
-        results: tuple[Tile | Value, ...] = tuple(Tile(vector([regs]), distribution, group) for regs in vectors)
-    else:
-        results = tuple(vectors)
-    return results if is_tuple else results[0]
-
-
-def _without_axes(distribution: Distribution, axes: Collection[int]) -> Distribution:
-    kept = [axis for axis in range(distribution.ndim) if axis not in axes]
-    new_axes = [kept.index(axis) if axis in kept else None for axis in range(distribution.ndim)]
-    return distribution.relabelled(new_axes, [distribution.shape[axis] for axis in kept])

@@ -4,27 +4,55 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal
+from dataclasses import dataclass
 
-from lanewise.frontend.intrinsics.functions import vector
+from lanewise.frontend.intrinsics.functions import maximum, minimum, vector, where
 from lanewise.frontend.intrinsics.threads import shuffle_xor
-from lanewise.frontend.scalars.values import Integer, Value, Vector, wrap
+from lanewise.frontend.scalars.values import Value, Vector, wrap
 from lanewise.frontend.tensors.tensor import Tensor
-from lanewise.ir.facts import alignment, is_power_of_two
-from lanewise.ir.types import DType, f32, i32, u32
-from lanewise.tiles.distribution import Digit, Digits, Distribution, count, cut, positions, read, with_places
+from lanewise.frontend.trace import current
+from lanewise.ir.source import CompileError
+from lanewise.ir.types import DType, f32, i32, u32, u64
+from lanewise.isa.nvidia.warp import redux_sync
+from lanewise.tiles.distribution import Distribution, positions
 from lanewise.tiles.groups import Group
 from lanewise.tiles.scratch import Mailbox, Scratch, carve, publish
+from lanewise.tiles.tile.ranks import Roles, log2
 
 Vectors = Sequence[Value]  # one for each tile of those that are reduced together; of one element, a scalar
 Combine = Callable[[Vectors, Vectors], Vectors]
-# What a digit of a thread's rank does: it replicates, moves along an axis that is kept, or along one that is reduced.
-# Those last are combined by shuffles where they are bits of the lane's index, and otherwise through scratch.
-Role = Literal["replica", "kept", "shuffle", "scratch"]
 
 _CHAINS = 8  # independent partial results hide the latency of each step
 _READS = 8  # of partial results from scratch by one lane, before lanes share them
+
+
+_REDUX = {
+    maximum: "max",
+    minimum: "min",
+    operator.and_: "and",
+    operator.or_: "or",
+    operator.xor: "xor",
+    operator.add: "add",
+}
+
+
+@dataclass(frozen=True)
+class Single:
+    """The `Combine` of one tile. Its function may be one that a whole warp has an instruction for."""
+
+    function: Callable[[Value, Value], Value]
+
+    def __call__(self, a: Vectors, b: Vectors) -> Vectors:
+        return checked([self.function(a[0], b[0])], a)
+
+
+def checked(combined: Sequence[object], given: Vectors) -> Vectors:
+    results = [x for x in combined if isinstance(x, Value)]
+    if len(results) != len(combined) or [x._node.type for x in results] != [x._node.type for x in given]:
+        raise CompileError(f"combine must return what it is given, {', '.join(map(repr, given))}; found {combined!r}")
+    return results
 
 
 def _part(regs: Value, picks: Sequence[int]) -> Value:
@@ -43,7 +71,7 @@ def _picked(regs: Value, picks: list[int]) -> Value:
     return _part(regs, picks)
 
 
-def _fold(vectors: Vectors, kept: list[int], reduced: list[int], combine: Combine) -> Vectors:
+def fold(vectors: Vectors, kept: list[int], reduced: list[int], combine: Combine) -> Vectors:
     """For each of `kept`, combine the elements that are `reduced` places on from it."""
     results = len(kept)
     most_chains = max(_CHAINS // results, 1)
@@ -61,14 +89,41 @@ def _fold(vectors: Vectors, kept: list[int], reduced: list[int], combine: Combin
     return functools.reduce(combine, map(chain, range(chains)))
 
 
+def _redux(value: Value, op: str) -> Value:
+    """Over a whole warp. The extreme of 64 bits is that of the high words, and then of the low words that tie."""
+    if isinstance(value, Vector):
+        return vector(_redux(element, op) for element in value)
+    if value.dtype is not u64:
+        result: Value = redux_sync(value, op=op)
+        return result
+    high = _redux(u32(value >> 32), op)
+    loser = 0 if op == "max" else u32.highest
+    low = _redux(where(u32(value >> 32) == high, u32(value), loser), op)
+    return u64(high) << 32 | u64(low)
+
+
+def _redux_operation(value: Value, combine: Combine) -> str | None:
+    if not isinstance(combine, Single) or not current().target.supports(redux_sync):
+        return None
+    op = next((name for function, name in _REDUX.items() if function is combine.function), None)
+    dtype = value.dtype
+    lowest, highest, _ = value._node.facts
+    if (op, dtype) == ("add", i32) and not i32.holds(32 * max(-lowest, highest)):
+        return None  # the instruction would wrap where the simulator should report an overflow
+    return op if dtype in (i32, u32) or (dtype is u64 and op in ("max", "min")) else None
+
+
 def _butterfly(vectors: Vectors, lane_bits: Sequence[int], group: Group, combine: Combine) -> Vectors:
+    is_whole_warp = 1 << len(lane_bits) == current().target.warp_size
+    if is_whole_warp and (op := _redux_operation(vectors[0], combine)):
+        return [_redux(vectors[0], op)]
     for bit in lane_bits:
         partners = [shuffle_xor(regs, bit, members=group.members) for regs in vectors]
         vectors = combine(vectors, partners)
     return vectors
 
 
-def _as_words(dtype: DType) -> DType:
+def as_words(dtype: DType) -> DType:
     """A type of at least 32 bits, as `st.async` needs, that holds all these numbers."""
     if dtype.bits >= 32:
         return dtype
@@ -77,64 +132,19 @@ def _as_words(dtype: DType) -> DType:
     return i32 if dtype.kind == "int" else u32
 
 
-def _log2(n: int) -> int:
-    """Rounded down."""
-    return n.bit_length() - 1
-
-
-def _assign_roles(threads: Digits, axes: Collection[int], lanes: int) -> tuple[list[tuple[Role, Digit]], list[int]]:
-    """The digits of a thread's rank with their roles, and the bits of the lane's index to shuffle over."""
-    roles: list[tuple[Role, Digit]] = []
-    lane_bits: list[int] = []
-    for place, digit in with_places(threads):
-        if digit.axis is None:
-            roles.append(("replica", digit))
-        elif digit.axis not in axes:
-            roles.append(("kept", digit))
-        else:
-            starts_on_lane_bit = is_power_of_two(place) and place < lanes
-            within_warp = min(alignment(digit.extent), lanes // place) if starts_on_lane_bit else 1
-            low, high = cut(digit, within_warp)
-            roles += [("shuffle", low), ("scratch", high)]
-            lane_bits += [place << i for i in range(_log2(within_warp))]
-    return roles, lane_bits
-
-
-def _extent(roles: Sequence[tuple[Role, Digit]], wanted: Role) -> int:
-    return count(digit for role, digit in roles if role == wanted)
-
-
-def _index(roles: Sequence[tuple[Role, Digit]], values: Sequence[Value], wanted: Role) -> Integer:
-    """The number that is made of those of a rank's digits that have one role."""
-    index: Integer = 0
-    place = 1
-    for (role, digit), value in zip(roles, values, strict=True):
-        if role == wanted:
-            index = index + place * value
-            place *= digit.extent
-    return index
-
-
-def _across_warps(
-    vectors: Vectors,
-    roles: Sequence[tuple[Role, Digit]],
-    lane_bits: Sequence[int],
-    group: Group,
-    combine: Combine,
-    scratch: Scratch,
-) -> Vectors:
+def _across_warps(vectors: Vectors, roles: Roles, combine: Combine, scratch: Scratch) -> Vectors:
     """Scratch has a row for each set of kept elements, and in it a column for each partial result."""
-    rank_digits = read([digit for _, digit in roles], group.rank)
-    replica = _index(roles, rank_digits, "replica")
-    row = _index(roles, rank_digits, "kept")
-    turn = _index(roles, rank_digits, "shuffle")  # among the lanes that now hold the same partial result
-    column = _index(roles, rank_digits, "scratch")
-    turns = _extent(roles, "shuffle")
-    partials = _extent(roles, "scratch")
+    group = roles.group
+    replica = roles.index("replica")
+    row = roles.index("kept")
+    turn = roles.index("shuffle")  # among the lanes that now hold the same partial result
+    column = roles.index("scratch")
+    turns = roles.extent("shuffle")
+    partials = roles.extent("scratch")
     results = max(vectors[0].length, 1)
 
-    shape = _extent(roles, "kept"), results, partials
-    tables = carve(scratch, group, [(_as_words(regs.dtype), shape) for regs in vectors], "this reduction")
+    shape = roles.extent("kept"), results, partials
+    tables = carve(scratch, group, [(as_words(regs.dtype), shape) for regs in vectors], "this reduction")
     if isinstance(scratch, Mailbox):
         scratch._claim(group)
     parts: list[tuple[Tensor, Vector]] = []
@@ -144,7 +154,7 @@ def _across_warps(
     publish(group, scratch, parts, replica == 0, turn, turns, nbytes)
 
     # Where there are many columns, lanes that need the same row each read a part of it.
-    most_readers = 1 << _log2(max(partials // _READS, 1))
+    most_readers = 1 << log2(max(partials // _READS, 1))
     readers = math.gcd(partials, turns, most_readers)
     per_reader = partials // readers
     loaded = []
@@ -152,8 +162,14 @@ def _across_warps(
         own_columns = table[row].tile(per_reader, turn % readers)
         loaded.append(regs.dtype(own_columns.load()))
     firsts = list(range(0, results * per_reader, per_reader))
-    folded = _fold(loaded, firsts, list(range(per_reader)), combine)
-    return _butterfly(folded, lane_bits[: _log2(readers)], group, combine)
+    folded = fold(loaded, firsts, list(range(per_reader)), combine)
+    return _butterfly(folded, roles.lane_bits[: log2(readers)], group, combine)
+
+
+def across_threads(vectors: Vectors, roles: Roles, combine: Combine, scratch: Scratch) -> Vectors:
+    """Combine each register with the same one of the other threads along the reduced axes."""
+    vectors = _butterfly(vectors, roles.lane_bits, roles.group, combine)
+    return _across_warps(vectors, roles, combine, scratch) if roles.extent("scratch") > 1 else vectors
 
 
 def reduce(
@@ -168,15 +184,17 @@ def reduce(
     values = distribution.values
     is_reduced = [digit.axis in axes for digit in values]
     is_kept = [digit.axis is not None and digit.axis not in axes for digit in values]
-    vectors = _fold(vectors, positions(values, is_kept), positions(values, is_reduced), combine)
+    vectors = fold(vectors, positions(values, is_kept), positions(values, is_reduced), combine)
 
-    roles, lane_bits = _assign_roles(distribution.threads, axes, group._lanes)
-    vectors = _butterfly(vectors, lane_bits, group, combine)
-    if _extent(roles, "scratch") > 1:
-        vectors = _across_warps(vectors, roles, lane_bits, group, combine, scratch)
+    vectors = across_threads(vectors, Roles(distribution.threads, axes, group), combine, scratch)
 
-    kept_values = tuple(digit for digit, kept in zip(values, is_kept, strict=True) if kept)
+    return vectors, collapsed(distribution, axes)
+
+
+def collapsed(distribution: Distribution, axes: Collection[int]) -> Distribution:
+    """With an extent of 1 along those axes, whose threads now hold copies."""
+    kept_values = tuple(digit for digit in distribution.values if digit.axis is not None and digit.axis not in axes)
     folded = Distribution(distribution.threads, kept_values, distribution.shape)
     new_axes = [None if axis in axes else axis for axis in range(distribution.ndim)]
     shape = [1 if axis in axes else size for axis, size in enumerate(distribution.shape)]
-    return vectors, folded.relabelled(new_axes, shape)
+    return folded.relabelled(new_axes, shape)

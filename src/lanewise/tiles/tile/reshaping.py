@@ -5,6 +5,7 @@ Each takes a distribution and returns a new one, and where it drops values, the 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -150,6 +151,23 @@ def window(old: Distribution, shape: Sequence[int], index: Sequence[int]) -> tup
     sizes = tuple(min(size, whole - start) for size, whole, start in zip(shape, old.shape, starts, strict=True))
     offsets = positions(values, [not is_outer(digit) for digit in values])
     return Distribution(old.threads, inner_values, sizes), [first_register + offset for offset in offsets]
+
+
+def prefix(old: Distribution, axis: int, size: int) -> tuple[Distribution, list[int]]:
+    """The first `size` elements along an axis. What is left of the rest overhangs."""
+    values = list(old.values)
+    coarsest_first = sorted(old.digits_along(axis), key=lambda digit: -digit.step)
+    for digit in itertools.takewhile(lambda digit: digit in old.values, coarsest_first):
+        needed = min(-(-size // digit.step), digit.extent)
+        values[old.values.index(digit)] = digit._replace(extent=needed)
+        if needed > 1:
+            break
+    steps = [
+        range(0, place * new.extent, place) for (place, _), new in zip(with_places(old.values), values, strict=True)
+    ]
+    picks = [sum(choice) for choice in itertools.product(*reversed(steps))]
+    shape = (*old.shape[:axis], size, *old.shape[axis + 1 :])
+    return Distribution(old.threads, tuple(values), shape), picks
 
 
 def joined(old: Distribution) -> Distribution:
