@@ -30,8 +30,10 @@ from lanewise.frontend.scalars.values import (
     wrap,
 )
 from lanewise.frontend.tensors.adjacency import adjacent_runs
+from lanewise.frontend.trace import current
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import f32, u32, u64
+from lanewise.isa.maths import multiply_wide
 
 if TYPE_CHECKING:
     pass
@@ -45,13 +47,17 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 Shaping = Callable[[Sequence[Vector]], Sequence[Vector]]  # from the four words of each counter to its four numbers
 
 
+def _product(word: Vector, multiplier: int) -> Vector:
+    return u64(word) * multiplier if current().target.is_amd else multiply_wide(word, multiplier)
+
+
 def _philox(seed: Vector, counter: Vector) -> Sequence[Vector]:
     zero = vector([0] * len(counter), u32)
     words = [u32(counter), u32(counter >> 32), zero, zero]
     key = [u32(seed), u32(seed >> 32)]
     for _ in range(_ROUNDS):
-        first = u64(words[0]) * _MULTIPLIERS[0]
-        second = u64(words[2]) * _MULTIPLIERS[1]
+        first = _product(words[0], _MULTIPLIERS[0])
+        second = _product(words[2], _MULTIPLIERS[1])
         words = [u32(second >> 32) ^ words[1] ^ key[0], u32(second), u32(first >> 32) ^ words[3] ^ key[1], u32(first)]
         key = [half + step for half, step in zip(key, _KEY_STEPS, strict=True)]
     return words

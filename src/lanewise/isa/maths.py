@@ -1,17 +1,20 @@
-"""Functions that are not correctly rounded. Their models compute in float64 and round once."""
+"""Maths that the IR leaves to instructions. The models of floats compute in float64 and round once."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lanewise.ir.nodes import Array
-from lanewise.ir.types import f32, f64
+from lanewise.ir.types import f32, f64, u32, u64
 from lanewise.isa.machine import Machine
 from lanewise.isa.record import Form, Memory, Register, instruction
+
+if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Value
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
@@ -70,3 +73,14 @@ def approximate(name: str, x: Any) -> Form:
         return prepare(_FUNCTIONS[name](prepare(x).astype(np.float64)).astype(np.float32))
 
     return Form(f"{_APPROXIMATE[name]}.f32 $out, $x;", {"x": Register(x, f32)}, {"out": f32}, model, elementwise=True)
+
+
+@instruction()
+def multiply_wide(a: Value, b: int) -> Form:
+    """The u64 product of two u32. As a product of u64 with a constant, it would also add partial products of 0."""
+
+    def model(machine: Machine, a: Array, b: Array) -> Array:
+        return np.multiply(a.T, b.T, dtype=np.uint64).T
+
+    operands: dict[str, Register | Memory] = {"a": Register(a, u32), "b": Register(b, u32)}
+    return Form("mul.wide.u32 $out, $a, $b;", operands, {"out": u64}, model, elementwise=True)

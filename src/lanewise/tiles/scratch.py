@@ -64,6 +64,13 @@ def _announce(barrier: Tensor) -> None:
     barriers.barrier_cluster_arrive(order="relaxed")
 
 
+def as_array(scratch: Scratch) -> Tensor | None:
+    """For an operation that a Mailbox does not serve."""
+    if scratch is not None and not isinstance(scratch, Tensor):
+        raise CompileError(f"scratch must be a lw.shared array; found {scratch!r}")
+    return scratch
+
+
 def advice(group: Group, dtype: DType, length: int) -> str:
     """The argument that gives each group like this one its own scratch."""
     if group in (groups.block, groups.cluster) or group.count == 1:

@@ -79,16 +79,16 @@ def test_whole_rows(machine, width):
     assert (y[target] == x[source]).all() and not y[5].any()
 
 
-def test_adjacent_indices_share_a_wide_access():
+def test_equal_indices_share_a_load_and_adjacent_ones_a_wide_one():
     @lw.kernel
     def embed(table, tokens, y):
-        rows = lw.block.load(tokens.tile(8)[:, None], blocked((8, 64), 64, 4))
-        y.tile((8, 64), 0).store(table[rows, lw.block.arange(64, blocked((8, 64), 64, 4))])
+        slots = lw.block.arange(512)
+        y.tile(512, 0).store(table[tokens[slots // 64], slots % 64])
 
     (compiled,) = built(
-        lambda: embed[1, 64](np.zeros((20, 64), np.float32), np.zeros(8, np.int32), np.zeros((8, 64), np.float32))
+        lambda: embed[1, 64](np.zeros((20, 64), np.float32), np.zeros(8, np.int32), np.zeros(512, np.float32))
     )
-    assert compiled.ptx.count("ld.global.v4") == 2
+    assert (compiled.ptx.count("ld.global"), compiled.ptx.count("ld.global.v4")) == (4, 2)
 
 
 @pytest.mark.parametrize("threads", [32, 128])
@@ -222,6 +222,8 @@ def test_print_shows_each_element_once(capsys):
         ),
         (lambda x, tile: tile[lw.block.index :], "known while compiling"),
         (lambda x, tile: tile[5:5], "cannot be empty"),
+        (lambda x, tile: tile[3], "needed in other warps"),
+        (lambda x, tile: lw.f32(tile).histogram(4), "counts integers"),
         (lambda x, tile: tile[128], "outside axis 0"),
         (lambda x, tile: tile.gather(tile), "this gather leaves the warp"),
         (lambda x, tile: tile.gather(tile[None]), "the index must have the shape"),
@@ -239,3 +241,15 @@ def test_misuse(misuse, message):
 
     with pytest.raises(lw.CompileError, match=message):
         kernel[1, 128](np.zeros((2, 128), np.int32))
+
+
+@pytest.mark.parametrize("group", GROUPS, ids=str)
+def test_histograms_leave_out_what_is_masked_or_in_no_bin(machine, group):
+    for i, (shape, layout, _) in enumerate(random_cases(sum(group[:2]), group[0] * group[1], 2)):
+        x = integers(shape, (np.int8, np.int64)[i])
+        expected = np.int32([(x == n).sum() * (n != 3) for n in range(15)])
+
+        def count(tile, scratch):
+            return tile.histogram(15, mask=tile != 3, scratch=scratch)
+
+        assert_gives(machine, count, x, expected, layout, group, compiles=i == 0)

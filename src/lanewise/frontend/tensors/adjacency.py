@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lanewise.frontend.scalars.values import Vector
 from lanewise.frontend.tensors import masks
-from lanewise.ir.facts import ANY_ALIGNMENT, alignment
+from lanewise.ir.facts import ANY_ALIGNMENT, alignment, is_power_of_two
 from lanewise.ir.nodes import Node
 
 _DEPTH = 12
@@ -51,6 +51,10 @@ def _terms(root: Node) -> list[Term]:
                 return of(first, depth - 1)
             if op.kind == "mul" and (factor := op.operands[1].known):
                 return [_scaled(term, factor) for term in of(first, depth - 1)]
+            if op.kind == "and" and is_power_of_two(modulus := (op.operands[1].known or 0) + 1):
+                return [_remainder(term, modulus) for term in of(first, depth - 1)]
+            if op.kind == "shr" and (bits := op.operands[1].known):
+                return [_quotient(term, 1 << bits) for term in of(first, depth - 1)]
             if op.kind in ("add", "sub"):
                 sign = 1 if op.kind == "add" else -1
                 pairs = zip(of(first, depth - 1), of(op.operands[1], depth - 1), strict=True)
@@ -68,15 +72,33 @@ def _added(a: Term, b: Term) -> Term:
     return Term((a.base, "+", b.base), min(a.align, b.align), a.constant + b.constant)
 
 
+def _remainder(term: Term, modulus: int) -> Term:
+    """The part of the constant that is below the base's alignment cannot carry."""
+    align = min(term.align, modulus)
+    high, low = divmod(term.constant % modulus, align)
+    return Term((term.base, high, "%", modulus), align, low)
+
+
+def _quotient(term: Term, divisor: int) -> Term:
+    return Term((term.base, term.constant // min(term.align, divisor), "//", divisor), 1, 0)
+
+
+def equal_classes(items: Sequence[object], length: int) -> list[Hashable]:
+    """A key for each element. Those with equal keys are provably equal in every vector among `items`."""
+    vectors = [x._node for x in items if isinstance(x, Vector)]
+    classes = [_terms(node) if node.dtype.is_integer else masks.classes(node) for node in vectors]
+    return [tuple(keys[i] for keys in classes) for i in range(length)]
+
+
 def adjacent_runs(numbers: Vector, constants: Sequence[object] = ()) -> list[Run]:
     """All the elements, in runs. Along a run, each vector among `constants` is provably the same."""
     terms = _terms(numbers._node)
-    classes = [masks.classes(x._node) for x in constants if isinstance(x, Vector)]
+    classes = equal_classes(constants, len(terms))
     runs: list[Run] = []
     awaiting: dict[Hashable, Run] = {}  # by the number that would extend it
     for i in sorted(range(len(terms)), key=lambda i: terms[i].constant):
         base, align, constant = terms[i]
-        family = (base, *(keys[i] for keys in classes))
+        family = base, classes[i]
         run = awaiting.pop((family, constant), None)
         if run is None:
             run = Run([], align, constant % align)

@@ -39,7 +39,7 @@ from lanewise.tiles.distribution import (
 )
 from lanewise.tiles.groups import Group
 from lanewise.tiles.scratch import Scratch, advice
-from lanewise.tiles.tile import elements, extremes, gathering, reshaping, transfers
+from lanewise.tiles.tile import elements, extremes, gathering, histograms, reshaping, transfers
 from lanewise.tiles.tile.combining import Axes, reduce, scan
 from lanewise.tiles.tile.places import Places
 
@@ -304,7 +304,7 @@ class Tile(Composite):
     def gather(self, index: Operand, axis: int = -1, *, scratch: Tensor | None = None) -> Any:
         """The elements at a tile of indices along `axis`, as in `torch.gather`. One number picks, and drops the axis.
 
-        To leave the warp it needs `scratch` for the whole tile.
+        To leave the warp it needs `scratch`: for the whole tile, or with one number as for a reduction.
         """
         return gathering.gather(self, index, axis, scratch)
 
@@ -397,6 +397,10 @@ class Tile(Composite):
     def argmin(self, axis: Axes = None, *, keepdims: bool = False, scratch: Scratch = None) -> Any:
         """The lowest index of the smallest along `axis`, or of a NaN. With no axis it counts in row-major order."""
         return extremes.index_of_extreme(self, axis, False, keepdims, scratch)
+
+    def histogram(self, bins: int, *, mask: Operand = True, scratch: Tensor | None = None) -> Tile:
+        """How many elements under `mask` equal each integer from 0 up to `bins`. `scratch` has an i32 for each."""
+        return histograms.histogram(self, bins, mask, scratch)
 
     # Scans
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,23 +10,23 @@ import numpy as np
 
 from lanewise.frontend.intrinsics.functions import vector, where
 from lanewise.frontend.intrinsics.threads import shuffle
-from lanewise.frontend.scalars.values import Composite, Integer, Operand, Value, Vector
+from lanewise.frontend.scalars.values import Composite, Integer, Operand, Value, Vector, lift
 from lanewise.frontend.tensors import modes
 from lanewise.frontend.tensors.slices import as_index
-from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.tensors.views import Index
 from lanewise.frontend.trace import builder
 from lanewise.ir.nodes import Array
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import e2m1, e4m3, i32
+from lanewise.ir.types import UNSIGNED, e2m1, e4m3, i32
 from lanewise.isa.nvidia.cluster import mapa
 from lanewise.tiles import groups
 from lanewise.tiles.distribution import Distribution, coordinates, coords, count, holder, inside, positions
-from lanewise.tiles.scratch import advice, carve
+from lanewise.tiles.scratch import Scratch, advice, as_array, carve
 from lanewise.tiles.tile import reshaping
+from lanewise.tiles.tile.combining import reduce
 from lanewise.tiles.tile.places import gathered
 from lanewise.tiles.tile.ranks import Roles
-from lanewise.tiles.tile.reductions import collapsed
+from lanewise.tiles.tile.reductions import as_words, collapsed
 
 if TYPE_CHECKING:
     from lanewise.tiles.tile.core import Tile
@@ -55,6 +56,8 @@ def _sliced(tile: Tile, axis: int, item: slice) -> Tile:
     picked = range(tile.shape[axis])[item]
     if not picked:
         raise CompileError(f"a tile cannot be empty; {item} picks nothing along axis {axis} of {tile!r}")
+    if len(picked) == 1 and not _leaves_warp(tile, axis):
+        return _one(tile, axis, picked.start, None)  # so that it broadcasts
     new, picks = reshaping.prefix(tile._distribution, axis, len(picked))
     if picked.start == 0 and picked.step == 1:
         return tile._as(new, picks)
@@ -63,7 +66,11 @@ def _sliced(tile: Tile, axis: int, item: slice) -> Tile:
     return tile._with(regs, new)
 
 
-def _one(tile: Tile, axis: int, index: Integer, scratch: Tensor | None) -> Tile:
+def _leaves_warp(tile: Tile, axis: int) -> bool:
+    return Roles(tile._distribution.threads, {axis}, tile.group).extent("scratch") > 1
+
+
+def _one(tile: Tile, axis: int, index: Integer, scratch: Scratch) -> Tile:
     """The elements at one index, in every thread along the axis, which stays with an extent of 1."""
     index = as_index(index)
     size = tile.shape[axis]
@@ -72,12 +79,32 @@ def _one(tile: Tile, axis: int, index: Integer, scratch: Tensor | None) -> Tile:
         if not -size <= index < size:
             raise CompileError(f"index {index} is outside axis {axis} of {tile!r}")
         index %= size
-        if scratch is None:
-            return tile._with(_moved(tile, new, axis, lambda i: i + index, str(index)), new)
-    return tile._with(_fetched(tile, new, axis, vector([index] * count(new.values)), scratch), new)
+    if _leaves_warp(tile, axis):
+        return tile._with(_across_warps(tile, axis, index, scratch), new)
+    if isinstance(index, int):
+        return tile._with(_moved(tile, new, axis, lambda i: i + index, str(index)), new)
+    return tile._with(_fetched(tile, new, axis, vector([index] * count(new.values)), None), new)
 
 
-def gather(tile: Tile, index: Operand, axis: int, scratch: Tensor | None) -> Tile | Value:
+def _across_warps(tile: Tile, axis: int, index: Integer, scratch: Scratch) -> Vector:
+    """One index along an axis, as a reduction to which the others give 0. That needs less scratch than a gather."""
+    if scratch is None:
+        problem = f"the elements at one index along axis {axis} of {tile!r} are needed in other warps"
+        raise CompileError(problem, f"write tile.gather(index, {axis}, scratch=...), with scratch as for a reduction")
+    _check_index(index, True, tile, axis)
+    dtype = as_words(tile.dtype)
+    bits = where(tile.coords(axis) == index, dtype(tile).view(UNSIGNED[dtype.bits]), 0)
+    found = reduce(bits, operator.or_, axis, keepdims=True, scratch=scratch, identity=0)
+    return tile.dtype(found.regs.view(dtype))
+
+
+def _check_index(index: Integer, is_element: Value | bool, tile: Tile, axis: int) -> None:
+    i = lift(index)
+    is_valid = ~lift(is_element) | ((i >= 0) & (i < tile.shape[axis]))
+    builder().check(is_valid._node, "out-of-bounds", f"index {{}} is outside axis {axis} of a tile", i._node)
+
+
+def gather(tile: Tile, index: Operand, axis: int, scratch: Scratch) -> Tile | Value:
     axis = modes.axis_number(axis, tile.ndim)
     if not isinstance(index, Composite):
         return indexed(_one(tile, axis, as_index(index), scratch), (*[slice(None)] * axis, 0))
@@ -127,14 +154,13 @@ def _moved(tile: Tile, new: Distribution, axis: int, move: Callable[[Any], Any],
     return _by_shuffles(tile, _old_place(tile, places, axis, move(places[axis])), options, is_own)
 
 
-def _fetched(tile: Tile, new: Distribution, axis: int, index: Vector, scratch: Tensor | None) -> Vector:
+def _fetched(tile: Tile, new: Distribution, axis: int, index: Vector, scratch: Scratch) -> Vector:
     """Each element is the tile's at a run-time index along the axis."""
     group = tile.group
     old = tile._distribution
     is_element = inside(new, group.rank)
     for flag, i in zip(is_element, index, strict=True):
-        is_valid = ~flag | ((i >= 0) & (i < old.shape[axis]))
-        builder().check(is_valid._node, "out-of-bounds", f"index {{}} is outside axis {axis} of a tile", i._node)
+        _check_index(i, flag, tile, axis)
     wanted = _old_place(tile, _places(tile, new), axis, i32(index))
 
     senders, registers, table = _sources(tile, new, axis, lambda i: 0 * i)
@@ -142,11 +168,11 @@ def _fetched(tile: Tile, new: Distribution, axis: int, index: Vector, scratch: T
     along_axis = positions(old.values, [digit.axis == axis for digit in old.values])
     firsts = [np.unique(registers[table[:, i], i]).tolist() or [0] for i in range(len(index))]
     options = [[first + offset for first in own for offset in along_axis] for own in firsts]
-    can_shuffle = roles.extent("scratch") == 1 and _is_within_warps(tile, senders, table)
+    can_shuffle = not _leaves_warp(tile, axis) and _is_within_warps(tile, senders, table)
     if can_shuffle and (scratch is None or max(map(len, options)) <= _SHUFFLES_PER_VALUE):
         is_own = roles.extent("shuffle") == 1 and bool((senders == np.arange(len(senders))[:, None])[table].all())
         return _by_shuffles(tile, wanted, options, is_own)
-    return _through_scratch(tile, wanted, is_element, new, scratch)
+    return _through_scratch(tile, wanted, is_element, scratch)
 
 
 def _by_shuffles(tile: Tile, wanted: Sequence[Vector | int], options: list[list[int]], is_own: bool) -> Vector:
@@ -169,23 +195,13 @@ def _by_shuffles(tile: Tile, wanted: Sequence[Vector | int], options: list[list[
     return vector(new_regs)
 
 
-def _through_scratch(
-    tile: Tile, wanted: Sequence[Vector | int], is_element: Vector, new: Distribution, scratch: Tensor | None
-) -> Vector:
+def _through_scratch(tile: Tile, wanted: Sequence[Vector | int], is_element: Vector, scratch: Scratch) -> Vector:
     if tile.dtype is e2m1:  # which has no place of its own in memory
-        return e2m1(_through_scratch(e4m3(tile), wanted, is_element, new, scratch))
-    stage = staged(tile, scratch, "this gather")
-    return gathered(stage, wanted, is_element, 0, new)
-
-
-def staged(tile: Tile, scratch: Tensor | None, purpose: str) -> Tensor:
-    """The whole tile in each block's scratch, ready to be read."""
+        return e2m1(_through_scratch(e4m3(tile), wanted, is_element, scratch))
     group = tile.group
-    if scratch is not None and not isinstance(scratch, Tensor):
-        raise CompileError(f"scratch must be a lw.shared array; found {scratch!r}")
-    (stage,) = carve(scratch, group, [(tile.dtype, tile.shape)], purpose)
+    (stage,) = carve(as_array(scratch), group, [(tile.dtype, tile.shape)], "this gather")
     group.sync()
     for block in range(group.blocks):
         tile.store(mapa(stage, block) if group.blocks > 1 else stage)
     group.sync()
-    return stage
+    return gathered(stage, wanted, is_element, 0)

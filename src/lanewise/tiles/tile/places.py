@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from lanewise.frontend.intrinsics.functions import vector
 from lanewise.frontend.scalars.assumptions import assume
 from lanewise.frontend.scalars.values import Composite, Operand, Scalar, Value, Vector, as_flags, is_numeric, known
-from lanewise.frontend.tensors.adjacency import Run, adjacent_runs
+from lanewise.frontend.tensors.adjacency import Run, adjacent_runs, equal_classes
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.facts import alignment
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import i32, i64
-from lanewise.tiles.distribution import Distribution, count, inside
+from lanewise.tiles.distribution import inside
 from lanewise.tiles.tile.transfers import WIDEST_ACCESS, Piece
 
 if TYPE_CHECKING:
@@ -48,7 +46,7 @@ class Places:
         distribution, (flags, fills, *index) = self._like._broadcast([mask, fill, *self._index])
         group._require_active()
         reads = inside(distribution, group.rank) & as_flags(flags, "a mask")
-        return self._like._with(gathered(self._tensor, index, reads, fills, distribution), distribution)
+        return self._like._with(gathered(self._tensor, index, reads, fills), distribution)
 
     def store(self, value: Operand, *, mask: Operand = True) -> None:
         """Scatter: convert and write each element once, inside the tensor's edge and where `mask` holds."""
@@ -56,20 +54,24 @@ class Places:
         distribution, (flags, values, *index) = self._like._broadcast([mask, value, *self._index])
         group._require_active()
         writes = inside(distribution, group.rank) & distribution.first_copy(group.rank) & as_flags(flags, "a mask")
-        for piece in _pieces(self._tensor, index, writes, distribution):
+        held = distribution.held()
+        for piece in sorted(_pieces(self._tensor, index, writes), key=lambda piece: held[piece.registers[0]]):
             piece.view.store(piece.of(values), mask=piece.inside)
 
     def __repr__(self) -> str:
         return f"the places that tiles pick in {self._tensor!r}"
 
 
-def gathered(
-    tensor: Tensor, index: Sequence[Scalar], reads: Vector, fill: Scalar, distribution: Distribution
-) -> Vector:
-    pieces = list(_pieces(tensor, index, reads, distribution))
+def gathered(tensor: Tensor, index: Sequence[Scalar], reads: Vector, fill: Scalar) -> Vector:
+    """Registers that provably read the same place share one load."""
+    first_of: dict[Hashable, int] = {}
+    firsts = [first_of.setdefault(key, i) for i, key in enumerate(equal_classes([*index, reads, fill], len(reads)))]
+    distinct = list(first_of.values())
+    fill, *index = (x[distinct] if isinstance(x, Vector) else x for x in (fill, *index))
+    pieces = _pieces(tensor, index, reads[distinct])
     loaded = vector(piece.view.load(mask=piece.inside, fill=piece.of(fill)) for piece in pieces)
-    order: list[int] = np.argsort([register for piece in pieces for register in piece.registers]).tolist()
-    return loaded[order]
+    registers = [distinct[i] for piece in pieces for i in piece.registers]
+    return loaded[[registers.index(first) for first in firsts]]
 
 
 def _signed(index: Scalar) -> Scalar:
@@ -86,18 +88,16 @@ def _adjacent_axis(tensor: Tensor, index: Sequence[Scalar]) -> int | None:
     return None
 
 
-def _pieces(
-    tensor: Tensor, index: Sequence[Scalar], flags: Vector, distribution: Distribution
-) -> Iterator[Piece[Tensor]]:
-    """A view for each run of a thread's elements that are provably adjacent, in the order of the tile's indices."""
+def _pieces(tensor: Tensor, index: Sequence[Scalar], flags: Vector) -> list[Piece[Tensor]]:
+    """A view for each run of a thread's elements that are provably adjacent."""
     index = [_signed(i) for i in index]
     axis = _adjacent_axis(tensor, index)
     if axis is None:
-        runs = [Run([register], 1, 0) for register in range(count(distribution.values))]
+        runs = [Run([register], 1, 0) for register in range(len(flags))]
     else:
         runs = adjacent_runs(vector([index[axis]]), [flags, *index[:axis], *index[axis + 1 :]])
-    held = distribution.held()
-    for registers, align, phase in sorted(runs, key=lambda run: held[run.elements[0]]):
+    pieces = []
+    for registers, align, phase in runs:
         first = registers[0]
         place: list[Scalar | slice] = [i[first] if isinstance(i, Vector) else i for i in index]
         if axis is not None and len(registers) > 1:
@@ -105,6 +105,7 @@ def _pieces(
             assert isinstance(start, Value)
             assume(start % min(align, alignment(phase), WIDEST_ACCESS) == 0)  # a vector's facts are its worst element's
             place[axis] = slice(start, start + len(registers))
-            yield Piece(tensor.at(*place), registers, flags[first])
+            pieces.append(Piece(tensor.at(*place), registers, flags[first]))
         else:
-            yield Piece(tensor.at(*place, None), registers, flags[first])
+            pieces.append(Piece(tensor.at(*place, None), registers, flags[first]))
+    return pieces
