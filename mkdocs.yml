@@ -71,6 +71,7 @@ nav:
   - Reference:
       - lanewise: api/lanewise.md
       - lanewise.layout: api/layout.md
+      - lanewise.random: api/random.md
       - lanewise.ops: api/ops.md
       - lanewise.nn: api/nn.md
       - lanewise.nv: instructions.md

@@ -253,3 +253,18 @@ def test_histograms_leave_out_what_is_masked_or_in_no_bin(machine, group):
             return tile.histogram(15, mask=tile != 3, scratch=scratch)
 
         assert_gives(machine, count, x, expected, layout, group, compiles=i == 0)
+
+
+def test_the_manuals_forms_of_cat_interleave_and_map_elementwise(machine):
+    @lw.device
+    def halved(n):
+        return n // 2 if n > 0 else n
+
+    x = integers(256)
+    forms = [
+        (lambda tile, _: lw.join(tile, -tile).T.reshape(-1), np.concatenate([x, -x])),
+        (lambda tile, _: lw.join(tile, -tile).reshape(-1), np.stack([x, -x], 1).ravel()),
+        (lambda tile, _: tile.map(lambda regs: lw.vector(map(halved, regs))), np.where(x > 0, x // 2, x)),
+    ]
+    for operation, expected in forms:
+        assert_gives(machine, operation, x, expected)
