@@ -27,68 +27,60 @@ def _word(bits: int) -> DType:
     return u32 if bits <= 32 else u64
 
 
-def _key_of(x: Vector, *, zeros_tie: bool) -> Vector:
-    """In the high bits of a u32 or u64. The bits below are 0."""
-    dtype = comparable(x.dtype)
-    word = _word(dtype.bits)
-    spare = word.bits - dtype.bits
-    top = 1 << word.bits - 1
-    bits = word(dtype(x).view(UNSIGNED[dtype.bits])) << spare
-    if not dtype.is_float:
-        return bits ^ top if dtype.kind == "int" else bits
-    all_ones = word.highest >> spare << spare
-    negative = 0 - bits if zeros_tie else bits ^ all_ones
-    return where(isnan(dtype(x)), all_ones, where(bits >= top, negative, bits | top))
-
-
-def _value_of(key: Vector, sign: Vector | None, original: DType) -> Vector:
-    """From a key with nothing below it. Where zeros tied, the `sign` of the value is given in a word's lowest bit."""
-    dtype = comparable(original)
-    word = key.dtype
-    top = 1 << word.bits - 1
-    if not dtype.is_float:
-        bits = key ^ top if dtype.kind == "int" else key
-    elif sign is None:
-        bits = where(key >= top, key ^ top, ~key)
-    else:
-        bits = where(key >= top, key ^ top, 0 - key) | word(sign) << word.bits - 1
-    return original(UNSIGNED[dtype.bits](bits >> word.bits - dtype.bits).view(dtype))
-
-
 class Packing:
-    """Records of values, with or without indices below `length`. They ascend as a stable sort would have the values."""
+    """Records of values, with or without indices below `length`. They ascend as a stable sort would have the values.
+
+    A key fills the high bits of its word. That of a float is the word's middle plus or minus the float's magnitude.
+    """
 
     def __init__(self, dtype: DType, length: int | None, descending: bool, keeps_values: bool = True) -> None:
-        self.dtype = dtype
+        self.original = dtype
+        self.dtype = comparable(dtype)
+        self.descending = descending
         self.has_indices = length is not None
-        self.sign_bits = int(self.has_indices and keeps_values and dtype.is_float)
         self.index_bits = 0 if length is None else (length - 1).bit_length()
-        self.key_bits = comparable(dtype).bits
-        self.word = _word(self.key_bits + self.index_bits + self.sign_bits)
-        self.is_pair = self.has_indices and self.key_bits == 64
-        key_word = _word(self.key_bits)
-        self.key_mask = key_word.highest ^ key_word.highest >> self.key_bits
-        self.flip = self.key_mask if descending else 0
+        self.sign_bits = int(self.has_indices and keeps_values and dtype.is_float)
+        self.key_word = _word(self.dtype.bits)
+        self.word = _word(self.dtype.bits + self.index_bits + self.sign_bits)
+        self.spare_bits = self.key_word.bits - self.dtype.bits
+        self.unit = 1 << self.spare_bits
+        self.middle = 1 << self.key_word.bits - 1
+        self.all_ones = 2 * self.middle - self.unit
+        self.gap = 0 if self.has_indices else self.unit  # between the two zeros, which tie where an index can decide
+        if self.dtype.is_float:
+            self.flip = self.middle * descending
+        else:
+            self.flip = self.middle * (self.dtype.kind == "int") ^ self.all_ones * descending
 
     def pack(self, values: Vector, indices: Vector) -> Records:
-        key = _key_of(values, zeros_tie=self.has_indices) ^ self.flip
+        values = self.dtype(values)
+        bits = self.key_word(values.view(UNSIGNED[self.dtype.bits])) << self.spare_bits
+        if self.dtype.is_float:
+            is_below = bits < self.middle if self.descending else bits >= self.middle
+            key = where(is_below, (self.flip - self.gap) % (2 * self.middle) - bits, bits ^ (self.flip ^ self.middle))
+            key = where(isnan(values), self.unit - self.gap if self.descending else self.all_ones, key)
+        else:
+            key = bits ^ self.flip
         if not self.has_indices:
             return [key]
         rest = u32(indices) << self.sign_bits
         if self.sign_bits:
-            own = comparable(self.dtype)
-            rest |= u32(own(values).view(UNSIGNED[own.bits]) >> own.bits - 1)
-        if self.is_pair:
+            rest |= u32(bits >> self.key_word.bits - 1)
+        if self.dtype.bits == 64:
             return [key, rest]
-        return [self.word(key) << self.word.bits - key.dtype.bits | self.word(rest)]
+        return [self.word(key) << self.word.bits - self.key_word.bits | self.word(rest)]
 
     def indices(self, records: Records) -> Vector:
         return i32(u32(records[-1]) >> self.sign_bits & (1 << self.index_bits) - 1)
 
     def values(self, records: Records) -> Vector:
-        key_word = _word(self.key_bits)
-        key = key_word(records[0] >> records[0].dtype.bits - key_word.bits) & self.key_mask ^ self.flip
-        return _value_of(key, u32(records[-1]) & 1 if self.sign_bits else None, self.dtype)
+        key = self.key_word(records[0] >> self.word.bits - self.key_word.bits) & self.all_ones
+        if self.dtype.is_float:
+            key = where(key >= self.middle, key ^ self.middle, -key - self.gap)
+        bits = key ^ self.flip
+        if self.sign_bits:
+            bits = bits & self.middle - 1 | self.key_word(records[-1]) << self.key_word.bits - 1
+        return self.original(UNSIGNED[self.dtype.bits](bits >> self.spare_bits).view(self.dtype))
 
 
 def precedes(a: Records, b: Records) -> Vector:

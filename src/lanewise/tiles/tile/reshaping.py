@@ -92,7 +92,10 @@ def _permutation_digits(order: Layout) -> Digits:
         digits = tuple(Digit(extent, 0, stride) for extent, stride in leaves)
         if is_exact(Distribution((), digits, (count(digits),))):
             return digits
-    raise CompileError(f"take needs a layout that permutes its indices; found {order}")
+    shown = order if isinstance(order, Layout) else repr(order)
+    raise CompileError(
+        f"take needs a layout that permutes its indices; found {shown}", "for a tile of them, use gather"
+    )
 
 
 def take(old: Distribution, order: Layout, axis: int) -> Distribution:
