@@ -7,7 +7,8 @@ import triton.language as tl
 from examples.gallery.histogram import histogram
 
 SIZES = {"small": (2**18, 64), "large": (2**26, 256), "odd": (10_000_019, 1000)}
-CONFIGS = [triton.Config({"BLOCK": n}, num_warps=warps) for n, warps in ((1024, 4), (4096, 4), (8192, 8))]
+SHAPES = (1024, 4, 8), (4096, 4, 8), (8192, 8, 8), (4096, 16, 2)
+CONFIGS = [triton.Config({"BLOCK": n, "PER_SM": blocks}, num_warps=warps) for n, warps, blocks in SHAPES]
 
 
 def inputs(n, bins):
@@ -20,7 +21,7 @@ def ours(x, bins):
 
 @triton.autotune(CONFIGS, ["n", "bins"], reset_to_zero=["counts"])
 @triton.jit
-def histogram_kernel(x, counts, n, bins, BINS: tl.constexpr, BLOCK: tl.constexpr):
+def histogram_kernel(x, counts, n, bins, BINS: tl.constexpr, BLOCK: tl.constexpr, PER_SM: tl.constexpr):
     total = tl.zeros([BINS], tl.int32)
     for i in range(tl.program_id(0), tl.cdiv(n, BLOCK), tl.num_programs(0)):
         offsets = i * BLOCK + tl.arange(0, BLOCK)
@@ -31,10 +32,10 @@ def histogram_kernel(x, counts, n, bins, BINS: tl.constexpr, BLOCK: tl.constexpr
 
 def twin(x, bins):
     counts = x.new_zeros(bins)
-    most = 8 * torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 8
+    sms = torch.cuda.get_device_properties(x.device).multi_processor_count
 
     def grid(config):
-        return (min(triton.cdiv(len(x), config["BLOCK"]), most),)
+        return (min(triton.cdiv(len(x), config["BLOCK"]), sms * config["PER_SM"]),)
 
     histogram_kernel[grid](x, counts, len(x), bins, triton.next_power_of_2(bins))
     return counts

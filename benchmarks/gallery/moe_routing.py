@@ -9,7 +9,7 @@ import triton.language as tl
 from examples.gallery.moe_routing import route
 
 SIZES = {"small": (256, 128, 8), "large": (32768, 256, 8), "odd": (4099, 60, 4)}
-CONFIGS = [triton.Config({"TOKENS": n}, num_warps=warps) for n, warps in ((4, 4), (16, 4), (32, 4), (64, 8))]
+CONFIGS = [triton.Config({"TOKENS": n}, num_warps=warps) for n, warps in ((4, 4), (16, 4), (64, 8), (128, 16))]
 
 
 def inputs(tokens, experts, k):

@@ -8,7 +8,9 @@ from examples.gallery.prefix_sum import prefix_sum
 
 SIZES = {"small": (2**18,), "large": (2**26,), "odd": (10_000_019,)}
 SMALLEST_BLOCK = 4096
-CONFIGS = [triton.Config({"BLOCK": n}, num_warps=warps) for n, warps in ((4096, 4), (8192, 8), (16384, 8))]
+# A state for each thread: two threads that read the same one could see different values.
+SHAPES = (4096, 4), (8192, 8), (16384, 8), (16384, 16)
+CONFIGS = [triton.Config({"BLOCK": n, "WINDOW": 32 * warps}, num_warps=warps) for n, warps in SHAPES]
 EMPTY, TOTAL, PREFIX = map(tl.constexpr, range(3))
 
 
@@ -49,8 +51,7 @@ def prefix_sum_kernel(x, y, states, n, BLOCK: tl.constexpr, WINDOW: tl.constexpr
 def twin(x):
     y = torch.empty_like(x)
     states = x.new_zeros(triton.cdiv(len(x), SMALLEST_BLOCK), dtype=torch.int64)
-    # No two threads may read the same state, or they could see different values: so no fewer states than threads.
-    prefix_sum_kernel[lambda config: (triton.cdiv(len(x), config["BLOCK"]),)](x, y, states, len(x), WINDOW=256)
+    prefix_sum_kernel[lambda config: (triton.cdiv(len(x), config["BLOCK"]),)](x, y, states, len(x))
     return y
 
 

@@ -8,7 +8,7 @@ import torch
 
 import lanewise as lw
 
-BLOCK = 2048
+BLOCK = 1024
 THREADS = 128
 
 

@@ -5,9 +5,9 @@ import torch
 
 import lanewise as lw
 
-BLOCK = 8192
+BLOCK = 4096
 THREADS = 512
-BLOCKS_PER_SM = 4
+BLOCKS_PER_SM = 2
 MOST_BINS = 16384
 
 

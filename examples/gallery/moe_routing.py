@@ -11,7 +11,6 @@ import torch
 import lanewise as lw
 from lanewise.layout import blocked
 
-THREADS = 256
 MOST_EXPERTS = 1024
 
 
@@ -37,10 +36,11 @@ def route(logits, k):
     experts = lw.empty((tokens, k), lw.i32, like=logits)
     counts = lw.zeros(n, lw.i32, like=logits)
     width = 1 << (n - 1).bit_length()
-    # Comparisons within a thread are the cheapest, but a small batch is done sooner if more lanes share it.
-    lanes = min(max(width // (32 if tokens * n > 2**20 else 8), 1), 32)
-    layout = blocked((THREADS // lanes, width), THREADS, vector=width // lanes)
-    route_kernel[lw.cdiv(tokens, THREADS // lanes), THREADS](logits, weights, experts, counts, k, layout)
+    # A large batch wants comparisons within threads and few atomics. A small one is done sooner if more lanes share it.
+    per_lane, threads = (32, 512) if tokens * n > 2**20 else (8, 256)
+    lanes = min(max(width // per_lane, 1), 32)
+    layout = blocked((threads // lanes, width), threads, vector=width // lanes)
+    route_kernel[lw.cdiv(tokens, threads // lanes), threads](logits, weights, experts, counts, k, layout)
     return weights, experts, counts
 
 

@@ -12,8 +12,6 @@ import torch
 
 import lanewise as lw
 
-BLOCK = 8192
-THREADS = 256
 EMPTY, TOTAL, PREFIX = range(3)
 
 
@@ -22,23 +20,23 @@ def state(flag, value):
 
 
 @lw.kernel
-def prefix_sum_kernel(x, y, states):
+def prefix_sum_kernel(x, y, states, BLOCK: lw.Const):
     i = lw.block.index
     scratch = lw.shared(y.dtype, BLOCK // 32)
     values = y.dtype(lw.block.load(x.tile(BLOCK, i)))
     total = values.sum(scratch=scratch)
-    lw.atomic_store(states, i, state(TOTAL, total), order="relaxed", mask=lw.block.leader)
+    lw.atomic_exch(states, i, state(TOTAL, total), mask=lw.block.leader)
     sums = values.cumsum(scratch=scratch)
-    back = lw.block.arange(THREADS)
-    before, end, pending = y.dtype(0), i, 1
-    while pending:
-        seen = lw.atomic_load(states, end - 1 - back, order="relaxed", mask=back < end, fill=PREFIX << 32)
-        # The nearest block that has no mere total, and in the lowest bit whether the search goes on from there.
-        stops = lw.where(seen >> 32 == TOTAL, 2 * THREADS + 1, 2 * back + (seen >> 32 == EMPTY))
-        distance, pending = divmod(stops.min(scratch=scratch), 2)
-        before += lw.where(back <= distance, lw.u32(seen).view(y.dtype), 0).sum(scratch=scratch)
-        end -= distance
-    lw.atomic_store(states, i, state(PREFIX, before + total), order="relaxed", mask=lw.block.leader)
+    before, j, distance = y.dtype(0), i - 1 - lw.block.rank, lw.block.size
+    while distance == lw.block.size:
+        # Each thread awaits one earlier block, so only the states that are still empty are read again.
+        while (seen := lw.atomic_load(states, j, order="relaxed", mask=j >= 0, fill=PREFIX << 32)) >> 32 == EMPTY:
+            pass
+        window = lw.block.full(seen, lw.i64, lw.block.size)
+        distance = lw.where(window >> 32 == PREFIX, window.coords(0), lw.block.size).min(scratch=scratch)
+        before += lw.where(window.coords(0) <= distance, lw.u32(window).view(y.dtype), 0).sum(scratch=scratch)
+        j -= lw.block.size
+    lw.atomic_exch(states, i, state(PREFIX, before + total), mask=lw.block.leader)
     (before + sums).store(y.tile(BLOCK, i))
 
 
@@ -49,8 +47,9 @@ def prefix_sum(x):
         raise TypeError(f"the elements may have at most 32 bits; found {x.dtype}")
     dtype = x.dtype if x.dtype.bits == 32 else lw.f32 if x.dtype.is_float else lw.i32
     y = lw.empty(x.size, dtype, like=x)
-    blocks = lw.cdiv(x.size, BLOCK)
-    prefix_sum_kernel[blocks, THREADS](x.reshape(x.size), y, lw.zeros(blocks, lw.i64, like=x))
+    block, threads = (16384, 512) if x.size > 2**21 else (4096, 256)
+    blocks = lw.cdiv(x.size, block)
+    prefix_sum_kernel[blocks, threads](x.reshape(x.size), y, lw.zeros(blocks, lw.i64, like=x), block)
     return y
 
 

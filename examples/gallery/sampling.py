@@ -12,8 +12,8 @@ import torch
 
 import lanewise as lw
 
-BLOCK = 4096
-THREADS = 512
+BLOCK = 2048
+THREADS = 256
 LARGEST_K = 128
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from machines import Gpu
 
 import lanewise as lw
 
@@ -41,10 +40,16 @@ def test_more_blocks_than_are_resident_in_other_orders(seed):
         np.testing.assert_array_equal(prefix_sum(x), np.cumsum(x))
 
 
-@pytest.mark.gpu
-def test_more_blocks_than_one_look_back_covers():
-    x = np.random.default_rng(0).integers(-9, 10, 30_000_001, np.int32)
-    np.testing.assert_array_equal(Gpu().call(prefix_sum, x), np.cumsum(x))
+def test_a_look_back_of_several_windows(machine):
+    x = np.random.default_rng(0).integers(-9, 10, 100 * 128, np.int32)
+    y = np.zeros_like(x)
+    machine.run(EXAMPLE["prefix_sum_kernel"][100, 32], x, y, np.zeros(100, np.int64), 128)
+    np.testing.assert_array_equal(y, np.cumsum(x))
+
+
+def test_an_array_that_takes_the_large_blocks(machine):
+    x = np.random.default_rng(0).integers(-9, 10, 30_000_001 if machine.is_gpu else 2**21 + 1, np.int32)
+    np.testing.assert_array_equal(machine.call(prefix_sum, x), np.cumsum(x))
 
 
 def test_wide_elements_are_refused():

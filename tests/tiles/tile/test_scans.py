@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from machines import findings
-from tiles.dealing import random_layout
+from tiles.dealing import deal, digits_of, layout_of
 from tiles.tile.cases import GROUPS, assert_gives, integers, random_cases
 
 import lanewise as lw
@@ -41,7 +41,8 @@ def test_a_linear_recurrence(machine, reverse, expected):
 def test_a_recurrence_of_any_length_in_many_layouts(machine, length, reverse):
     b = integers(length, np.uint64)
     rng = np.random.default_rng(length)
-    for layout in (None, blocked(256, 128), blocked(512, 128, 4), random_layout(rng, (384,), 128)):
+    scattered = layout_of(*deal(rng, digits_of(rng, (384,)), 128, repeats=0), 1)
+    for layout in (None, blocked(256, 128), blocked(512, 128, 4), scattered):
         assert_gives(machine, doubling(reverse), b, by_loop(b, reverse), layout)
 
 

@@ -12,6 +12,7 @@ from lanewise.frontend.tensors.views import static_shape
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import UNSIGNED, i32
 from lanewise.isa.nvidia.cluster import mapa
+from lanewise.layout import blocked
 from lanewise.tiles.scratch import as_array, carve
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def histogram(tile: Tile, bins: int, mask: Operand, scratch: Tensor | None) -> T
     unsigned = UNSIGNED[max(tile.dtype.bits, 32)](tile)  # so that one comparison also rules out the negative
     atomic_add(counts, i32(tile), 1, scope=scope, mask=where(mask, unsigned < bins, False))
     group.sync()
-    totals = group.load(counts)
+    totals = group.load(counts, blocked(bins, group.size))  # adjacent lanes, adjacent bins: atomics on them coalesce
     if group.blocks > 1:
         group.sync()  # the first block must outlive the others' reads
     return totals
