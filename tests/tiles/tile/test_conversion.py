@@ -162,3 +162,27 @@ def test_leaving_the_warp_without_scratch_names_the_scratch_to_pass():
 def test_a_layout_that_cannot_hold_the_tile_is_refused(new, message):
     with pytest.raises(lw.CompileError, match=message):
         check(simulate, [((8, 16), blocked((8, 16), 32), new)], 32)
+
+
+@lw.kernel
+def transposed(x, y, OLD: lw.Const, NEW: lw.Const, SHAPE: lw.Const):
+    tile = lw.block.load(x.tile(SHAPE), OLD)
+    scratch = lw.shared(x.dtype, SHAPE)
+    lw.convert_layout(tile.T, NEW, scratch=scratch).store(y)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("shape", [(32, 32), (64, 64), (32, 128), (128, 16), (16, 256)])
+@pytest.mark.parametrize("old", ["wide", "narrow", "wgmma"])
+def test_a_transposition_has_no_bank_conflicts(dtype, shape, old):
+    if old == "wgmma":
+        shape = 64, min(shape[1], 64)
+    vector = min(16 // np.dtype(dtype).itemsize, 8)
+    old = wgmma_layout("c", shape) if old == "wgmma" else blocked(shape, 128, vector=vector if old == "wide" else 1)
+    x = numbered(shape, dtype)
+    y = np.empty(shape[::-1], dtype)
+    with lw.simulate(costs=True) as run:
+        transposed[1, 128](x, y, old, blocked(y.shape, 128, vector=vector), shape)
+    np.testing.assert_array_equal(y, x.T)
+    shared = [cost for cost in run.costs if cost.kind.startswith("shared")]
+    assert shared and not any(cost.wasted for cost in shared)

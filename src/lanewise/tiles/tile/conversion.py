@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +9,12 @@ import numpy as np
 from lanewise.frontend.intrinsics.functions import vector, where
 from lanewise.frontend.intrinsics.threads import lane_idx, shuffle, shuffle_xor
 from lanewise.frontend.scalars.values import Value, Vector
-from lanewise.frontend.tensors.tensor import Swizzling, Tensor
+from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.facts import alignment, is_power_of_two
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import e4m3, i8
 from lanewise.isa.nvidia.cluster import mapa
-from lanewise.layout import Layout, Swizzle
+from lanewise.layout import Layout
 from lanewise.tiles import groups
 from lanewise.tiles.distribution import (
     Digit,
@@ -32,9 +31,8 @@ from lanewise.tiles.groups import Group
 from lanewise.tiles.scratch import carve
 from lanewise.tiles.tile import transfers
 from lanewise.tiles.tile.core import Tile, distribution_for
+from lanewise.tiles.tile.staging import against_conflicts
 
-_LINE = 128  # bytes: one word from each bank
-_CHUNK_BITS = 4  # a swizzle moves chunks of 16 bytes
 _SHUFFLES_PER_VALUE = 3  # beyond which a store and a load, with their two barriers, cost less
 
 
@@ -157,18 +155,6 @@ def _count_shuffles(swaps: list[Swap], fetches: list[Fetch]) -> int:
     return swapped + fetched
 
 
-def _against_conflicts(stage: Tensor) -> Tensor:
-    """Swizzle, so that a column's 16-byte chunks fall in different banks."""
-    chunk = 1 << _CHUNK_BITS
-    if stage._swizzling or stage.nbytes % _LINE or stage._start.facts.align < chunk:
-        return stage
-    row_bytes = stage.shape[-1] * stage.dtype.itemsize
-    row_bits = max(alignment(row_bytes), _LINE).bit_length() - 1
-    shift = row_bits - _CHUNK_BITS
-    swizzling = Swizzling(Swizzle(3, _CHUNK_BITS, shift), granule=chunk, period=_LINE << shift)
-    return replace(stage, _swizzling=swizzling)
-
-
 def _through_scratch(tile: Tile, new: Distribution, scratch: Tensor | None) -> Tile:
     group = tile.group
     if scratch is not None and not isinstance(scratch, Tensor):
@@ -178,7 +164,7 @@ def _through_scratch(tile: Tile, new: Distribution, scratch: Tensor | None) -> T
         return tile.dtype(_through_scratch(as_bytes, new, scratch))
     purpose = f"converting from the layout {tile.layout} to {new.layout}"
     (stage,) = carve(scratch, group, [(tile.dtype, tile.shape)], purpose)
-    stage = _against_conflicts(stage)
+    stage = against_conflicts(stage, tile._distribution, new)
     group.sync()
     if group.blocks > 1:
         for block in range(group.blocks):

@@ -7,7 +7,7 @@ same tile, made by rearranging the digits of the first: what the four lanes of a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from lanewise.frontend.intrinsics.functions import vector
@@ -16,6 +16,7 @@ from lanewise.frontend.tensors.runs import Elements
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.trace import current
 from lanewise.frontend.tracer.interpreter import device
+from lanewise.ir.types import DType
 from lanewise.isa.nvidia.matrix_moves import ldmatrix, stmatrix
 from lanewise.tiles.distribution import Digit, Digits, Distribution, count, cut, merged
 
@@ -33,10 +34,11 @@ class Moves(NamedTuple):
     registers: Distribution  # with its values in the order of the instructions' registers
 
 
-class _Arrangement(NamedTuple):
+class Arrangement(NamedTuple):
     addresses: Distribution  # gives each lane the rows that it names
     registers: Distribution
     matrices: int
+    trans: bool
 
 
 def _divide(digits: Sequence[Digit], low: int) -> tuple[Digits, Digits] | None:
@@ -49,8 +51,7 @@ def _divide(digits: Sequence[Digit], low: int) -> tuple[Digits, Digits] | None:
     return ((), ()) if low == 1 else None
 
 
-def _arrange(distribution: Distribution, axis: int, per_word: int, trans: bool) -> _Arrangement | None:
-    """For memory that is adjacent along `axis`."""
+def _arrange(distribution: Distribution, axis: int, per_word: int, trans: bool) -> Arrangement | None:
     if not (by_warp := _divide(distribution.threads, _WARP)):
         return None
     lanes, warps = by_warp
@@ -84,30 +85,29 @@ def _arrange(distribution: Distribution, axis: int, per_word: int, trans: bool) 
     naming_threads = (*rows, *within_instruction, idle_lanes, *warps)
     addresses = Distribution(naming_threads, within_row + instructions, distribution.shape)
     registers = Distribution(distribution.threads, within_word + words, distribution.shape)
-    return _Arrangement(addresses, registers, matrices)
+    return Arrangement(addresses, registers, matrices, trans)
+
+
+def arrangements(distribution: Distribution, dtype: DType, axis: int, storing: bool) -> Iterator[Arrangement]:
+    """Those that the target's instructions allow, for memory that is adjacent along `axis`."""
+    instruction = stmatrix if storing else ldmatrix
+    is_movable = (dtype.is_float or dtype.is_integer) and dtype.itemsize <= _WORD_BYTES
+    if is_movable and current().target.matches(instruction.targets):
+        per_word = _WORD_BYTES // dtype.itemsize
+        transpositions = (False, True) if per_word == 2 else (False,)  # `.trans` is for 16-bit elements
+        yield from filter(None, (_arrange(distribution, axis, per_word, trans) for trans in transpositions))
 
 
 def plan(
     view: Tensor, distribution: Distribution, share: Callable[[Distribution], Tensor], storing: bool
 ) -> Moves | None:
     """`share` gives the calling thread's part of the view under a distribution."""
-    dtype = view.dtype
     if view.space != "shared" or view._limits or view.shape != distribution.extents:
         return None
-    if not (dtype.is_float or dtype.is_integer) or dtype.itemsize > _WORD_BYTES:
-        return None
-    instruction = stmatrix if storing else ldmatrix
-    if not current().target.matches(instruction.targets):
-        return None
-    per_word = _WORD_BYTES // dtype.itemsize
-    transpositions = (False, True) if per_word == 2 else (False,)  # `.trans` is for 16-bit elements
     for axis, stride in enumerate(view.strides):
-        if known(stride) != 1:
-            continue
-        for trans in transpositions:
-            arrangement = _arrange(distribution, axis, per_word, trans)
-            if arrangement and (rows := _rows(share(arrangement.addresses))):
-                return Moves(rows, arrangement.matrices, trans, arrangement.registers)
+        for arrangement in arrangements(distribution, view.dtype, axis, storing) if known(stride) == 1 else ():
+            if rows := _rows(share(arrangement.addresses)):
+                return Moves(rows, arrangement.matrices, arrangement.trans, arrangement.registers)
     return None
 
 
