@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from lanewise.frontend.libraries import is_foreign_file
 from lanewise.ir.builder import Builder
-from lanewise.ir.nodes import Function
+from lanewise.ir.nodes import Function, Node
 from lanewise.ir.source import PACKAGE, CompileError, Location
 from lanewise.ir.targets import DEFAULT_TARGET
 from lanewise.ir.types import DType, f32, f64
 
 if TYPE_CHECKING:
+    from lanewise.frontend.scalars.values import Value
     from lanewise.frontend.tracer.joins import Jump
     from lanewise.frontend.tracer.loops import Settled
     from lanewise.frontend.tracer.spans import Label, Log
@@ -55,6 +56,7 @@ class Trace:
         self.formatted: list[Any] = []  # see text.py
         self.span_labels: dict[Label, int] = {}  # numbered as they are met
         self.span_log: Log | None = None  # of a variant that times its spans
+        self.steps: dict[Node, Value] = {}  # of each `for` loop's index
         self.library: dict[Any, Any] = {}  # what `tiles` keeps for one kernel, such as its barriers' numbers
 
     @property

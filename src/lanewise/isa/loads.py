@@ -6,8 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lanewise.ir.nodes import Array
-from lanewise.ir.types import bool_
+from lanewise.ir.types import bool_, u8, u32, u64
 from lanewise.isa.machine import Cells, Machine
 from lanewise.isa.operands import aligned_operand, in_registers, packed_operand, unpacking
 from lanewise.isa.record import (
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = ["ld", "prefetch", "st"]
 
 _PRIORITIES = ("evict_normal", "evict_unchanged", "evict_first", "evict_last")
+_JUNK = 0xA5
 
 
 def with_l2_hints(name: str, rest: str, cache_hint: str | None, prefetch: int | None = None) -> str:
@@ -158,3 +161,34 @@ def prefetch(src: Tensor, *, level: str = "L2", cache_hint: str | None = None) -
         volatile=True,
         targets="sm_80+" if cache_hint else "sm_75+",
     )
+
+
+@instruction()
+def ld_around(src: Tensor, size: Scalar, base: Scalar, has_low: Scalar, has_high: Scalar) -> Form:
+    """The two aligned chunks of 16 bytes from the address `base`, for the sake of the first `size` bytes of `src`.
+
+    Their other bytes may be anything. A chunk is loaded only if its flag says that it has one of those: it then lies in
+    the same page, and cannot fault. Tiles use this for rows at odd addresses; it is no part of `nv`.
+    """
+    operands: dict[str, Register | Memory] = {
+        "src": Memory(src, Access("read", "global", nbytes=16)),
+        "size": Register(size, u32),
+        "base": Register(base, u64),
+        "has_low": Register(has_low, bool_),
+        "has_high": Register(has_high, bool_),
+    }
+
+    def model(machine: Machine, src: Cells, size: Array, base: Array, has_low: Array, has_high: Array) -> Any:
+        places = np.arange(32) - (src.address - base).astype(np.int64)[:, None]
+        is_wanted = (places >= 0) & (places < size[:, None])
+        is_loaded = np.stack([has_low, has_high], axis=1)
+        if (base % 16).any() or (is_loaded != is_wanted.reshape(-1, 2, 16).any(axis=2)).any():
+            machine.report("misaligned", "these are not the chunks that hold the bytes")
+        octets = np.take_along_axis(src.read(u8, size), places.clip(0, 15), axis=1)
+        return tuple(np.where(is_wanted, octets, np.uint8(_JUNK)).view(np.uint32).T)
+
+    words = [f"$word{i}" for i in range(8)]
+    clear = " ".join(f"mov.b32 {word}, 0;" for word in words)  # or they would be live from the kernel's start
+    low = f"@$has_low ld.global.v4.b32 {{{', '.join(words[:4])}}}, [$base];"
+    high = f"@$has_high ld.global.v4.b32 {{{', '.join(words[4:])}}}, [$base+16];"
+    return Form(f"{clear} {low} {high}", operands, {word[1:]: u32 for word in words}, model)

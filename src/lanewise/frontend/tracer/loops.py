@@ -150,6 +150,7 @@ def _emit_loop(
             assert counter is not None
             index = loop.results[0]
             frame.branch(~counter.running(index), leave, lambda: True)
+            frame.trace.steps[index] = counter.step
             frame.assign(node.target, counter.enter(index))
             if _trip(frame, node, breaks):
                 again.jump(frame.scope.variables, counter.after(index)._node)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -154,15 +153,23 @@ def _across_warps(vectors: Vectors, roles: Roles, combine: Combine, scratch: Scr
     publish(group, scratch, parts, replica == 0, turn, turns, nbytes)
 
     # Where there are many columns, lanes that need the same row each read a part of it.
-    most_readers = 1 << log2(max(partials // _READS, 1))
-    readers = math.gcd(partials, turns, most_readers)
-    per_reader = partials // readers
+    readers = min(turns, 1 << log2(max((2 * partials - 1) // _READS, 1)))
+    reader = turn % readers
+    per_reader, spare = divmod(partials, readers)
     loaded = []
     for table, regs in zip(tables, vectors, strict=True):
-        own_columns = table[row].tile(per_reader, turn % readers)
+        own_columns = table[row, :, : partials - spare].tile(per_reader, reader)
         loaded.append(regs.dtype(own_columns.load()))
     firsts = list(range(0, results * per_reader, per_reader))
     folded = fold(loaded, firsts, list(range(per_reader)), combine)
+    if spare:  # the first readers take one more each
+        column = partials - spare + minimum(reader, spare - 1)
+        extras = [
+            _part(regs.dtype(table[row, :, column].load()), range(results))
+            for table, regs in zip(tables, vectors, strict=True)
+        ]
+        pairs = zip(combine(folded, extras), folded, strict=True)
+        folded = [where(reader < spare, more, fewer) for more, fewer in pairs]
     return _butterfly(folded, roles.lane_bits[: log2(readers)], group, combine)
 
 

@@ -14,13 +14,14 @@ from lanewise.frontend.scalars.values import Scalar, Value, Vector, known, lift
 from lanewise.frontend.tensors.modes import NoStridesError
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.frontend.tensors.views import Index, View
+from lanewise.frontend.trace import current
 from lanewise.ir.facts import alignment
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.layout import blocked
 from lanewise.tiles.distribution import Digit, Distribution, as_mode, coordinates, count, distribution_of
 from lanewise.tiles.groups import Group
-from lanewise.tiles.tile import fragments
+from lanewise.tiles.tile import fragments, prefetching, realignment
 from lanewise.tiles.tmem import moves as tmem_moves
 from lanewise.tiles.tmem.tensor_memory import TensorMemory
 
@@ -185,6 +186,13 @@ def _matrix_moves(
         return None
 
 
+def _global_share(pieces: list[Piece[AnyView]], mask: Value | bool) -> Tensor | None:
+    """The thread's share, if it is one unmasked view of an NVIDIA chip's global memory."""
+    first = pieces[0]
+    is_plain = len(pieces) == 1 and mask is True and first.inside is True and not current().target.is_amd
+    return first.view if is_plain and isinstance(first.view, Tensor) and first.view.space == "global" else None
+
+
 def load(view: View, distribution: Distribution, group: Group, mask: Value | bool, fill: Scalar) -> Vector:
     if isinstance(view, TensorMemory):
         return tmem_moves.load(view, distribution, group, mask)
@@ -192,6 +200,10 @@ def load(view: View, distribution: Distribution, group: Group, mask: Value | boo
     if moves := _matrix_moves(view, distribution, group, mask, storing=False):
         return fragments.load(moves, distribution)
     pieces = _pieces(view, distribution, group)
+    if (own := _global_share(pieces, mask)) is not None:
+        prefetching.prefetch_later_trips(own)
+        if runs := realignment.plan(own, distribution):
+            return realignment.load(runs, fill)
     loaded = vector(piece.view.load(mask=piece.mask(mask), fill=piece.of(fill)) for piece in pieces)
     registers = [register for piece in pieces for register in piece.registers]
     order: list[int] = np.argsort(registers).tolist()
@@ -207,7 +219,11 @@ def store(regs: Vector, view: Tensor, distribution: Distribution, group: Group, 
     if moves := _matrix_moves(view, distribution, group, mask, storing=True):
         fragments.store(moves, distribution, regs, is_first_copy)
         return
-    for piece in _pieces(view, distribution, group):
+    pieces = _pieces(view, distribution, group)
+    if (own := _global_share(pieces, mask)) is not None and (runs := realignment.plan(own, distribution)):
+        realignment.store(runs, regs, distribution, group, is_first_copy)
+        return
+    for piece in pieces:
         values = piece.of(regs)
         writes = mask if is_first_copy is True else is_first_copy & mask
         piece.view.store(values, mask=piece.mask(writes))
