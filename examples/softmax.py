@@ -17,8 +17,8 @@ def forward(x, y, BLOCK_SIZE: lw.Const):
     row = lw.block.index
     scratch = lw.shared(lw.f32, lw.warp.count)  # for the reductions across warps
     scores = lw.f32(lw.block.load(x[row].tile(BLOCK_SIZE), fill=-math.inf))
-    numerator = lw.exp(scores - scores.max(scratch=scratch))
-    (numerator / numerator.sum(scratch=scratch)).store(y[row])
+    numerator = lw.exp(scores - scores.max(scratch=scratch), fast=True)
+    (numerator * (1 / numerator.sum(scratch=scratch))).store(y[row])
 
 
 @lw.kernel
@@ -37,9 +37,9 @@ def launch_per_row(kernel, x, *others):
         raise ValueError(f"a row may have at most {LONGEST_ROW} elements; found {columns}")
     result = lw.empty(x.shape, x.dtype, like=x)
     if result.size:
-        block_size = 1 << (columns - 1).bit_length()  # the next power of two, so that few kernels are compiled
-        threads = min(max(block_size // 16, 32), 1024)
-        kernel[rows, threads](x, *others, result, block_size)
+        per_thread = 32 if columns > 2048 else 8
+        threads = 32 * lw.cdiv(columns, 32 * per_thread)
+        kernel[rows, threads](x, *others, result, threads * per_thread)
     return result
 
 

@@ -38,6 +38,8 @@ def attend(
     q, k, v, page_table, lengths, partial, log_sums, scale, table_width,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
     sequence, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
     length = tl.load(lengths + sequence)
@@ -69,6 +71,8 @@ def attend(
 
 @triton.jit
 def combine(partial, log_sums, out, splits, SPLITS: tl.constexpr, D: tl.constexpr):
+    tl.extra.cuda.gdc_launch_dependents()
+    tl.extra.cuda.gdc_wait()
     row = tl.program_id(0)
     places = row * splits + tl.arange(0, SPLITS)
     is_split = tl.arange(0, SPLITS) < splits
@@ -93,8 +97,10 @@ def twin(q, k_cache, v_cache, page_table, lengths):
     out = torch.empty_like(q)
     scale = math.log2(math.e) / math.sqrt(head_dim)
     arrays = q, k_cache, v_cache, page_table, lengths, partial, log_sums
-    attend[sequences * kv_heads, splits](*arrays, scale, width, kv_heads, heads // kv_heads, head_dim, page_size)
-    combine[(sequences * heads,)](partial, log_sums, out, splits, triton.next_power_of_2(splits), head_dim)
+    constants = kv_heads, heads // kv_heads, head_dim, page_size
+    attend[sequences * kv_heads, splits](*arrays, scale, width, *constants, launch_pdl=True)
+    padded_splits = triton.next_power_of_2(splits)
+    combine[(sequences * heads,)](partial, log_sums, out, splits, padded_splits, head_dim, launch_pdl=True)
     return out
 
 

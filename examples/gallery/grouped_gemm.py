@@ -22,8 +22,6 @@ def multiply(x, w, out_map, out, ends, descriptors, BLOCK_N: lw.Const, STAGES: l
     consumers = lw.warps(0, 8)
     pipeline = lw.TmaPipeline(STAGES, (x, w), readers=consumers, multicast=[w if CLUSTER_M > 1 else x])
     scratch = lw.shared(out.dtype, (2, *out_map.box_shape), swizzle=128)
-    nv.griddepcontrol_wait()
-    nv.griddepcontrol_launch_dependents()
     start, tile, steps, cluster_n = 0, lw.cluster.index, lw.cdiv(x.shape[1], BLOCK_K), lw.cluster.blocks // CLUSTER_M
     for group in range(len(ends)):
         end = min(max(ends[group], start), len(out))
@@ -80,7 +78,7 @@ def grouped_gemm(x, w, ends):
     w_map = lw.TensorMap(w, (1, block_n // cluster_m, BLOCK_K), swizzle=128)
     out_map = lw.TensorMap(out, (BLOCK_M, 64), swizzle=128)
     descriptors = lw.descriptors((blocks, groups), like=x)
-    launch = multiply.configure(blocks, 288, cluster=cluster, pdl=True)
+    launch = multiply.configure(blocks, 288, cluster=cluster)
     launch(x_map, w_map, out_map, out, ends, descriptors, block_n, stages, cluster_m)
     return out
 
