@@ -23,6 +23,7 @@ typedef float f32; typedef double f64; typedef u16 f16, bf16; typedef u8 e4m3, e
 template <class T, int N> struct Vec { T e[N]; };
 """
 _POINTERS = {"global": "u64", "shared": "u32", "cluster": "u32", "local": "char*", "tensor_map": "u64"}
+_LONGEST_WRITTEN_OUT = 4
 
 
 def scalar_type(dtype: DType) -> str:
@@ -59,7 +60,9 @@ def packing(vector: str, dtype: DType, bits: str) -> str:
 
 
 def unrolled(count: int, statement: str, step: int = 1) -> str:
-    """A loop over `i`."""
+    """A loop over `i`. A short one is written out, as NVRTC's time grows with the square of the number of loops."""
+    if len(indices := range(0, count, step)) <= _LONGEST_WRITTEN_OUT:
+        return " ".join(f"{{ constexpr int i = {i}; {statement} }}" for i in indices)
     return f'_Pragma("unroll") for (int i = 0; i < {count}; i += {step}) {statement}'
 
 
