@@ -7,13 +7,18 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lanewise import ops
-from lanewise.ops.pytorch.torch_internals import widened_under_autocast
+from lanewise.ops.pytorch.torch_internals import is_any_autocast_enabled, widened_under_autocast
 
 __all__ = ["LayerNorm", "RMSNorm"]
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
 _RMS_NORM_WIDENED = widened_under_autocast("rms_norm")
 _LAYER_NORM_WIDENED = widened_under_autocast("layer_norm")
+
+
+def _is_ready(x: torch.Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether the operator can take it as it is. A call of `_normalize` would cost a tenth of the whole."""
+    return len(shape) == 1 <= x.ndim and x.shape[-1] == shape[0] and not is_any_autocast_enabled()
 
 
 def _normalize(
@@ -43,6 +48,8 @@ class RMSNorm(torch.nn.RMSNorm):  # type: ignore[misc]
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Normalise `x` over its last axes, which must be `normalized_shape`."""
         eps = _DEFAULT_RMS_EPS if self.eps is None else self.eps
+        if _is_ready(x, self.normalized_shape):
+            return ops.rms_norm(x, self.weight, eps)
         return _normalize(ops.rms_norm, x, self.normalized_shape, [self.weight], eps, _RMS_NORM_WIDENED)
 
 
@@ -51,5 +58,7 @@ class LayerNorm(torch.nn.LayerNorm):  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Normalise `input` over its last axes, which must be `normalized_shape`."""
+        if _is_ready(input, self.normalized_shape):
+            return ops.layer_norm(input, self.weight, self.bias, self.eps)
         weights = [self.weight, self.bias]
         return _normalize(ops.layer_norm, input, self.normalized_shape, weights, self.eps, _LAYER_NORM_WIDENED)

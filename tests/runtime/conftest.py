@@ -11,7 +11,9 @@ import lanewise as lw
 from lanewise.codegen import nvrtc
 from lanewise.runtime.arrays import array, streams, tensor_map
 from lanewise.runtime.backends import cuda
-from lanewise.runtime.compilation.compiled import Specialization
+from lanewise.runtime.compilation.compiled import Restored, Specialization
+
+_BUILT = {}  # by binary. It outlasts a test, as the disk cache does, from which kernels come without their IR.
 
 
 @pytest.fixture
@@ -22,11 +24,12 @@ def fake(monkeypatch):
     """
     from runtime.backends.fake_driver import FakeDriver
 
-    fake, from_torch, build = FakeDriver(), array._from_torch, Specialization.build
+    fake, from_torch, build = FakeDriver(_BUILT), array._from_torch, Specialization.build
 
     def build_and_register(specialization, warn=True):
         artifact = build(specialization, warn)
-        fake.specializations[artifact.binary] = specialization
+        if not isinstance(specialization, Restored):
+            fake.specializations[artifact.binary] = specialization
         return artifact
 
     monkeypatch.setattr(Specialization, "build", build_and_register)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import linecache
 import os
+import time
 from collections.abc import Iterator
 from types import TracebackType
 from typing import NamedTuple
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+IMPORTED_AT = time.time()
 GENERATED = "<lanewise "  # starts the file name of the Python code that we generate
 _OPERATORS = PACKAGE + "ops" + os.sep
 

@@ -205,8 +205,13 @@ def operator(
                 import lanewise.ops.pytorch.sharding  # noqa: F401
             return pytorch.OPS[op_name].call(args, kwargs)
 
+        def attacher(*arguments: object) -> Callable[..., object] | None:
+            import lanewise.ops.pytorch as pytorch
+
+            return pytorch.OPS[op_name].attacher(arguments)
+
         direct = lw.operator(found.host_function(inspect.signature(declaration)))
-        public = lw.with_custom_op(direct, through_pytorch, autocast=bool(autocast))
+        public = lw.with_custom_op(direct, through_pytorch, autocast=bool(autocast), attacher=attacher)
         return cast(Function, public)
 
     return declare

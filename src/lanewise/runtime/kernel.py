@@ -10,13 +10,12 @@ import operator
 import os
 import struct
 import sys
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import SupportsIndex, overload
 
 from lanewise.frontend.trace import tracing
-from lanewise.frontend.tracer.entry import trace_kernel
+from lanewise.frontend.tracer.guards import always
 from lanewise.frontend.tracer.interpreter import DeviceFunction
 from lanewise.frontend.tracer.state import Launchable
 from lanewise.ir.nodes import Dim3, Function
@@ -35,24 +34,27 @@ from lanewise.runtime.launch.entry_points import (
     Launchers,
     describes_its_arrays,
     kernel_entry_point,
+    no_shortcut,
     remember,
 )
-from lanewise.runtime.launch.launcher import launch_attributes, make_launcher
+from lanewise.runtime.launch.launcher import launch_attributes, launcher_maker, make_launcher
 from lanewise.runtime.launch.recording import active_recording
-from lanewise.runtime.launch.shortcuts import kernel_launchers
+from lanewise.runtime.launch.shortcuts import array_launcher, is_of_descriptions, kernel_launchers
 from lanewise.runtime.launch.structs import Flattened, is_within
+from lanewise.runtime.specializations import Purpose, Specializations
 from lanewise.runtime.watchers.dry_run import DryRun, Pending
 from lanewise.runtime.watchers.simulation import current_run, run_simulated, target_for
 from lanewise.runtime.watchers.span_logs import with_log
-from lanewise.runtime.watchers.timeline import SpecializationWithSpans, active_timer, require_timeable
+from lanewise.runtime.watchers.timeline import SpecializationWithSpans, Timer, active_timer, require_timeable
 
 Shape = SupportsIndex | Sequence[SupportsIndex]  # along x, or along up to three axes
 
-_KEPT_PER_KEY = 4  # specializations that differ only in what their guards watch
 _observers: list[Callable[[Pending], None]] = []
 
 
 def _dim3(name: str, value: object, lowest: int, limits: Dim3) -> Dim3:
+    if type(value) is int and lowest <= value <= limits[0]:
+        return value, 1, 1
     try:
         sizes = [operator.index(n) for n in (value if isinstance(value, tuple | list) else (value,))]
     except TypeError:
@@ -98,7 +100,7 @@ class Launch(Launchable):
         """Whether the kernel may start before the previous one has ended."""
         if math.prod(self.block) > limits.max_threads:
             raise ValueError(f"a block of {math.prod(self.block)} threads is over the limit of {limits.max_threads}")
-        if any(n % c for n, c in zip(self.grid, self.cluster, strict=True)):
+        if any(map(operator.mod, self.grid, self.cluster)):
             raise ValueError(f"the grid {self.grid} must be a whole number of clusters of {self.cluster}")
         if isinstance(constant_args, str) or not all(
             any(is_within(str(name), parameter) for parameter in kernel._parameters) for name in constant_args
@@ -135,8 +137,18 @@ class Launch(Launchable):
             hide_library_frames(error)
             raise
 
-    def _select(self, arguments: Arguments, target: Target) -> Specialization:
-        specialization = specialization_of(self, arguments, target)
+    def prepare(self, *args: object, **kwargs: object) -> None:
+        """Trace the code for these arguments and start to build it in another thread, for a launch that may come.
+
+        It does nothing where the launch would be simulated.
+        """
+        arguments = arguments_of(self, args, kwargs)
+        device = common_device(arguments.arrays)
+        if device is not None and not current_run():
+            specialization_of(self, arguments, target_for(device), purpose=Purpose.LAUNCH).start_building()
+
+    def _select(self, arguments: Arguments, target: Target, purpose: Purpose = Purpose.BUILD) -> Specialization:
+        specialization = specialization_of(self, arguments, target, purpose=purpose)
         for observer in _observers:
             observer(Pending(self, specialization, arguments))
         return specialization
@@ -156,7 +168,7 @@ class Launch(Launchable):
                 raise ValueError(f"constant_args names {name}, which is not among {kernel.__name__}'s arguments")
         device = common_device(arguments.arrays)
         arrays = arguments.arrays
-        specialization = self._select(arguments, target_for(device))
+        specialization = self._select(arguments, target_for(device), _purpose(device))
         for name in specialization.written:
             if not arrays[name].writable:
                 raise ValueError(f"{kernel.__name__} writes to {name}, which is read-only")
@@ -173,6 +185,26 @@ class Launch(Launchable):
             recording.replayable &= not simulated and not timer
             for name in specialization.written:
                 recording.note_write(arrays[name])
+        launch = functools.partial(self._launch, key, call, specialization, arguments, device, simulated, timer)
+        if recording and not simulated and not timer and recording.may_put_off(specialization, arrays.values()):
+            recording.queue.add(specialization, functools.partial(launch, always))  # its guard has just held
+            return
+        if recording:
+            recording.queue.flush()
+        launch(specialization.still_valid)
+
+    def _launch(
+        self,
+        key: Hashable,
+        call: Flattened,
+        specialization: Specialization,
+        arguments: Arguments,
+        device: int | None,
+        simulated: bool,
+        timer: Timer | None,
+        still_valid: Callable[[], bool],
+    ) -> None:
+        arrays = arguments.arrays
         if written := tuple(arrays[name]._source for name in specialization.written if is_torch(arrays[name]._source)):
             version_incrementer()(written)
         for name in () if simulated else specialization.written:
@@ -187,7 +219,8 @@ class Launch(Launchable):
             elif gpu is None or simulated:
                 self._run_once(specialization, arguments, gpu, stream, simulated)
             else:
-                self._run_and_remember(key, call, specialization, arguments, gpu, stream)
+                self._run_on(gpu, stream, specialization, arguments, still_valid)
+                self._remember(key, call, specialization, arguments, gpu)
 
     @contextmanager
     def _in_order(self, gpu: cuda.Device | None, arrays: Collection[Array], simulated: bool) -> Iterator[int]:
@@ -219,39 +252,47 @@ class Launch(Launchable):
         if gpu is None or simulated:
             run_simulated(self, specialization, arguments, gpu, stream)
         else:
-            self._run_by_launcher(specialization, arguments, gpu, lambda _: stream)
+            self._run_on(gpu, stream, specialization, arguments, specialization.still_valid)
 
-    def _run_by_launcher(
+    def _run_on(
         self,
-        specialization: Specialization,
-        arguments: Arguments,
-        gpu: cuda.Device,
-        current_stream: Callable[[int], int],
-    ) -> Launcher:
-        specialization.build()
-        launcher = make_launcher(specialization, gpu, arguments, current_stream)
-        if launcher(self, *arguments.values.values()) is MISS:
-            raise RuntimeError(f"something that {self.kernel.__name__} reads from Python changed during its launch")
-        return launcher
-
-    def _run_and_remember(
-        self,
-        key: Hashable,
-        call: Flattened,
-        specialization: Specialization,
-        arguments: Arguments,
         gpu: cuda.Device,
         stream: int,
+        specialization: Specialization,
+        arguments: Arguments,
+        still_valid: Callable[[], bool],
     ) -> None:
-        kernel = self.kernel
-        repeats = all_plain_torch(arguments.arrays)
-        current_stream = streams.torch_stream() if repeats else lambda _: stream
-        launcher = self._run_by_launcher(specialization, arguments, gpu, current_stream)
-        if recording := active_recording.get():
+        specialization.build()
+        launcher = make_launcher(specialization, gpu, arguments, lambda _: stream, still_valid)
+        if launcher(self, *arguments.values.values()) is MISS:
+            raise RuntimeError(f"something that {self.kernel.__name__} reads from Python changed during its launch")
+
+    def _remember(
+        self, key: Hashable, call: Flattened, specialization: Specialization, arguments: Arguments, gpu: cuda.Device
+    ) -> None:
+        recording = active_recording.get()
+        if not all_plain_torch(arguments.arrays):
+            if recording:
+                recording.replayable = False
+            return
+        launcher = make_launcher(specialization, gpu, arguments, streams.torch_stream(), specialization.still_valid)
+        if recording and recording.replayable:
             recording.note_launch(self, launcher, specialization, arguments, call)
-        if repeats and describes_its_arrays(key):
-            launchers = kernel_launchers(launcher, self._key, call, list(arguments.values), specialization.written)
-            kernel._launchers.add(key, *launchers)
+        known = self.kernel._launchers
+        if describes_its_arrays(key):
+            known.add(key, *kernel_launchers(launcher, self._key, call, list(arguments.values), specialization.written))
+        elif recording and key is not None and not recording.replayable and is_of_descriptions(call, arguments):
+            make = launcher_maker(specialization, gpu, len(arguments.values))
+            known.add(key, array_launcher(make, call, arguments, specialization), no_shortcut)
+
+
+def _purpose(device: int | None) -> Purpose:
+    """Of a launch here and now."""
+    if isinstance(active_recording.get(), DryRun):
+        return Purpose.BUILD
+    if device is None or current_run():
+        return Purpose.SIMULATE
+    return Purpose.BUILD if _observers or active_timer.get() else Purpose.LAUNCH
 
 
 # For the rest of the package, which exports, lists and tunes what users launch.
@@ -264,7 +305,11 @@ def arguments_of(launch: Launch, args: Sequence[object], kwargs: Mapping[str, ob
 
 
 def specialization_of(
-    launch: Launch, arguments: Arguments, target: Target, wait_limit: float | None = None
+    launch: Launch,
+    arguments: Arguments,
+    target: Target,
+    wait_limit: float | None = None,
+    purpose: Purpose = Purpose.BUILD,
 ) -> Specialization:
     """The code that a launch runs on `target`. A `wait_limit` takes the place of the kernel's own."""
     if (blocks := math.prod(launch.cluster)) > target.max_cluster:
@@ -277,7 +322,7 @@ def specialization_of(
         raise ValueError(
             f"on {target.name}, grid × block is below 2^32 on each axis; found {launch.grid} × {launch.block}"
         )
-    return launch.kernel._specialize(arguments, target, launch.block, launch.cluster, wait_limit)
+    return launch.kernel._specialize(arguments, target, launch.block, launch.cluster, wait_limit, purpose)
 
 
 @contextmanager
@@ -313,14 +358,12 @@ class Kernel(Launchable):
         self._function = function = self._body.function
         functools.update_wrapper(self, function)
         self._limits = (max_registers, min_blocks)
-        self._fuse = fuse
         self._wait_limit = None if wait_limit is None else watchdog.checked_limit("wait_limit", wait_limit)
         self._parameters = declarations(function)
         self._signature = inspect.signature(function, follow_wrapped=False)
-        self._specializations: dict[Hashable, list[Specialization]] = {}
+        self._specializations = Specializations(self._body, fuse)
         self._launchers = Launchers()
         self._launches: dict[object, Launch] = {}
-        self._lock = threading.RLock()
 
     @functools.cached_property
     def _launch_type(self) -> type[Launch]:
@@ -370,35 +413,23 @@ class Kernel(Launchable):
         return f"<kernel {self.__name__}>"
 
     def _specialize(
-        self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float | None
+        self,
+        arguments: Arguments,
+        target: Target,
+        block: Dim3,
+        cluster: Dim3,
+        wait_limit: float | None,
+        purpose: Purpose,
     ) -> Specialization:
-        if wait_limit is None:
-            wait_limit = watchdog.default_limit() if self._wait_limit is None else self._wait_limit
-        key = arguments.key, target, block, cluster, wait_limit
-        with self._lock:
-            known = self._specializations.get(key, [])
-            specialization = next((specialization for specialization in known if specialization.still_valid()), None)
-            if specialization is None:
-                specialization = self._trace(arguments, target, block, cluster, wait_limit)
-                remember(self._specializations, key, [specialization, *known[: _KEPT_PER_KEY - 1]])
-            return specialization
+        own_limit = self._wait_limit if wait_limit is None else wait_limit
+        limit = watchdog.default_limit() if own_limit is None else own_limit
 
-    def _trace(
-        self, arguments: Arguments, target: Target, block: Dim3, cluster: Dim3, wait_limit: float
-    ) -> Specialization:
-        code = self._function.__code__
-        location = Location(code.co_filename, code.co_firstlineno)
-        function = Function(self.__name__, location, target, block, cluster, *self._limits, wait_limit)
-        try:
-            still_valid, labels = trace_kernel(self._body, function, arguments.kinds, arguments.wide, self._fuse)
-            return (
-                SpecializationWithSpans(function, still_valid, labels)
-                if labels
-                else Specialization(function, still_valid)
-            )
-        except CompileError as error:
-            error._location = error._location or location
-            raise error.with_traceback(None) from error.__cause__  # the interpreter's frames would tell nothing
+        def new_function() -> Function:
+            code = self._function.__code__
+            location = Location(code.co_filename, code.co_firstlineno)
+            return Function(self.__name__, location, target, block, cluster, *self._limits, limit)
+
+        return self._specializations.find((arguments.key, target, block, cluster, limit), arguments, new_function, purpose)
 
 
 @overload

@@ -3,6 +3,9 @@
 The function checks its arguments, makes arrays with `lw.empty` and launches kernels. It sees arrays only as `Array`
 descriptions, so what it does depends on nothing but their layouts, how they overlap, and its other arguments. For
 PyTorch's GPU tensors we record the allocations and launches, and repeat just those when the same call comes again.
+
+Recording costs several times what the host code does, and a server may never see a shape twice. So once an operator
+has a few recordings, it records only the calls that come back.
 """
 
 from __future__ import annotations
@@ -42,14 +45,19 @@ from lanewise.runtime.launch.entry_points import (
     caller,
     describes_its_arrays,
     operator_entry_point,
-    watching,
+    remember,
+    watched,
 )
 from lanewise.runtime.launch.numbers import RunTimeNumber
+from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.recording import Recording, active_recording, sequence_maker
 from lanewise.runtime.launch.shortcuts import operator_launchers
 from lanewise.runtime.launch.structs import Flattened, Leaf
 
 P = ParamSpec("P")
+Attacher = Callable[..., Callable[..., object] | None]
+
+_RECORDED_AT_ONCE = 8  # kinds of call
 
 
 def _is_settled(key: Hashable) -> bool:
@@ -85,7 +93,13 @@ def _run_time_numbers(call: Flattened, recording: Recording) -> dict[str, RunTim
 
 
 class _Operator:
-    def __init__(self, function: FunctionType, custom_op: Launcher | None = None, autocast: bool = False) -> None:
+    def __init__(
+        self,
+        function: FunctionType,
+        custom_op: Launcher | None = None,
+        autocast: bool = False,
+        attacher: Attacher | None = None,
+    ) -> None:
         self.launchers = Launchers()
         self._function = function
         self._name = function.__name__
@@ -96,6 +110,8 @@ class _Operator:
         self._call = caller(function)
         self._custom_op = custom_op
         self._autocast = autocast
+        self._attacher = attacher
+        self._seen_once: dict[int, None] = {}  # the hashes of keys, which keep no argument alive
 
     def entry_point(self) -> Launcher:
         def outside_graph(*args: object, **kwargs: object) -> object:
@@ -111,34 +127,72 @@ class _Operator:
             for name, (value, _) in Flattened(self._parameters, given).leaves.items():
                 if is_torch(value) and has_tangent(value):
                     raise ValueError(f"{name} has a forward-mode derivative, which {self._name} does not give")
+        attach = None
         if self._custom_op and needs_dispatcher(given, self._autocast):
-            return self._call(self._custom_op, given)
+            if self._attacher and not needs_dispatcher(given, self._autocast, gradients=False):
+                attach = self._attacher(*given)
+            if attach is None or active_recording.get():
+                return self._call(self._custom_op, given)
         call = Flattened(self._parameters, given)
         values = {name: _described(name, leaf) for name, leaf in call.leaves.items()}
         arrays = {name: value for name, value in values.items() if isinstance(value, Array)}
         device = common_device(arrays)
-        needs_gradients_off = self._check_gradients(arrays)
+        needs_gradients_off = attach is None and self._check_gradients(arrays)
         if active_recording.get():  # called by another operator, whose recording takes in ours
             return self._call(self._function, call.rebuilt(values))
-        recording = Recording(values)
-        numbers = _run_time_numbers(call, recording)
-        with watching(active_recording, recording):
-            result = self._call(self._function, call.rebuilt(values | numbers))
-        returned = self._for_caller(result, recording)
-        repeats = device is not None and all_plain_torch(arrays) and describes_its_arrays(key) and _is_settled(key)
-        if not repeats or not recording.replayable:
-            return returned
-        still_valid = self._guard(call.rebuilt(values | dict.fromkeys([*arrays, *numbers])))
-        if still_valid and (replay := recording.replay(result, needs_gradients_off, still_valid)):
-            self.launchers.add(key, *operator_launchers(replay, call, numbers, self._autocast))
-        return returned
 
-    def _guard(self, constants: tuple[object, ...]) -> Callable[[], bool] | None:
-        """A test that the host code would do the same again, if there can be one."""
+        is_on_gpu = device is not None and all_plain_torch(arrays)
+        queue = LaunchQueue(lambda: is_on_gpu and _is_settled(key) and self._is_watchable(call, values))
+        recording = Recording(values, queue, replayable=is_on_gpu and self._is_worth_recording(key))
+        numbers = _run_time_numbers(call, recording)
+        passed = numbers if recording.replayable else {name: number.value for name, number in numbers.items()}
+        result = self._run(recording, call.rebuilt(values | passed))
+        returned = self._for_caller(result, recording)
+        if recording.replayable and describes_its_arrays(key) and _is_settled(key):
+            still_valid = self._guard_or_warn(call, values | dict.fromkeys(numbers))
+            if still_valid and (replay := recording.replay(result, needs_gradients_off, still_valid)):
+                self.launchers.add(key, *operator_launchers(replay, call, numbers, self._autocast, attach))
+        return attach(returned, *given) if attach else returned
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        if len(self.launchers.known) < _RECORDED_AT_ONCE or key in self.launchers.known:
+            return True
+        comes_back = (hashed := hash(key)) in self._seen_once
+        remember(self._seen_once, hashed, None)
+        return comes_back
+
+    def _run(self, recording: Recording, arguments: tuple[object, ...]) -> object:
+        """A recording must see every launch. Other runs leave theirs to the kernels' launchers."""
+        token = active_recording.set(recording)
+        flag = watched.set(recording.replayable or watched.get())
+        try:
+            result = self._call(self._function, arguments)
+        except Exception:  # what it has launched so far must not depend on what had been compiled
+            recording.queue.flush()
+            raise
+        else:
+            recording.queue.flush()
+            return result
+        finally:
+            watched.reset(flag)
+            active_recording.reset(token)
+
+    def _guard(self, call: Flattened, values: dict[str, object]) -> Callable[[], bool]:
+        """A test that the host code would do the same again."""
+        constants = call.rebuilt({name: None if isinstance(x, Array) else x for name, x in values.items()})
         if is_fixed(self._author) and all(map(is_inert, constants)):
             return always
+        return guard(self._author, dict(zip(self._parameters, constants, strict=True)))
+
+    def _is_watchable(self, call: Flattened, values: dict[str, object]) -> bool:
         try:
-            return guard(self._author, dict(zip(self._parameters, constants, strict=True)))
+            return bool(self._guard(call, values))
+        except CompileError:
+            return False
+
+    def _guard_or_warn(self, call: Flattened, values: dict[str, object]) -> Callable[[], bool] | None:
+        try:
+            return self._guard(call, values)
         except CompileError as error:
             message = f"{self._name} runs its host code at every call: {error.message}"
             warnings.warn_explicit(message, PerformanceWarning, error.file or self._name, error.line or 0)
@@ -184,13 +238,20 @@ def operator(function: Callable[P, object]) -> Callable[P, Any]:
 
 
 def with_custom_op(
-    operator: Callable[P, Any], custom_op: Callable[..., object], *, autocast: bool = True
+    operator: Callable[P, Any],
+    custom_op: Callable[..., object],
+    *,
+    autocast: bool = True,
+    attacher: Attacher | None = None,
 ) -> Callable[P, Any]:
     """An `@lw.operator` that hands its arguments to `custom_op` whenever PyTorch has to see the call.
 
     That is for gradients, tracing, tensor subclasses, dispatch modes and, unless `autocast` is false, under autocast.
     Other calls skip PyTorch's dispatcher, which costs more than a launch.
+
+    With an `attacher`, so do calls that only need gradients. `attacher(*arguments)` runs once for each kind of call,
+    and gives a function `attach(result, *arguments)` that joins a result to autograd's graph, or None for `custom_op`.
     """
     if not hasattr(operator, "__wrapped__") or not callable(custom_op):
         raise TypeError(f"with_custom_op takes an @lw.operator and a function; found {operator!r} and {custom_op!r}")
-    return _Operator(operator.__wrapped__, custom_op, autocast).entry_point()
+    return _Operator(operator.__wrapped__, custom_op, autocast, attacher).entry_point()

@@ -508,7 +508,7 @@ def test_ordinary_things_are_read_and_traced_once(read):
     for _ in range(2):
         store[1, 1](out)
     assert out[0] == 2
-    assert [len(specializations) for specializations in store._specializations.values()] == [1]
+    assert [len(specializations) for specializations in store._specializations._known.values()] == [1]
 
 
 def _run(folder, files):

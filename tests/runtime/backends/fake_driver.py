@@ -86,9 +86,9 @@ def _attribute_names(config):
 
 
 class FakeDriver:
-    def __init__(self):
+    def __init__(self, specializations):
         self.attributes = dict(_ATTRIBUTES)
-        self.specializations = {}  # by binary
+        self.specializations = specializations  # by binary
         self.contexts = _Contexts()
         self.torch_stream = 0
         self.version = 13000

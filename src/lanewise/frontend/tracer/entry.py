@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from lanewise.frontend.scalars.values import DEFAULT, TYPED, Value
@@ -141,5 +142,11 @@ def trace_kernel(
         trace = trace or _trace(body, function, arguments, wide, f64)
         passes.optimise(function, fuse)
         verify(function)
-        constants = assembled({name: None if isinstance(x, RUN_TIME_KINDS) else x for name, x in arguments.items()})
-        return Traced(guard(body.function, constants, trace.annotations), list(trace.span_labels))
+        return Traced(guard_of(body, arguments, trace.annotations), list(trace.span_labels))
+
+
+def guard_of(
+    body: DeviceFunction, arguments: Mapping[str, object], annotations: Iterable[tuple[CodeType, FunctionType]]
+) -> Callable[[], bool]:
+    constants = assembled({name: None if isinstance(x, RUN_TIME_KINDS) else x for name, x in arguments.items()})
+    return guard(body.function, constants, annotations)

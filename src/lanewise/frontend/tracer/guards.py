@@ -82,7 +82,7 @@ def _can_change(x: object, state: State) -> bool:
     return has_dict or hasattr(x, "__len__") or state != ((), None, {})
 
 
-def _is_output(x: object, attribute: str) -> bool:
+def is_output(x: object, attribute: str) -> bool:
     """Whether code that takes this attribute can only write to the object, as to a log."""
     return (x is sys and attribute in ("stdout", "stderr")) or (type(x) in (list, set) and attribute in _ADDERS)
 
@@ -236,7 +236,7 @@ class _Guards:
         is_tested = True
         for attribute in attributes:
             library = _library_name(value) if isinstance(value, ModuleType) else None
-            if is_inert(value) or _is_output(value, attribute):
+            if is_inert(value) or is_output(value, attribute):
                 self.tests.update({f"{text} is {self._name(value)}": None} if is_tested else {})
                 return
             try:

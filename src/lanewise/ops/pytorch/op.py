@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 
 import lanewise as lw
-from lanewise.ops.pytorch.autograd import Context, Formula
+from lanewise.ops.pytorch.autograd import Attacher, Context, Formula, node_class
 from lanewise.ops.pytorch.fake import TORCH_DTYPES, fake_results
-from lanewise.ops.pytorch.torch_internals import jagged_axis, jagged_like, quick_apply
+from lanewise.ops.pytorch.torch_internals import bypass_dispatcher, jagged_axis, jagged_like, quick_apply
 from lanewise.ops.registry import Annotation, Kind, Operator, converted
 
 OPS: dict[str, Op] = {}
@@ -76,8 +76,11 @@ class Op:
             return output
 
         # In eager mode this takes a fifth of the time that the same formula takes through the dispatcher.
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(formula.gradients)}
-        self._tracked = quick_apply(type(operator.name.title().replace("_", ""), (torch.autograd.Function,), methods))
+        self._tracked = quick_apply(node_class(operator, forward, formula))
+        self.attacher = Attacher(operator) if operator.backward else lambda arguments: None
+        if not takes_lists:
+            overload = getattr(getattr(torch.ops, namespace), operator.name).default
+            bypass_dispatcher(overload, lambda dispatch: lw.with_custom_op(direct, dispatch, autocast=False))
 
     def __call__(self, *inputs: object) -> torch.Tensor:
         is_tracked = False

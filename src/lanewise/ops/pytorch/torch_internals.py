@@ -10,6 +10,8 @@ OLDEST = "2.8"
 if torch.__version__ < OLDEST:  # which compares as versions do
     raise ImportError(f"Lanewise needs PyTorch {OLDEST} or later; found {torch.__version__}")
 
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
 
 def widened_under_autocast(op: str) -> list[str]:
     """The kinds of device on which autocast has a rule for one of ATen's norms, which is to give f32."""
@@ -29,8 +31,41 @@ def jagged_like(nested: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     )
 
 
-def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
     """`function.apply` without its Python, which serves only `torch.func` and takes as long as a launch."""
-    bare = super(torch.autograd.Function, function).apply
+    bare: Callable[..., torch.Tensor] = super(torch.autograd.Function, function).apply
+    return bare
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """That, or under `torch.func` the whole."""
+    bare = bare_apply(function)
     is_transformed = torch._C._are_functorch_transforms_active
     return lambda *inputs: function.apply(*inputs) if is_transformed() else bare(*inputs)
+
+
+def bypass_dispatcher(overload: torch._ops.OpOverload, wrap: Callable[..., Callable[..., object]]) -> None:
+    """Compiled and exported programs call an op's overload, whose way through the dispatcher costs several launches.
+
+    Have it call `wrap(dispatch)` instead, which is to call `dispatch` whenever PyTorch has to see the call.
+    """
+    dispatch = overload._op
+    direct = wrap(dispatch)
+    count = len(overload._schema.arguments)
+    has_function_mode = torch._C._is_torch_function_mode_enabled
+    is_profiling = torch._C._autograd._profiler_enabled
+
+    class Bypass:
+        @staticmethod
+        def __call__(*args: object, **kwargs: object) -> object:
+            if kwargs or len(args) != count or has_function_mode() or is_profiling():
+                return dispatch(*args, **kwargs)
+            return direct(*args)
+
+        def __hash__(self) -> int:  # the overload's, by which PyTorch has filed it already
+            return hash(dispatch)
+
+        def __getattr__(self, name: str) -> object:
+            return getattr(dispatch, name)
+
+    overload._op = Bypass()

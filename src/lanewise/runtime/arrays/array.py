@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from typing import Any, Protocol, SupportsIndex
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from lanewise.frontend.tracer.entry import NARROW_LIMIT, TensorType
 from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.types import BY_HOST_NAME, DType
 from lanewise.runtime.arrays import dlpack, torch_internals, views
@@ -22,6 +24,7 @@ from lanewise.runtime.backends import cuda, hip
 
 # The exact types whose launches are remembered; filled in once the caller has imported PyTorch.
 TORCH_TYPES: set[type] = set()
+_WIDEST = 16  # bytes in one access
 
 
 class ArrayLike(Protocol):
@@ -96,12 +99,44 @@ class Array:
         size = self.dtype.itemsize
         return self.address + below * size, self.address + (above + 1) * size
 
+    @property
+    def _tensor_type(self) -> TensorType:
+        size = self.dtype.itemsize
+        unit = _WIDEST // size
+        strides = tuple([0 if stride == 1 else 1 if stride % unit else unit for stride in self.strides])
+        row = self.shape[-1] if self.shape else 1
+        return TensorType(self.dtype, size if self.address % _WIDEST else _WIDEST, 1 if row % unit else unit, strides)
+
+    @property
+    def _is_huge(self) -> bool:
+        low, high = self._span
+        span = (high - low) // self.dtype.itemsize
+        return max(span, math.prod(self.shape), *self.shape, *map(abs, self.strides)) >= NARROW_LIMIT
+
+    @property
+    def _sizes(self) -> list[int]:
+        """The extents and strides that a kernel is passed."""
+        return [*self.shape, *[stride for stride in self.strides if stride != 1]]
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        """All that a launch checks of it, and that selects the code."""
+        return Array, type(self._source), self.device, self.writable, self._is_huge, self._tensor_type
+
+    def _view(self, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+        """As `dataclasses.replace` would give, in a fifth of the time."""
+        view = object.__new__(Array)
+        vars(view).update(vars(self), address=address, shape=shape, strides=strides)
+        vars(view).pop("_key", None)
+        return view
+
     def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Array:
         """Another view from the same first element, which must stay between this one's lowest and highest bytes."""
-        view = replace(self, shape=tuple(map(operator.index, shape)), strides=tuple(map(operator.index, strides)))
+        view = self._view(self.address, tuple(map(operator.index, shape)), tuple(map(operator.index, strides)))
         if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0:
             raise ValueError(f"shape {view.shape} needs extents of 0 or more and a stride each; found {view.strides}")
-        if view._span[0] < self._span[0] or view._span[1] > self._span[1]:
+        (low, high), (lowest, highest) = view._span, self._span
+        if low < lowest or high > highest:
             raise ValueError(f"shape {view.shape} with strides {view.strides} reaches outside the array")
         return view
 
@@ -109,7 +144,7 @@ class Array:
         shape, strides, offset = geometry
         if not offset and (shape, strides) == (self.shape, self.strides):
             return self
-        return replace(self, address=self.address + offset * self.dtype.itemsize, shape=shape, strides=strides)
+        return self._view(self.address + offset * self.dtype.itemsize, shape, strides)
 
     def __getitem__(self, index: views.Index | tuple[views.Index, ...]) -> Array:
         """A view by integers, slices, `None` and `...`, as in NumPy. A full index gives a view with no axes."""

@@ -183,7 +183,9 @@ class TensorMap:
             layout.check(address)
         self._source = source
         self._layout = layout
-        self._key = layout if type(array) in TORCH_TYPES else Array  # see `entry_points.describes_its_arrays`
+        self._key: Hashable = layout
+        if type(array) not in TORCH_TYPES:  # see `entry_points.describes_its_arrays`
+            self._key = (source._key, layout.type) if type(array) is Array else Array
 
     @property
     def dtype(self) -> DType:

@@ -120,18 +120,21 @@ def has_tangent(tensor: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def needs_dispatcher(values: Iterable[object], autocast: bool) -> bool:
-    """Whether a call with these arguments, which may be structs, has to go through PyTorch."""
+def needs_dispatcher(values: Iterable[object], autocast: bool, gradients: bool = True) -> bool:
+    """Whether a call with these arguments, which may be structs, has to go through PyTorch.
+
+    `autocast` and `gradients` say whether those are reasons.
+    """
     if (torch := sys.modules.get("torch")) is None:
         return False
     has_tensors = False
     for value in values:
         if isinstance(value, torch.Tensor):
             has_tensors = True
-            if (value.requires_grad and torch.is_grad_enabled()) or value.is_meta:
+            if (gradients and value.requires_grad and torch.is_grad_enabled()) or value.is_meta:
                 return True
             if type(value) not in (torch.Tensor, torch.nn.Parameter):
                 return True
-        elif isinstance(value, tuple) and needs_dispatcher(value, autocast):
+        elif isinstance(value, tuple) and needs_dispatcher(value, autocast, gradients):
             return True
     return has_tensors and any(test() for test in interceptors(autocast))

@@ -2,6 +2,7 @@
 
 An entry's name is the hash of the generated source, the options and the toolchain's version, so it cannot go stale.
 It holds a checksum, a line of JSON with the PTX and the log, and the binary. It appears by an atomic rename.
+The entries of `traces` share its folder, its checksums and its cap.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from lanewise.ir.targets import Target
 from lanewise.runtime.compilation.files import write_atomically
 
 DEFAULT_LIMIT = 1 << 30
-_OURS = re.compile(r"[0-9a-f]{64}\.kernel(\..*\.part)?")
+_OURS = re.compile(r"[0-9a-f]{64}\.(kernel|trace)(\..*\.part)?")
 
 
 class _Toolchain(Protocol):
@@ -57,7 +58,8 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-def _read(path: Path, kind: type[Artifact]) -> Artifact | None:
+def read(name: str) -> bytes | None:
+    path = directory() / name
     try:
         data = path.read_bytes()
     except OSError:
@@ -66,16 +68,16 @@ def _read(path: Path, kind: type[Artifact]) -> Artifact | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    header, _, binary = data[32:].partition(b"\n")
-    return kind(binary, *json.loads(header))
+    return data[32:]
 
 
-def _write(path: Path, artifact: Artifact) -> None:
-    payload = json.dumps([artifact.ptx, artifact.log]).encode() + b"\n" + artifact.binary
+def write(name: str, payload: bytes) -> None:
     if len(payload) > limit():  # it would push out every other entry, and then go itself
         return
-    write_atomically(path, _checksum(path, payload) + payload)
-    _evict()
+    path = directory() / name
+    with contextlib.suppress(OSError):
+        write_atomically(path, _checksum(path, payload) + payload)
+        _evict()
 
 
 def _evict() -> None:
@@ -87,15 +89,28 @@ def _evict() -> None:
             excess -= size
 
 
+def _toolchain(target: Target) -> _Toolchain:
+    return clang if target.is_amd else nvrtc
+
+
+def key_of(source: object, target: Target) -> str:
+    toolchain = _toolchain(target)
+    return hashlib.sha256(repr((source, toolchain.options(target), toolchain.version())).encode()).hexdigest()
+
+
+def artifact(key: str, target: Target) -> Artifact | None:
+    if (payload := read(f"{key}.kernel")) is None:
+        return None
+    header, _, binary = payload.partition(b"\n")
+    return (clang.Artifact if target.is_amd else Artifact)(binary, *json.loads(header))
+
+
 def build(source: str, target: Target) -> Artifact:
-    toolchain: _Toolchain = clang if target.is_amd else nvrtc
     if not limit():
-        return toolchain.build(source, target)
-    key = hashlib.sha256(repr((source, toolchain.options(target), toolchain.version())).encode()).hexdigest()
-    path = directory() / f"{key}.kernel"
-    artifact = _read(path, clang.Artifact if target.is_amd else Artifact)
-    if artifact is None:
-        artifact = toolchain.build(source, target)
-        with contextlib.suppress(OSError):
-            _write(path, artifact)
-    return artifact
+        return _toolchain(target).build(source, target)
+    key = key_of(source, target)
+    found = artifact(key, target)
+    if found is None:
+        found = _toolchain(target).build(source, target)
+        write(f"{key}.kernel", json.dumps([found.ptx, found.log]).encode() + b"\n" + found.binary)
+    return found

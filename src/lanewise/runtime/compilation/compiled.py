@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -14,8 +16,11 @@ from lanewise.ir import passes, printer
 from lanewise.ir.nodes import Function
 from lanewise.ir.source import Location
 from lanewise.ir.targets import Target
-from lanewise.runtime.compilation import cache
+from lanewise.runtime.compilation import cache, traces
+from lanewise.runtime.compilation.notice import waiting_for
 from lanewise.sim.program import Program
+
+_spare_cores = threading.Semaphore(max((os.cpu_count() or 1) - 1, 1))
 
 
 class PerformanceWarning(UserWarning):
@@ -29,8 +34,10 @@ class Specialization:
         self.function = function
         self.still_valid = still_valid
         self.written = {node.name for node in passes.written_parameters(function)}
+        self.digest: str | None = None  # by which other processes may find it, once it is built
         self._artifact: nvrtc.Artifact | None = None
         self._has_warned = bool(bounded_loops(function))  # their traps may cost spills, which are not the author's
+        self._has_started = False
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -41,36 +48,79 @@ class Specialization:
     def source(self) -> str:
         return cpp.generate(self.function)
 
+    @property
+    def is_built(self) -> bool:
+        return self._artifact is not None
+
+    def start_building(self) -> None:
+        """In another thread: the toolchains release the GIL. `build` waits for it, and raises its errors."""
+
+        def work() -> None:
+            with _spare_cores, contextlib.suppress(Exception):
+                if threading.main_thread().is_alive():  # or the process would put off its exit for nothing
+                    self._build()
+
+        if not (self.is_built or self._has_started) and self.source:
+            self._has_started = True
+            threading.Thread(target=work, name=f"lanewise: {self.function.name}", daemon=False).start()
+
+    def _build(self) -> nvrtc.Artifact:
+        with self._lock:
+            if self._artifact is None:
+                artifact = cache.build(self.source, self.function.target)
+                if self.digest:
+                    traces.store(self.digest, self.function, self.written, self._problems(artifact), self.source)
+                self._artifact = artifact
+            return self._artifact
+
     def build(self, warn: bool = True) -> nvrtc.Artifact:
         """Warnings are given once, to the first caller who wants them."""
-        with self._lock:
-            if (artifact := self._artifact) is None:
+        if (artifact := self._artifact) is None:
+            with waiting_for(self.function.name):
                 try:
-                    self._artifact = artifact = cache.build(self.source, self.function.target)
+                    artifact = self._build()
                 except nvrtc.Refusal as refusal:
                     raise blame(self.function) or refusal from None
-            if warn and not self._has_warned:
-                if artifact.spill_bytes:
-                    self._warn(
-                        f"spills {artifact.spill_bytes} bytes of registers to memory, at {artifact.registers} a thread"
-                    )
-                if reason := artifact.why_wgmma_is_serialised:
-                    self._warn_of_serialised_wgmma(reason)
+        if warn and not self._has_warned:
+            with self._lock:
+                for message, file, line in () if self._has_warned else self._problems(artifact):
+                    warnings.warn_explicit(message, PerformanceWarning, file, line)
                 self._has_warned = True
-            return artifact
+        return artifact
 
-    def _warn_of_serialised_wgmma(self, reason: str) -> None:
+    def _problems(self, artifact: nvrtc.Artifact) -> list[traces.Problem]:
+        found = []
+        if artifact.spill_bytes:
+            spills = f"spills {artifact.spill_bytes} bytes of registers to memory, at {artifact.registers} a thread"
+            found.append(self._problem(spills))
+        if reason := artifact.why_wgmma_is_serialised:
+            found.append(self._serialised_wgmma(reason))
+        return found
+
+    def _serialised_wgmma(self, reason: str) -> traces.Problem:
         problem = f"has its wgmma instructions serialised by the assembler ({reason})"
         call = next((op for op in self.function.body.walk() if op.kind in ("assert", "print")), None)
         if call is None or "call" not in reason:
-            return self._warn(problem)
+            return self._problem(problem)
         fix = "remove it" if call.kind == "print" else "use lw.assume, or for .tile(shape), write .tile(shape, 0)"
-        self._warn(problem, call.location.user, f"; the {call.kind} of this line is such a call: {fix}")
+        return self._problem(problem, call.location.user, f"; the {call.kind} of this line is such a call: {fix}")
 
-    def _warn(self, problem: str, location: Location | None = None, advice: str = "") -> None:
+    def _problem(self, problem: str, location: Location | None = None, advice: str = "") -> traces.Problem:
         function = self.function
-        message = f"{function.name} {problem} on {function.target.name}{advice}"
-        warnings.warn_explicit(message, PerformanceWarning, *(location or function.location)[:2])
+        return f"{function.name} {problem} on {function.target.name}{advice}", *(location or function.location)[:2]
+
+
+class Restored(Specialization):
+    """One that another process traced and built. Its function has no body, so it can only be launched on a GPU."""
+
+    def __init__(self, stored: traces.Stored, still_valid: Callable[[], bool]) -> None:
+        self.function, self.written, self._stored_problems, self._artifact = stored
+        self.still_valid = still_valid
+        self._has_warned = False
+        self._lock = threading.Lock()
+
+    def _problems(self, artifact: nvrtc.Artifact) -> list[traces.Problem]:
+        return self._stored_problems
 
 
 class Compiled:

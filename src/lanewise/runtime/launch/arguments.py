@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.frontend.tracer.annotations import NOTHING, Declared, reading
-from lanewise.frontend.tracer.entry import NARROW_LIMIT, ScalarType, TensorType
+from lanewise.frontend.tracer.entry import NARROW_LIMIT, ScalarType
 from lanewise.frontend.tracer.keys import constant_key
 from lanewise.ir import types
 from lanewise.ir.types import DType
@@ -29,7 +29,6 @@ FORMATS = {
     types.f32: "f",
     types.f64: "d",
 }
-_WIDEST = 16  # bytes in one access
 
 
 def named_parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
@@ -96,24 +95,6 @@ def fits(letter: str, value: float) -> bool:
     return True
 
 
-def _tensor_type(array: Array) -> TensorType:
-    size = array.dtype.itemsize
-
-    def align(elements: int) -> int:
-        return _WIDEST // size if elements * size % _WIDEST == 0 else 1
-
-    strides = tuple(0 if stride == 1 else align(stride) for stride in array.strides)
-    return TensorType(
-        array.dtype, size if array.address % _WIDEST else _WIDEST, align(array.shape[-1] if array.shape else 1), strides
-    )
-
-
-def _is_huge(array: Array) -> bool:
-    low, high = array._span
-    span = (high - low) // array.dtype.itemsize
-    return max(span, array.size, *array.shape, *map(abs, array.strides)) >= NARROW_LIMIT
-
-
 class Arguments(NamedTuple):
     """Each table is keyed by a parameter's name or, within a struct, by a path such as `args.mask.counts`."""
 
@@ -146,8 +127,8 @@ def classify(call: Flattened) -> Arguments:
             sizes += arrays[name].shape
         elif declared.allows_array and (array := describe(name, value)):
             arrays[name] = array
-            kinds[name] = _tensor_type(array)
-            sizes += [*array.shape, *(stride for stride in array.strides if stride != 1)]
+            kinds[name] = array._tensor_type
+            sizes += array._sizes
         else:
             kinds[name], values[name] = checked_number(name, value, declared)
         if name in arrays:
@@ -155,6 +136,6 @@ def classify(call: Flattened) -> Arguments:
             if declared.element not in (None, arrays[name].dtype):
                 raise TypeError(f"{name} is annotated {declared.text}, but is an array of {arrays[name].dtype}")
         keys.append(kinds[name])
-    wide = any(max(x.shape) >= NARROW_LIMIT if name in maps else _is_huge(x) for name, x in arrays.items())
+    wide = any(max(x.shape) >= NARROW_LIMIT if name in maps else x._is_huge for name, x in arrays.items())
     key = wide, *keys, *call.structs.items()
     return Arguments(kinds | call.structs, key, wide, arrays, maps, values, sizes)

@@ -31,7 +31,7 @@ from lanewise.frontend.tracer.keys import constant_key
 from lanewise.ir.source import CompileError, hide_library_frames
 from lanewise.ir.types import DType
 from lanewise.runtime.arrays.array import TORCH_TYPES, Array, is_array_type
-from lanewise.runtime.arrays.tensor_map import TensorMap
+from lanewise.runtime.arrays.tensor_map import MapLayout, TensorMap
 from lanewise.runtime.launch.arguments import named_parameters
 from lanewise.runtime.launch.structs import fields, is_struct
 from lanewise.sim.findings import HazardError
@@ -149,14 +149,17 @@ def _read_constant(name: str) -> list[str]:
 def _read_for_kernel(name: str, declared: Declared) -> list[str]:
     if declared.is_const:
         return _read_constant(name)
-    is_map = [
+    cases = [
+        f"elif _lw_type({name}) is _lw_array:",
+        f" _lw_value_{name} = None",
+        f" _lw_key_{name} = {name}._key",
         f"elif _lw_type({name}) is _lw_map:",
         f" _lw_key_{name} = _lw_value_{name} = {name}._key",
-        f" if _lw_key_{name} is not _lw_array:",
+        f" if _lw_type(_lw_key_{name}) is _lw_layout:",
         f"  _lw_value_{name} = {name}._source.data_ptr()",
         f"  _lw_key_{name} = {name}._key, {_layout_of(f'{name}._source')}",
     ]
-    return _read_argument(name, f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})", cases=is_map)
+    return _read_argument(name, f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})", cases=cases)
 
 
 def _read_for_operator(name: str, declared: Declared) -> list[str]:
@@ -176,6 +179,7 @@ _HELPERS = {
     "isinstance": isinstance,
     "dtype": DType,
     "map": TensorMap,
+    "layout": MapLayout,
     "array": Array,
     "torch": TORCH_TYPES,
     "constant_key": constant_key,

@@ -134,9 +134,10 @@ def _cuda_call(specialization: Specialization, device: CudaDevice, count: int) -
 
 
 @functools.lru_cache(maxsize=1024)
-def _launcher_maker(specialization: Specialization, device: Device, count: int) -> Callable[..., Launcher]:
-    """`count` is the number of the kernel's pointers, maps and scalars."""
+def launcher_maker(specialization: Specialization, device: Device, count: int) -> Callable[..., Launcher]:
+    """`count` is the number of the kernel's pointers, maps and scalars. `make_launcher` shows how to call it."""
     function = specialization.function
+    _warn_if_untried(device.target)
     if isinstance(device, hip.HipDevice):
         call = _hip_call(specialization, device, count)
     else:
@@ -149,7 +150,7 @@ def _launcher_maker(specialization: Specialization, device: Device, count: int) 
     is_stale = "False" if specialization.still_valid is always else "not still_valid()"
     encoders = listed(f"encode{i}" for i, node in enumerate(function.parameters) if is_map(node))
     lines = [
-        f"def make(sizes, current_stream, {encoders}):",
+        f"def make(sizes, current_stream, still_valid, {encoders}):",
         f" def launcher(launch, {listed(f'v{i}' for i in range(count))}):",
         f"  if {call.refused} or {is_stale}: return MISS",
         f"  {call.parts} = buffers.parts",
@@ -164,7 +165,6 @@ def _launcher_maker(specialization: Specialization, device: Device, count: int) 
         " return launcher",
     ]
     names = {
-        "still_valid": specialization.still_valid,
         "MISS": MISS,
         "unfit": (struct.error, OverflowError),
         "launch_elsewhere": launch_elsewhere,
@@ -184,14 +184,21 @@ def _warn_if_untried(target: Target) -> None:
         )
 
 
+def sizes_format(arguments: Arguments) -> str:
+    return f"={len(arguments.sizes)}{FORMATS[i64 if arguments.wide else i32]}"
+
+
 def make_launcher(
-    specialization: Specialization, gpu: Device, arguments: Arguments, stream: Callable[[int], int]
+    specialization: Specialization,
+    gpu: Device,
+    arguments: Arguments,
+    stream: Callable[[int], int],
+    still_valid: Callable[[], bool],
 ) -> Launcher:
     """`launcher(launch, *values)` launches on arrays like these, given values like `arguments.values`."""
-    sizes = struct.pack(f"={len(arguments.sizes)}{FORMATS[i64 if arguments.wide else i32]}", *arguments.sizes)
+    sizes = struct.pack(sizes_format(arguments), *arguments.sizes)
     encoders = (layout.encoded for layout in arguments.maps.values())
-    _warn_if_untried(gpu.target)
-    return _launcher_maker(specialization, gpu, len(arguments.values))(sizes, stream, *encoders)
+    return launcher_maker(specialization, gpu, len(arguments.values))(sizes, stream, still_valid, *encoders)
 
 
 def launch_attributes(pdl: bool) -> bytes:

@@ -28,13 +28,15 @@ from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import FORMATS, Arguments, fits
 from lanewise.runtime.launch.entry_points import MISS, Launcher, define, listed
 from lanewise.runtime.launch.numbers import RunTimeNumber
+from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.structs import Flattened
 
 
 class Recording:
-    def __init__(self, given: Mapping[str, object]) -> None:
-        """`given` has the leaves of the operator's arguments."""
-        self.replayable = True
+    def __init__(self, given: Mapping[str, object], queue: LaunchQueue, replayable: bool = True) -> None:
+        """`given` has the leaves of the operator's arguments. One that is not `replayable` only keeps track of arrays."""
+        self.replayable = replayable
+        self.queue = queue
         self._given = len(given)
         self._arrays = {i: x for i, x in enumerate(given.values()) if isinstance(x, Array)}
         self._next_place = len(given)
@@ -82,14 +84,17 @@ class Recording:
         place = self._place(view)
         return view if place is None else self._arrays[place]
 
+    def may_put_off(self, specialization: Specialization, arrays: Iterable[Array]) -> bool:
+        """Not a launch on an array from elsewhere, whose elements the host code may be about to read."""
+        return self.queue.takes(specialization) and all(self._place(array) is not None for array in arrays)
+
     def note_allocation(self, array: Array) -> None:
         new = self._next_place
         self._next_place += 1
         self._arrays[new] = array
-        if not is_torch(array._source):
-            self.replayable = False
-            return
-        self._steps.append((f"a{new} = {allocation(array._source, self._constant)}; p{new} = a{new}.data_ptr()", new))
+        self.replayable &= is_torch(array._source)
+        if self.replayable:
+            self._steps.append((f"a{new} = {allocation(array._source, self._constant)}; p{new} = a{new}.data_ptr()", new))
 
     def note_write(self, array: Array) -> None:
         place = self._place(array)

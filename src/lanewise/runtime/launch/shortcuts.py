@@ -1,19 +1,26 @@
-"""The two ways into a launcher that `Launchers.add` takes: by a call's key, and by a shortcut that tests the call.
+"""The ways into a launcher that `Launchers.add` takes: by a call's key, and by a shortcut that tests the call.
 
 In their text `a{i}` is a leaf or a struct, as `Flattened` numbers them, and `p{i}` is a tensor's address.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import struct
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from lanewise.frontend.tracer.keys import constant_key
 from lanewise.ir.types import DType
-from lanewise.runtime.arrays.array import TORCH_TYPES
+from lanewise.runtime.arrays import streams
+from lanewise.runtime.arrays.array import TORCH_TYPES, Array
 from lanewise.runtime.arrays.tensor_map import TensorMap
 from lanewise.runtime.arrays.torch_internals import interceptors, tensor_guard, version_incrementer
+from lanewise.runtime.compilation.compiled import Specialization
+from lanewise.runtime.launch.arguments import Arguments
 from lanewise.runtime.launch.entry_points import MISS, Launcher, define, listed, no_shortcut, watched
+from lanewise.runtime.launch.launcher import sizes_format
+from lanewise.runtime.launch.numbers import RunTimeNumber
 from lanewise.runtime.launch.structs import Flattened
 
 
@@ -35,15 +42,53 @@ def kernel_launchers(
     return keyed, _shortcut(f"{telling}launcher(launch, {values})", names, call, constants, launch_key)
 
 
+def is_of_descriptions(call: Flattened, arguments: Arguments) -> bool:
+    """Whether its arrays are all `lw.Array`s, and its numbers plain, as in host code that is not being recorded."""
+    given = [leaf.value for leaf in call.leaves.values()]
+    sources = (x._source if type(x) is TensorMap else x for x in (call.leaves[name].value for name in arguments.arrays))
+    return all(type(x) is Array for x in sources) and not any(isinstance(x, RunTimeNumber) for x in given)
+
+
+def array_launcher(
+    make: Callable[..., Launcher], call: Flattened, arguments: Arguments, specialization: Specialization
+) -> Launcher:
+    """For `lw.Array`s, whose keys tell the code but not the sizes. So it serves shapes that it has never seen."""
+    variables = {name: f"a{call.number[name]}" for name in arguments.values}
+    arrays = {name: _tensor_in(call.leaves[name].value, variables[name]) for name in arguments.arrays}
+    sizes = listed(f"*{x}.shape" if name in arguments.maps else f"*{x}._sizes" for name, x in arrays.items())
+    encoders = listed(f"{variables[name]}._layout.encoded" for name in arguments.maps)
+    values = listed(f"{arrays[name]}.address" if name in arrays else x for name, x in variables.items())
+    written = [arrays[name] for name in sorted(specialization.written)]
+    body = [
+        *call.unpacking("a"),
+        *(f"{x}._storage.span = None" for x in written),
+        f"increment_version(({listed(f'{x}._source' for x in written)}))",
+        f"return make(pack({sizes}), current_stream, still_valid, {encoders})(launch, {values})",
+    ]
+    names = {
+        "make": make,
+        "pack": struct.Struct(sizes_format(arguments)).pack,
+        "current_stream": streams.torch_stream(),
+        "still_valid": specialization.still_valid,
+        "increment_version": version_incrementer(),
+    }
+    head = f"def on_arrays(launch, {call.spelled('p')}{call.spelled('a')}):"
+    return define([head, *(f" {line}" for line in body)], names)
+
+
 def operator_launchers(
-    replay: Launcher, call: Flattened, numbers: Collection[str], autocast: bool
+    replay: Launcher, call: Flattened, numbers: Collection[str], autocast: bool, attach: Launcher | None
 ) -> tuple[Launcher, Launcher]:
     """`replay` takes each leaf's address, and then the leaves. `numbers` are those that may change."""
     tensors = [name for name, leaf in call.leaves.items() if type(leaf.value) in TORCH_TYPES]
     addresses = listed(f"p{call.number[name]}" if name in tensors else "None" for name in call.leaves)
     expression = f"replay({addresses}{call.spelled('a', list(call.leaves))})"
     constants = [name for name in call.leaves if name not in tensors and name not in numbers]
-    names = {"replay": replay}
+    names: dict[str, object] = {"replay": replay}
+    if attach:
+        attached = f"attach(result, {call.spelled('a')})"
+        expression = f"{attached} if (result := {expression}) is not MISS and is_grad_enabled() else result"
+        names |= {"attach": attach, "is_grad_enabled": sys.modules["torch"].is_grad_enabled}
     return _keyed(expression, names, call, "", autocast), _shortcut(expression, names, call, constants, None)
 
 

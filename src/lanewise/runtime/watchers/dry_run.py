@@ -9,6 +9,7 @@ from lanewise.runtime.arrays.array import Array
 from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import Arguments
 from lanewise.runtime.launch.entry_points import watching
+from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.recording import Recording, active_recording
 
 
@@ -22,7 +23,9 @@ class DryRun(Recording):
     """Runs `work`, whose launches are checked and traced, and then only listed."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        super().__init__({})
+        if outer := active_recording.get():
+            outer.queue.flush()  # as trials may follow, on what those launches write
+        super().__init__({}, LaunchQueue(lambda: False))
         self.launches: list[Pending] = []
         self._made: set[object] = set()
         with watching(active_recording, self):
