@@ -13,26 +13,33 @@ from lanewise.runtime.arrays import array, streams, tensor_map
 from lanewise.runtime.backends import cuda
 from lanewise.runtime.compilation.compiled import Restored, Specialization
 
-_BUILT = {}  # by binary. It outlasts a test, as the disk cache does, from which kernels come without their IR.
+_BUILT = {}
 
 
 @pytest.fixture
-def fake(monkeypatch):
+def built(monkeypatch):
+    """Specializations by their binaries. This outlasts a test, as does the disk cache, whose kernels have no IR."""
+    build = Specialization.build
+
+    def build_and_register(specialization, warn=True):
+        artifact = build(specialization, warn)
+        if not isinstance(specialization, Restored):
+            _BUILT[artifact.binary] = specialization
+        return artifact
+
+    monkeypatch.setattr(Specialization, "build", build_and_register)
+    return _BUILT
+
+
+@pytest.fixture
+def fake(built, monkeypatch):
     """The fake driver. PyTorch's host tensors count as being on its GPU 0.
 
     Kernels and operators remember launches, so a test that uses this must make its own.
     """
     from runtime.backends.fake_driver import FakeDriver
 
-    fake, from_torch, build = FakeDriver(_BUILT), array._from_torch, Specialization.build
-
-    def build_and_register(specialization, warn=True):
-        artifact = build(specialization, warn)
-        if not isinstance(specialization, Restored):
-            fake.specializations[artifact.binary] = specialization
-        return artifact
-
-    monkeypatch.setattr(Specialization, "build", build_and_register)
+    fake, from_torch = FakeDriver(built), array._from_torch
     monkeypatch.setattr(array, "_from_torch", lambda *args: replace(from_torch(*args), device=0))
     monkeypatch.setattr(streams, "torch_stream", lambda: lambda device: fake.torch_stream)
     monkeypatch.setattr(cuda, "api", lambda: fake)

@@ -1,16 +1,17 @@
-"""`lanewise bench overheads`: what launching, compiling and simulating cost the host.
+"""`lanewise bench overheads`: what launching, first calls, compiling and simulating cost the host.
 
 The rows that compare with Triton and PyTorch import them on need, so that the others work without them.
 """
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import os
 import sys
 import tempfile
 import tracemalloc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from rich.table import Table
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.bench import harness, internals
+from lanewise.bench import first_calls, harness, internals
 from lanewise.bench.harness import Contender, Report, Row
 
 if TYPE_CHECKING:
@@ -29,7 +30,10 @@ if TYPE_CHECKING:
 ROWS = 64
 COLUMNS = 4096
 EPS = 1e-6
+SHORT_ATTENTION = (1, 8, 256, 128)
+LONG_ATTENTION = (1, 16, 8192, 128)  # for which INT8 pays
 _GEMM_TOLERANCE = 2**-8
+_PEER_TOLERANCE = 0.05  # between two results, of which one may be from INT8
 
 Contenders = dict[str, Contender]  # ours and then one peer, which take no arguments
 
@@ -72,10 +76,10 @@ def add(x: lw.Tensor, y: lw.Tensor, z: lw.Tensor) -> None:
     z[i] = x[i] + y[i]
 
 
-def _launch_row(measure: str, contenders: Contenders) -> Row:
+def _launch_row(measure: str, contenders: Contenders, calls: int = 500) -> Row:
     import torch
 
-    times = harness.host_microseconds(contenders, calls=500, rounds=41, synchronize=torch.cuda.synchronize)
+    times = harness.host_microseconds(contenders, calls, rounds=41, synchronize=torch.cuda.synchronize)
     return _row(measure, times, "µs")
 
 
@@ -108,6 +112,110 @@ def _launch_rms_norm() -> Row:
         "F.rms_norm": lambda: torch.nn.functional.rms_norm(x, (1024,), weight, EPS),
     }
     return _launch_row("eager RMSNorm, 1 × 1024", contenders)
+
+
+def _launch_attention(name: str, shape: tuple[int, ...], calls: int) -> Row:
+    import torch
+
+    q, k, v = (harness.randn(*shape) for _ in range(3))
+    contenders: Contenders = {
+        "lanewise": lambda: ops.int8_attention(q, k, v),
+        "F.scaled_dot_product_attention": lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v),
+    }
+    _check_agreement("attention", contenders)
+    return _launch_row(f"eager {name}, {' × '.join(map(str, shape))}", contenders, calls)
+
+
+# Within PyTorch
+
+
+def _check_agreement(name: str, contenders: Contenders) -> None:
+    ours, theirs = (contender().detach().double() for contender in contenders.values())
+    harness.require_accurate(name, harness.relative_error(ours, theirs), _PEER_TOLERANCE)
+
+
+def _module_rows() -> list[Row]:
+    import torch
+
+    import lanewise.nn
+
+    x = harness.randn(1, 1024).requires_grad_()
+    grad = harness.randn(1, 1024)
+    kinds = {"lanewise": lanewise.nn.RMSNorm, "nn.RMSNorm": torch.nn.RMSNorm}
+    modules = {name: kind(1024, EPS, device=x.device, dtype=x.dtype) for name, kind in kinds.items()}
+
+    def step(module: torch.nn.Module) -> torch.Tensor:
+        x.grad = module.weight.grad = None
+        module(x).backward(grad)
+        return x.grad
+
+    forward: Contenders = {name: functools.partial(module, x) for name, module in modules.items()}
+    both: Contenders = {name: functools.partial(step, module) for name, module in modules.items()}
+    _check_agreement("RMSNorm", forward)
+    _check_agreement("RMSNorm's gradient", both)
+    return [_launch_row("nn.RMSNorm with grad", forward), _launch_row("nn.RMSNorm with backward", both, calls=100)]
+
+
+def _compiled_norms() -> Row:
+    import torch
+
+    x = harness.randn(1, 1024)
+    weights = [harness.randn(1024) for _ in range(4)]
+
+    def four(norm: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        for weight in weights:
+            x = norm(x, weight, EPS)
+        return x
+
+    def their_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return torch.nn.functional.rms_norm(x, (1024,), weight, eps)
+
+    ours = torch.compile(lambda x: four(ops.rms_norm, x), fullgraph=True)
+    theirs = torch.compile(lambda x: four(their_norm, x), fullgraph=True)
+    contenders: Contenders = {"lanewise": lambda: ours(x), "F.rms_norm": lambda: theirs(x)}
+    _check_agreement("the compiled norms", contenders)
+    return _launch_row("four norms under torch.compile", contenders)
+
+
+def _pytorch_rows() -> list[Row]:
+    exact = _launch_attention("exact attention", SHORT_ATTENTION, calls=200)
+    int8 = _launch_attention("INT8 attention", LONG_ATTENTION, calls=20)  # few enough to fit in the driver's queue
+    return [exact, int8, *_module_rows(), _compiled_norms()]
+
+
+# New shapes and new processes
+
+
+def _first_call_rows() -> list[Row]:
+    def row(measure: str, peer: str, seconds: tuple[float, float], unit: str = "ms") -> Row:
+        ours, theirs = (time * {"ms": 1e3, "µs": 1e6}[unit] for time in seconds)
+        return _row(measure, {"lanewise": ours, peer: theirs}, unit)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _environment(LANEWISE_CACHE_DIR=folder, LANEWISE_CACHE_BYTES=str(2**30)),
+    ):
+        cold, warm = (first_calls.in_new_process(first_calls.new_row_counts) for _ in range(2))
+        cold_attention, attention = (first_calls.in_new_process(first_calls.new_lengths) for _ in range(2))
+    row_counts = f"{len(cold.ours)} new row counts for matmul"
+    their_matmul = warm.medians()[1]
+    their_attention = "F.scaled_dot_product_attention"
+    return [
+        row(f"{row_counts}, empty cache", "torch.matmul", cold.totals()),
+        row(f"{row_counts}, warm cache", "torch.matmul", warm.totals()),
+        row("a new row count, median", "torch.matmul", warm.medians(), "µs"),
+        row(
+            "a new length of exact attention, median",
+            "torch.matmul",
+            (attention.exact.medians()[0], their_matmul),
+            "µs",
+        ),
+        row(
+            "a new length of INT8 attention, median", "torch.matmul", (attention.int8.medians()[0], their_matmul), "µs"
+        ),
+        row("first int8_attention, empty cache", their_attention, cold_attention.int8.firsts()),
+        row("first int8_attention, warm cache", their_attention, attention.int8.firsts()),
+    ]
 
 
 # Compiling
@@ -251,7 +359,7 @@ def run() -> Report:
         except lw.UnavailableError as error:
             print(f"The GPU's rows are left out: {error}", file=sys.stderr)
         else:
-            results += _gpu_rows()
+            results += [*_gpu_rows(), *_pytorch_rows(), *_first_call_rows()]
         results += _simulator_rows()
     results += _scaling_rows()
     return Report("overheads", device, {}, results, _table(results))

@@ -195,7 +195,7 @@ def conversions(as_json: AsJson = False) -> None:
 
 @app.command()
 def overheads(as_json: AsJson = False) -> None:
-    """Time launching, compiling and simulating beside Triton and PyTorch. The simulator's rows need no GPU."""
+    """Time launches, first calls, compiling and simulating beside the peers. The simulator's rows need no GPU."""
     from lanewise.bench import overheads
 
     _report(overheads.run, as_json)

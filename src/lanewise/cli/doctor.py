@@ -75,7 +75,7 @@ def _cache() -> str:
     if not os.access(nearest_existing, os.W_OK) or not nearest_existing.is_dir():
         raise lw.UnavailableError(f"{folder} cannot be written, so each process compiles anew: set LANEWISE_CACHE_DIR")
     used = sum(size for _, size, _ in entries)
-    return f"{folder}: {len(entries)} kernels, {used / 2**20:.1f} of {cache.limit() / 2**20:.0f} MiB"
+    return f"{folder}: {cache.kernels_among(entries)} kernels, {used / 2**20:.1f} of {cache.limit() / 2**20:.0f} MiB"
 
 
 def doctor() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
@@ -12,6 +13,14 @@ TENSOR_MEMORY = "sm_100a sm_103a sm_107a sm_110a"
 
 class Instruction(Protocol):
     targets: str
+
+
+@functools.lru_cache(maxsize=4096)
+def _matches(own: str, generation: int, targets: str) -> bool:
+    is_nvidia = not own.startswith("gfx")
+    return any(
+        is_nvidia and generation >= int(name[3:-1]) if name.endswith("+") else own == name for name in targets.split()
+    )
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,7 @@ class Target:
 
     def matches(self, targets: str) -> bool:
         """Whether this is among `targets`: names separated by spaces, where "sm_80+" is that or a later NVIDIA chip."""
-        return any(
-            not self.is_amd and self.generation >= int(name[3:-1]) if name.endswith("+") else self.name == name
-            for name in targets.split()
-        )
+        return _matches(self.name, self.generation, targets)
 
     def supports(self, instruction: Instruction) -> bool:
         """Whether it has an instruction of `lanewise.nv` or `lanewise.amd`, in at least one of its forms."""

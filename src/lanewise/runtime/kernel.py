@@ -30,7 +30,6 @@ from lanewise.runtime.launch import watchdog
 from lanewise.runtime.launch.arguments import Arguments, classify, declarations
 from lanewise.runtime.launch.entry_points import (
     MISS,
-    Launcher,
     Launchers,
     describes_its_arrays,
     kernel_entry_point,
@@ -275,7 +274,7 @@ class Launch(Launchable):
             if recording:
                 recording.replayable = False
             return
-        launcher = make_launcher(specialization, gpu, arguments, streams.torch_stream(), specialization.still_valid)
+        launcher = make_launcher(specialization, gpu, arguments, streams.torch_stream())
         if recording and recording.replayable:
             recording.note_launch(self, launcher, specialization, arguments, call)
         known = self.kernel._launchers
@@ -429,7 +428,9 @@ class Kernel(Launchable):
             location = Location(code.co_filename, code.co_firstlineno)
             return Function(self.__name__, location, target, block, cluster, *self._limits, limit)
 
-        return self._specializations.find((arguments.key, target, block, cluster, limit), arguments, new_function, purpose)
+        return self._specializations.find(
+            (arguments.key, target, block, cluster, limit), arguments, new_function, purpose
+        )
 
 
 @overload

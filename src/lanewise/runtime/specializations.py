@@ -85,4 +85,6 @@ class Specializations:
         except CompileError as error:
             error._location = error._location or function.location
             raise error.with_traceback(None) from error.__cause__  # the interpreter's frames would tell nothing
-        return SpecializationWithSpans(function, still_valid, labels) if labels else Specialization(function, still_valid)
+        return (
+            SpecializationWithSpans(function, still_valid, labels) if labels else Specialization(function, still_valid)
+        )

@@ -28,9 +28,9 @@ class _Thread(threading.local):
 
 
 class FakeHip:
-    def __init__(self):
+    def __init__(self, specializations):
         self.architecture, self.count = b"gfx942:sramecc+:xnack-", 2
-        self.specializations = {}  # by binary
+        self.specializations = specializations  # by binary
         self.thread, self.torch_stream, self.launch_status, self.last_error = _Thread(), 0, 0, 0
         self.handles, self.allocations, self.log, self.launches, self.faults = {}, {}, [], [], []
         self.clock = 0  # in microseconds, of which each block takes one

@@ -18,7 +18,6 @@ from lanewise import ops
 from lanewise.cli.doctor import doctor
 from lanewise.runtime.arrays import array, streams
 from lanewise.runtime.backends import cuda, hip
-from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch import launcher
 
 torch = pytest.importorskip("torch")
@@ -32,18 +31,12 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture
-def rocm(library, monkeypatch):
+def rocm(library, built, monkeypatch):
     """PyTorch seems to be a ROCm build, which has loaded the library. Its host tensors count as on GPU `rocm.home`."""
-    fake, from_torch, build = FakeHip(), array._from_torch, Specialization.build
+    fake, from_torch = FakeHip(built), array._from_torch
     fake.home = 0
 
-    def build_and_register(specialization, warn=True):
-        artifact = build(specialization, warn)
-        fake.specializations[artifact.binary] = specialization
-        return artifact
-
     monkeypatch.setattr(torch.version, "hip", "7.1")
-    monkeypatch.setattr(Specialization, "build", build_and_register)
     monkeypatch.setattr(array, "_from_torch", lambda *args: replace(from_torch(*args), device=fake.home))
     monkeypatch.setattr(streams, "torch_stream", lambda: lambda device: fake.torch_stream)
     monkeypatch.setattr(hip, "api", functools.cache(hip.api.__wrapped__))

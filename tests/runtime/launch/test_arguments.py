@@ -208,4 +208,4 @@ def test_constants_are_keyed_on_type_and_bits():
         y = np.zeros(40, np.uint8)
         spell[1, 1](y, constant)
         assert y.tobytes().rstrip(b"\0").decode() == repr(constant)
-    assert len(spell._specializations) == 4 * len(plain)
+    assert len(spell._specializations._known) == 4 * len(plain)

@@ -41,7 +41,10 @@ _TOLD_BY_REPR = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.GenericAlias, np.ufunc, np.dtype, DType),
 )
-_SPELLINGS: dict[type, Callable[..., object]] = {int: hex, float: struct.Struct("d").pack}  # whatever their size or bits
+_SPELLINGS: dict[type, Callable[..., object]] = {
+    int: hex,
+    float: struct.Struct("d").pack,
+}  # whatever their size or bits
 _FIELD = type(State.held)  # of a named tuple
 
 
@@ -63,7 +66,9 @@ def _annotations_in(tree: ast.FunctionDef) -> Iterator[ast.expr]:
 
 def _is_found_by_name(kind: type) -> bool:
     module: object = sys.modules.get(kind.__module__)
-    return functools.reduce(lambda outer, name: getattr(outer, name, None), kind.__qualname__.split("."), module) is kind
+    return (
+        functools.reduce(lambda outer, name: getattr(outer, name, None), kind.__qualname__.split("."), module) is kind
+    )
 
 
 def _public_name(x: object) -> str | None:

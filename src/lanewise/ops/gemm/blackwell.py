@@ -108,7 +108,7 @@ def choose(problem: Problem, target: lw.Target) -> GemmConfig:
     for config in wide:
         if config.tile.block_n < 2 * problem.n and problem.clusters(config) >= target.sm_count:
             return config
-    return narrowest._replace(splits=problem.most_splits(problem.clusters(narrowest), target))
+    return narrowest._replace(splits=int(problem.most_splits(problem.clusters(narrowest), target)))
 
 
 def launch(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -> None:

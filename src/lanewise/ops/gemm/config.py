@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 import lanewise as lw
 
 SWIZZLE = 128  # bytes, which is also the length of a block of K
@@ -56,10 +59,11 @@ class Problem(NamedTuple):
         along_n = lw.cdiv(self.n, tile.block_n * tile.cluster_n)
         return self.batch * config.splits * along_m * along_n
 
-    def most_splits(self, blocks: int, target: lw.Target) -> int:
+    def most_splits(self, blocks: int | NDArray[np.int64], target: lw.Target) -> NDArray[np.int64]:
         """As many as fill the chip. No split is empty, and each has at least 4 blocks of K."""
-        most = max(min(target.sm_count // blocks, self.k_blocks // 4), 1)
-        return lw.cdiv(self.k_blocks, lw.cdiv(self.k_blocks, most))
+        most = np.maximum(np.minimum(target.sm_count // blocks, self.k_blocks // 4), 1)
+        longest = (self.k_blocks + most - 1) // most
+        return (self.k_blocks + longest - 1) // longest
 
 
 def accumulator_dtype(input_dtype: lw.DType) -> lw.DType:
@@ -75,4 +79,4 @@ def large_or_small(problem: Problem, target: lw.Target, large: TileConfig, small
     """Large tiles if there are enough to fill the chip, and split-K where even small ones are too few."""
     fills_chip = problem.clusters(GemmConfig(large)) >= target.sm_count and problem.m > small.block_m
     config = GemmConfig(large if fills_chip else small)
-    return config._replace(splits=problem.most_splits(problem.clusters(config), target))
+    return config._replace(splits=int(problem.most_splits(problem.clusters(config), target)))

@@ -11,7 +11,7 @@ from lanewise.ops.common import pdl, tma
 from lanewise.ops.common.cluster import cluster_sync_relaxed
 from lanewise.ops.common.scheduler import TileScheduler, WorkTile
 from lanewise.ops.common.structs import on_host, pack
-from lanewise.ops.gemm import hopper_config, operands
+from lanewise.ops.gemm import hopper_choice, operands
 from lanewise.ops.gemm.arguments import GemmArgs
 from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype, needs_promotion
 from lanewise.ops.gemm.hopper_config import REGISTERS, WARPGROUP_M
@@ -163,10 +163,10 @@ def gemm_hopper(args: GemmArgs, *, CONFIG: lw.Const) -> None:
 
 
 def choose(problem: Problem, target: lw.Target) -> GemmConfig:
-    return hopper_config.fastest(problem, target)
+    return hopper_choice.choose(problem, target)
 
 
-def launch(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -> None:
+def _configured(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -> tuple[lw.Launch, GemmArgs]:
     warpgroups = tile.block_m // WARPGROUP_M
     producers = 128 if warpgroups > 1 else 32  # registers move between whole warpgroups, and a lone one needs none
     grid = min(clusters, target.sm_count // tile.cluster_size) * tile.cluster_size
@@ -174,4 +174,14 @@ def launch(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -
     b = operands.mapped(args.b, tile.block_n, parts=tile.cluster_m)
     c = operands.mapped_result(on_host(args.c), _WARP_M, tile.subtile_bytes)
     launch = pdl.launch(gemm_hopper, target, grid, 128 * warpgroups + producers, tile.cluster_size)
-    launch(pack(args._replace, a=a, b=b, c=c), CONFIG=tile)
+    return launch, pack(args._replace, a=a, b=b, c=c)
+
+
+def launch(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -> None:
+    configured, mapped = _configured(args, tile, clusters, target)
+    configured(mapped, CONFIG=tile)
+
+
+def prepare(args: GemmArgs, tile: TileConfig, target: lw.Target) -> None:
+    configured, mapped = _configured(args, tile, 1, target)
+    configured.prepare(mapped, CONFIG=tile)

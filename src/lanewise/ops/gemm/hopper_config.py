@@ -1,6 +1,7 @@
-"""Picks the Hopper kernel's configuration by a model of the time that each takes, so a first call never tunes.
+"""The Hopper kernel's configurations, and a model of the time that each takes, so that a first call never tunes.
 
 The model's constants are a least-squares fit to some 500 timings of 26 shapes on an H100, which it meets to about 5%.
+It works on arrays, with a row for each row count and a column for each configuration.
 """
 
 from __future__ import annotations
@@ -8,11 +9,17 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 import lanewise as lw
 from lanewise.ops.gemm.config import SWIZZLE, GemmConfig, Problem, TileConfig, needs_promotion
+
+Counts: TypeAlias = NDArray[np.int64]
+Flags: TypeAlias = NDArray[np.bool_]
+Times: TypeAlias = NDArray[np.float64]
 
 WARPGROUP_M = 64  # rows of one wgmma
 _BARRIER_BYTES = 256
@@ -35,12 +42,12 @@ def _needed_registers(problem: Problem, block_n: int) -> int:
     return accumulators * block_n // 2 + _SPARE_REGISTERS
 
 
-def config_for(
-    problem: Problem, target: lw.Target, shape: tuple[int, int], cluster: tuple[int, int], splits: int
-) -> GemmConfig:
-    """With as many stages as fit."""
+def _tile_for(
+    problem: Problem, target: lw.Target, shape: tuple[int, int], cluster: tuple[int, int], is_split: bool
+) -> TileConfig:
+    """With as many stages as fit. It overlaps its epilogue if the registers allow; the sizes play no part."""
     block_m, block_n = shape
-    row_bytes = block_n * (problem.result_dtype.itemsize if splits == 1 else 4)
+    row_bytes = block_n * (4 if is_split else problem.result_dtype.itemsize)
 
     def stages(subtile_bytes: int) -> int:
         room = target.shared_bytes - _BARRIER_BYTES - 2 * block_m * subtile_bytes
@@ -48,80 +55,133 @@ def config_for(
 
     has_room = stages(SWIZZLE) >= min(stages(SWIZZLE // 2), _ENOUGH_STAGES)
     subtile_bytes = math.gcd(row_bytes, SWIZZLE if has_room else SWIZZLE // 2)
-    a_rows = next((rows for rows in (16, 32) if problem.m <= rows and problem.a_is_k_major), None)
-    tile = TileConfig(block_m, block_n, stages(subtile_bytes), *cluster, subtile_bytes, a_rows=a_rows)
-    config = GemmConfig(tile, splits, band=16 // tile.cluster_m)
-
     holds_result = _needed_registers(problem, block_n) + row_bytes // 8 <= REGISTERS[block_m // WARPGROUP_M].consumer
-    has_k_block_for_each_subtile = problem.k_blocks >= splits * row_bytes // subtile_bytes
-    has_next_tile = problem.clusters(config) * tile.cluster_size > target.sm_count
-    overlaps = holds_result and has_k_block_for_each_subtile and has_next_tile
-    return config._replace(tile=tile._replace(overlaps_epilogue=overlaps))
+    return TileConfig(block_m, block_n, stages(subtile_bytes), *cluster, subtile_bytes, holds_result)
 
 
-def candidates(problem: Problem, target: lw.Target) -> Iterator[GemmConfig]:
-    n_step = 16 if problem.b_is_k_major else 64  # an N-major operand comes in whole swizzles
+def _subtiles(problem: Problem, tile: TileConfig, is_split: bool) -> int:
+    return tile.block_n * (4 if is_split else problem.result_dtype.itemsize) // tile.subtile_bytes
+
+
+def _loaded_rows(problem: Problem) -> int | None:
+    return next((rows for rows in (16, 32) if problem.m <= rows and problem.a_is_k_major), None)
+
+
+def config_for(
+    problem: Problem,
+    target: lw.Target,
+    shape: tuple[int, int],
+    cluster: tuple[int, int],
+    splits: int,
+    serves_more_rows: bool = False,
+) -> GemmConfig:
+    """A kernel that `serves_more_rows` can overlap its epilogue even if no block has a next tile in this problem."""
+    tile = _tile_for(problem, target, shape, cluster, splits > 1)
+    config = GemmConfig(tile, splits, band=16 // tile.cluster_m)
+    has_k_block_for_each_subtile = problem.k_blocks >= splits * _subtiles(problem, tile, splits > 1)
+    has_next_tile = problem.clusters(config) * tile.cluster_size > target.sm_count or (serves_more_rows and splits == 1)
+    overlaps = tile.overlaps_epilogue and has_k_block_for_each_subtile and has_next_tile
+    return config._replace(tile=tile._replace(overlaps_epilogue=overlaps, a_rows=_loaded_rows(problem)))
+
+
+class _Tiles(NamedTuple):
+    block_m: Counts
+    block_n: Counts
+    cluster_m: Counts
+    cluster_n: Counts
+    stages: Counts
+    subtiles: Counts
+    holds_result: Counts
+    is_split: Counts
+
+
+@functools.lru_cache(maxsize=256)
+def _all_tiles(input_dtype: lw.DType, result_dtype: lw.DType, b_is_k_major: bool, target: lw.Target) -> _Tiles:
+    problem = Problem(0, 0, 0, 0, input_dtype, result_dtype)
+    n_step = 16 if b_is_k_major else 64  # an N-major operand comes in whole swizzles
+    found = []
     for shape in itertools.product((128, 192, 64), range(256, 0, -n_step)):
-        block_m, block_n = shape
-        fits = _needed_registers(problem, block_n) <= REGISTERS[block_m // WARPGROUP_M].consumer
-        if not fits or block_m * block_n > _LARGEST_TILE or block_m >= problem.m + WARPGROUP_M:
+        fits = _needed_registers(problem, shape[1]) <= REGISTERS[shape[0] // WARPGROUP_M].consumer
+        if not fits or math.prod(shape) > _LARGEST_TILE:
             continue
-        for cluster in ((1, 1), (2, 1), (1, 2)):
-            unsplit = config_for(problem, target, shape, cluster, 1)
-            if block_n % 32 and (block_n < 128 or not unsplit.tile.overlaps_epilogue):
-                continue  # so many narrow stores must be hidden
-            yield unsplit
-            splits = problem.most_splits(problem.clusters(unsplit) * unsplit.tile.cluster_size, target)
-            if splits > 1:
-                yield config_for(problem, target, shape, cluster, splits)
+        for cluster, is_split in itertools.product(((1, 1), (2, 1), (1, 2)), (False, True)):
+            tile = _tile_for(problem, target, shape, cluster, is_split)
+            subtiles = _subtiles(problem, tile, is_split)
+            found.append((*shape, *cluster, tile.stages, subtiles, tile.overlaps_epilogue, is_split))
+    return _Tiles(*np.array(found, np.int64).T.copy())
 
 
-def _slowest(*times: float, power: int) -> float:
+def _cdiv(a: Counts | int, b: Counts | int) -> Counts:
+    return -np.floor_divide(-a, b)
+
+
+def _slowest(*times: Times | Counts, power: int) -> Times:
     """Of things that go on at once. The lower the power, the more the others get in its way."""
-    return math.pow(sum(time**power for time in times), 1 / power)
+    return np.power(sum(time**power for time in times), 1 / power)
 
 
-def _k_block_nanoseconds(problem: Problem, tile: TileConfig, blocks: int, target: lw.Target) -> float:
-    block_m, block_n = tile.shape
-    a_rows = tile.a_rows or block_m
-    waves = math.ceil(blocks / target.sm_count)
-    rows_from_l2 = min(block_m, problem.m) / tile.cluster_n + block_n / tile.cluster_m
-    a_length = problem.k if problem.a_is_k_major else problem.m
-    b_length = problem.k if problem.b_is_k_major else problem.n
-    straddles_lines = any(length * problem.input_dtype.itemsize % SWIZZLE for length in (a_length, b_length))
-    past_m = min(-problem.m % (block_m * tile.cluster_m) - block_m + a_rows, a_rows / tile.cluster_n)
-    past_n = min(-problem.n % (block_n * tile.cluster_n), block_n / tile.cluster_m)
+class Candidates:
+    """Every configuration, for a problem with each of `row_counts` as its M. Either all are over 32, or it is one."""
 
-    tensor_cores = 0.0183 * block_m * block_n + 0.148 * block_m / 64 * (64 + block_n)  # with their reads
-    l2 = (0.0205 if straddles_lines else 0.00337) * rows_from_l2 * min(blocks, target.sm_count)
-    tma = 1.22 * (a_rows + block_n) + 1.89 * math.sqrt(max(past_m, past_n)) / waves
-    latency = 1450 / tile.stages
-    heat = 0.14 * rows_from_l2 if waves > 1 else 0  # a long GEMM runs at the power limit
-    return heat + _slowest(tensor_cores, l2, tma, latency, power=6)
+    def __init__(self, problem: Problem, target: lw.Target, row_counts: list[int]) -> None:
+        self._problem = problem
+        self._target = target
+        self._row_counts = row_counts
+        self._tiles = tiles = _all_tiles(problem.input_dtype, problem.result_dtype, problem.b_is_k_major, target)
+        self._m = np.array(row_counts, np.int64)[:, None]
+        self._along_m = _cdiv(self._m, tiles.block_m * tiles.cluster_m)
+        self._along_n = _cdiv(problem.n, tiles.block_n * tiles.cluster_n)
+        unsplit_blocks = problem.batch * self._along_m * self._along_n * tiles.cluster_m * tiles.cluster_n
+        self._splits = np.where(tiles.is_split, problem.most_splits(unsplit_blocks, target), 1)
+        self._blocks = unsplit_blocks * self._splits
+        self._overlaps = (tiles.holds_result > 0) & (problem.k_blocks >= tiles.subtiles)
+        self._overlaps = self._overlaps & (self._blocks > target.sm_count)
 
+    def config(self, row: int, column: int, serves_more_rows: bool = False) -> GemmConfig:
+        block_m, block_n, cluster_m, cluster_n = (int(field[column]) for field in self._tiles[:4])
+        problem = self._problem._replace(m=self._row_counts[row])
+        splits = int(self._splits[row, column])
+        return config_for(problem, self._target, (block_m, block_n), (cluster_m, cluster_n), splits, serves_more_rows)
 
-def _dram_nanoseconds(problem: Problem, tile: TileConfig) -> float:
-    """An operand comes from memory a little slower for each doubling of the clusters that ask for it."""
-    along_m = lw.cdiv(problem.m, tile.block_m * tile.cluster_m)
-    along_n = lw.cdiv(problem.n, tile.block_n * tile.cluster_n)
-    rows = problem.m * (1 + 0.125 * math.log2(along_n)) + problem.n * (1 + 0.125 * math.log2(along_m))
-    return problem.batch * rows * problem.k_blocks * SWIZZLE / 3080
+    def _is_sensible(self) -> Flags:
+        tiles = self._tiles
+        hides_its_stores = (tiles.block_n % 32 == 0) | ((tiles.block_n >= 128) & self._overlaps)  # many narrow ones
+        return hides_its_stores & (tiles.block_m < self._m + WARPGROUP_M) & (self._splits > tiles.is_split)
 
+    def _k_block_nanoseconds(self, waves: Counts) -> Times:
+        problem = self._problem
+        m = self._m
+        block_m, block_n, cluster_m, cluster_n, stages, *_ = self._tiles
+        a_rows = _loaded_rows(problem._replace(m=self._row_counts[0])) or block_m
+        rows_from_l2 = np.minimum(block_m, m) / cluster_n + block_n / cluster_m
+        a_length = problem.k if problem.a_is_k_major else m
+        b_length = problem.k if problem.b_is_k_major else problem.n
+        straddles_lines = (a_length | b_length) * problem.input_dtype.itemsize % SWIZZLE
+        past_m = np.minimum(-m % (block_m * cluster_m) - block_m + a_rows, a_rows / cluster_n)
+        past_n = np.minimum(-problem.n % (block_n * cluster_n), block_n / cluster_m)
 
-def nanoseconds(problem: Problem, config: GemmConfig, target: lw.Target) -> float:
-    """Less what every configuration takes."""
-    tile = config.tile
-    blocks = problem.clusters(config) * tile.cluster_size
-    waves = math.ceil(blocks / target.sm_count)
-    busy_waves = waves - 0.359 * (waves - blocks / target.sm_count)  # idle SMs leave power for the others
-    k_blocks = lw.cdiv(problem.k_blocks, config.splits)
-    mainloop = busy_waves * k_blocks * _k_block_nanoseconds(problem, tile, blocks, target)
-    epilogue = 0.0219 * math.prod(tile.shape) * (1 if tile.overlaps_epilogue else waves)
-    reduction = 2460 + 0.00216 * problem.batch * problem.m * problem.n * config.splits if config.splits > 1 else 0
-    cluster_launch = 409 if tile.cluster_size > 1 else 0
-    return _slowest(mainloop + epilogue, _dram_nanoseconds(problem, tile), power=3) + reduction + cluster_launch
+        tensor_cores = 0.0183 * block_m * block_n + 0.148 * block_m / 64 * (64 + block_n)  # with their reads
+        l2 = np.where(straddles_lines, 0.0205, 0.00337) * rows_from_l2 * np.minimum(self._blocks, self._target.sm_count)
+        tma = 1.22 * (a_rows + block_n) + 1.89 * np.sqrt(np.maximum(past_m, past_n)) / waves
+        latency = 1450 / stages
+        heat = np.where(waves > 1, 0.14 * rows_from_l2, 0)  # a long GEMM runs at the power limit
+        return heat + _slowest(tensor_cores, l2, tma, latency, power=6)
 
+    def _dram_nanoseconds(self) -> Times:
+        """An operand comes from memory a little slower for each doubling of the clusters that ask for it."""
+        problem = self._problem
+        rows = self._m * (1 + 0.125 * np.log2(self._along_n)) + problem.n * (1 + 0.125 * np.log2(self._along_m))
+        return rows * (problem.batch * problem.k_blocks * SWIZZLE / 3080)
 
-@functools.lru_cache(maxsize=4096)
-def fastest(problem: Problem, target: lw.Target) -> GemmConfig:
-    return min(candidates(problem, target), key=lambda config: nanoseconds(problem, config, target))
+    def nanoseconds(self) -> Times:
+        """Less what every configuration takes. It is infinite for those that make no sense."""
+        problem = self._problem
+        tiles = self._tiles
+        waves = _cdiv(self._blocks, self._target.sm_count)
+        busy_waves = waves - 0.359 * (waves - self._blocks / self._target.sm_count)  # idle SMs leave power for others
+        mainloop = busy_waves * _cdiv(problem.k_blocks, self._splits) * self._k_block_nanoseconds(waves)
+        epilogue = 0.0219 * tiles.block_m * tiles.block_n * np.where(self._overlaps, 1, waves)
+        reduction = tiles.is_split * (2460 + 0.00216 * problem.batch * problem.n * self._m * self._splits)
+        cluster_launch = 409 * (tiles.cluster_m * tiles.cluster_n > 1)
+        total = _slowest(mainloop + epilogue, self._dram_nanoseconds(), power=3) + reduction + cluster_launch
+        return np.where(self._is_sensible(), total, np.inf)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import lanewise as lw
@@ -11,11 +14,13 @@ from lanewise.ops.common import copies
 from lanewise.ops.common.epilogue import Epilogue
 from lanewise.ops.common.scheduler import Schedule
 from lanewise.ops.common.structs import pack
-from lanewise.ops.gemm import ampere, blackwell, cdna, hopper, operands, split_k
+from lanewise.ops.gemm import ampere, blackwell, cdna, hopper, hopper_choice, operands, split_k
 from lanewise.ops.gemm.arguments import GemmArgs
 from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype
 
 LONGEST = 2**31 - 2**24  # of any axis
+_VARYING = 3  # row counts for one weight, after which more are to be expected
+_ENOUGH_CORES = 4  # to compile kernels that may never be needed
 _WITHOUT_INTEGER_TCGEN05 = "sm_103a sm_107a"
 
 
@@ -66,14 +71,44 @@ def _launch(a: lw.Array, b: lw.Array, batch_shape: tuple[int, ...], c: lw.Array,
     config = backend.choose(problem, target)
     schedule = Schedule(lw.cdiv(problem.k_blocks, config.splits), config.splits, config.band)
 
-    def launch(result: lw.Array, own_epilogue: Epilogue) -> None:
-        args = pack(GemmArgs, a=left, b=right, c=result, epilogue=own_epilogue, schedule=schedule)
-        backend.launch(args, config.tile, problem.clusters(config), target)
-
-    if config.splits == 1:
-        launch(c, epilogue)
-    else:
+    def arguments(splits: int) -> tuple[GemmArgs, lw.Array | None]:
+        """And the partial results, if K is split."""
+        if splits == 1:
+            return pack(GemmArgs, a=left, b=right, c=c, epilogue=epilogue, schedule=schedule), None
         padded_n = n + -n % 4  # rows for TMA
-        partials = lw.empty((batch, config.splits, m, padded_n), accumulator_dtype(a.dtype), like=a)
-        launch(partials.reshape(-1, m, padded_n), Epilogue())
+        partials = lw.empty((batch, splits, m, padded_n), accumulator_dtype(a.dtype), like=a)
+        layers = partials.reshape(-1, m, padded_n)
+        return pack(GemmArgs, a=left, b=right, c=layers, epilogue=Epilogue(), schedule=schedule), partials
+
+    args, partials = arguments(config.splits)
+    backend.launch(args, config.tile, problem.clusters(config), target)
+    if partials:
         split_k.reduce(partials, epilogue, c)
+    if backend is hopper and a.device is not None:
+        for tile, is_split in _likely_next(problem, epilogue, target):
+            hopper.prepare(arguments(1 + is_split)[0], tile, target)
+
+
+@dataclass
+class _Use:
+    """Of a weight, so far. It decides only when kernels are compiled."""
+
+    row_counts: set[int] = field(default_factory=set)
+    is_prepared: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def _use_of(*weight: object) -> _Use:
+    return _Use()
+
+
+def _likely_next(problem: Problem, epilogue: Epilogue, target: lw.Target) -> list[tuple[TileConfig, bool]]:
+    """A weight's whole menu, once, when its row count turns out to vary. Those kernels then compile side by side."""
+    use = _use_of(problem[2:], epilogue.bias is None, epilogue.activation)
+    if len(use.row_counts) < _VARYING:
+        use.row_counts.add(problem.m)
+    if use.is_prepared or len(use.row_counts) < _VARYING or not (menu := hopper_choice.menu_for(problem, target)):
+        return []
+    use.is_prepared = True
+    has_cores = (os.cpu_count() or 1) >= _ENOUGH_CORES
+    return list(dict.fromkeys((config.tile, config.splits > 1) for config in menu.configs if has_cores))

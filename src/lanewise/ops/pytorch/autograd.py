@@ -74,7 +74,9 @@ def node_class(operator: Operator, forward: Callable[..., object], formula: Form
 
 def _picker(places: Sequence[int]) -> Callable[[tuple[object, ...]], tuple[object, ...]]:
     """`itemgetter`, but giving a tuple for one place or none too."""
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(*places, places[0] + 1) if places else slice(0))
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class Attacher:

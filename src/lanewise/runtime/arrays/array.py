@@ -6,10 +6,10 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
@@ -24,6 +24,7 @@ from lanewise.runtime.backends import cuda, hip
 
 # The exact types whose launches are remembered; filled in once the caller has imported PyTorch.
 TORCH_TYPES: set[type] = set()
+_NO_ARRAYS = (NoneType, int, float, str, np.generic, type)
 _WIDEST = 16  # bytes in one access
 
 
@@ -51,7 +52,7 @@ class Storage:
     written: Bytes | None = None  # the simulator's record of those bytes, from its first launch on
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Array:
     """An array as an `@lw.operator` sees it: its layout, and none of its elements. Kernels take it for the array.
 
@@ -74,6 +75,24 @@ class Array:
     _stream: int | None = field(default=None, repr=False)  # on which its library is using it, unless that is PyTorch
     _capsule: Any = field(default=None, repr=False)  # keeps a DLPack export alive
     _storage: Storage = field(default_factory=Storage, repr=False)
+
+    def __init__(
+        self,
+        _source: object,
+        address: int,
+        dtype: DType,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        device: int | None,
+        writable: bool = True,
+        _stream: int | None = None,
+        _capsule: object = None,
+        _storage: Storage | None = None,
+    ) -> None:
+        # The one that a frozen dataclass would have takes three times as long.
+        own = vars(self)
+        own.update(_source=_source, address=address, dtype=dtype, shape=shape, strides=strides, device=device)
+        own.update(writable=writable, _stream=_stream, _capsule=_capsule, _storage=_storage or Storage())
 
     @property
     def ndim(self) -> int:
@@ -119,7 +138,7 @@ class Array:
         return [*self.shape, *[stride for stride in self.strides if stride != 1]]
 
     @functools.cached_property
-    def _key(self) -> Hashable:
+    def _key(self) -> tuple[object, ...]:
         """All that a launch checks of it, and that selects the code."""
         return Array, type(self._source), self.device, self.writable, self._is_huge, self._tensor_type
 
@@ -133,6 +152,8 @@ class Array:
     def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Array:
         """Another view from the same first element, which must stay between this one's lowest and highest bytes."""
         view = self._view(self.address, tuple(map(operator.index, shape)), tuple(map(operator.index, strides)))
+        if view.shape == self.shape and view.strides == self.strides:
+            return self
         if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0:
             raise ValueError(f"shape {view.shape} needs extents of 0 or more and a stride each; found {view.strides}")
         (low, high), (lowest, highest) = view._span, self._span
@@ -155,7 +176,8 @@ class Array:
         """A view with the last two axes swapped."""
         if self.ndim < 2:
             raise ValueError(f"mT needs two axes or more; the shape is {self.shape}")
-        return self.permute(*range(self.ndim - 2), -1, -2)
+        shape, strides = self.shape, self.strides
+        return self._view(self.address, (*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]))
 
     def permute(self, *axes: int) -> Array:
         """A view whose axis `i` is this one's `axes[i]`."""
@@ -171,7 +193,9 @@ class Array:
 
     def reshape(self, *shape: SupportsIndex | Sequence[SupportsIndex]) -> Array:
         """A view of the elements in the same row-major order. One extent may be -1. It raises rather than copy."""
-        extents = [n for part in shape for n in (part if isinstance(part, Sequence) else [part])]
+        extents = [
+            n for part in shape for n in ([part] if type(part) is int or not isinstance(part, Sequence) else part)
+        ]
         return self._viewed(views.reshaped(self.shape, self.strides, tuple(map(operator.index, extents))))
 
     def overlaps(self, other: Array) -> bool:
@@ -215,6 +239,16 @@ def _from_bytes(name: str, source: Any, kind: np.dtype[Any], address: int, shape
     return Array(source, address, dtype, tuple(shape), steps, None)
 
 
+@functools.cache
+def _torch_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _torch_dtype(dtype: DType) -> object:
+    return getattr(sys.modules["torch"], dtype.numpy.name)
+
+
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
     TORCH_TYPES.update((torch.Tensor, torch.nn.Parameter))
     if torch_internals.is_traced():  # the trace would hold the allocations and none of the launches
@@ -228,7 +262,7 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
         )
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on {tensor.device}, which is neither the host nor an NVIDIA or AMD GPU")
-    dtype = _dtype(name, str(tensor.dtype).removeprefix("torch."))
+    dtype = _dtype(name, _torch_name(tensor.dtype))
     device = tensor.get_device() if tensor.is_cuda else None
     array = Array(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device)
     end = tensor.storage_offset() * dtype.itemsize + array._span[1] - array.address
@@ -312,7 +346,7 @@ def describe(name: str, source: Any) -> Array | None:
     """None if `source` is no array."""
     if isinstance(source, Array):
         return source
-    if source is None or isinstance(source, int | float | str | np.generic | type):
+    if isinstance(source, _NO_ARRAYS):
         return None
     if is_torch(source):
         array = _from_torch(name, source, sys.modules["torch"])
@@ -365,8 +399,12 @@ def allocate(shape: tuple[int, ...], dtype: object, like: Array, order: Sequence
     source = like._source
     if is_torch(source):
         torch = sys.modules["torch"]
-        options = {"dtype": getattr(torch, dtype.numpy.name), "device": source.device}
+        options = {"dtype": _torch_dtype(dtype), "device": source.device}
         new = torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
+        if type(new) is torch.Tensor and not torch_internals.is_intercepted():  # so it is just what was asked for
+            plain = Array(new, new.data_ptr(), dtype, shape, new.stride(), like.device)
+            plain._storage.span = plain.address, plain.address + plain.size * dtype.itemsize
+            return plain
     elif isinstance(source, np.ndarray):
         new = _empty_in_order(np, shape, dtype, order)
     elif _is_cupy(source):

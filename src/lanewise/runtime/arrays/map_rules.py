@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import struct
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from lanewise.runtime.backends import cuda
 
 MAP_BYTES = 128
 _MAP_ALIGN = 128
+_ARRAY_BYTES = 64
 MOST_BOX_BYTES = 228 * 1024  # the shared memory of an SM
 MOST_EXTENT = 2**31  # as the manual has it in CUDA 13.5. Earlier drivers take twice that, which no coordinate reaches.
 SWIZZLES = (None, 32, 64, 128)
@@ -89,25 +92,42 @@ class Fields(NamedTuple):
         if nbytes > MOST_BOX_BYTES:
             yield f"box must fit in {MOST_BOX_BYTES} bytes of shared memory; found {nbytes}"
 
-    def encode(self, address: int, device: cuda.Device) -> bytes:
+    def encode(self, address: int, device: cuda.CudaDevice) -> bytes:
         """Ask the driver, whatever our own rules say."""
+        data, encoded, shape, strides, box, steps = _room.parts
         rank = len(self.shape)
-        room = ctypes.create_string_buffer(MAP_BYTES + _MAP_ALIGN)
-        encoded = -(-ctypes.addressof(room) // _MAP_ALIGN) * _MAP_ALIGN
-        with device.current():
-            status = _driver_function(cuda.api())(
-                encoded,
-                self.type_code,
-                rank,
-                address,
-                (ctypes.c_uint64 * rank)(*self.shape[::-1]),
-                (ctypes.c_uint64 * rank)(*self.strides[::-1]),
-                (ctypes.c_uint32 * rank)(*self.box[::-1]),
-                (ctypes.c_uint32 * rank)(*self.element_strides[::-1]),
-                *self.modes,
-            )
-        cuda.check(cuda.api().CUresult(status), "cuTensorMapEncodeTiled")
+        sizes = *self.shape[::-1], *self.strides[::-1], 0, *self.box[::-1], *self.element_strides[::-1]
+        _sizes_layout(rank).pack_into(data, 0, *sizes)
+        api = cuda.api()
+        arguments = encoded, self.type_code, rank, address, shape, strides, box, steps, *self.modes
+        if device.is_current():
+            status = _driver_function(api)(*arguments)
+        else:
+            with device.current():
+                status = _driver_function(api)(*arguments)
+        if status:
+            cuda.check(api.CUresult(status), "cuTensorMapEncodeTiled")
         return ctypes.string_at(encoded, MAP_BYTES)
+
+
+@functools.cache
+def _sizes_layout(rank: int) -> struct.Struct:
+    """Of the call's four arrays, each at the start of its part of a `_Room`."""
+    wide = f"{rank}Q{_ARRAY_BYTES - 8 * rank}x"
+    narrow = f"{rank}I{_ARRAY_BYTES - 4 * rank}x"
+    return struct.Struct(f"={wide}{wide}{narrow}{narrow}")
+
+
+class _Room(threading.local):
+    """For the arguments and the result of the driver's call, which releases the GIL."""
+
+    def __init__(self) -> None:
+        data = ctypes.create_string_buffer(4 * _ARRAY_BYTES + MAP_BYTES + _MAP_ALIGN)
+        shape, strides, box, steps, end = (ctypes.addressof(data) + i * _ARRAY_BYTES for i in range(5))
+        self.parts = data, end + -end % _MAP_ALIGN, shape, strides, box, steps
+
+
+_room = _Room()
 
 
 @functools.cache

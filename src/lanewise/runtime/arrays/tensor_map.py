@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from lanewise.frontend.scalars.values import Scalar
 from lanewise.frontend.tensors.tensor_map import Box
@@ -107,7 +107,9 @@ class MapLayout:
                 self.check(address)
             if len(self._encoded) >= _MOST_ADDRESSES:
                 self._encoded.clear()
-            found = self._encoded[address] = self.fields.encode(address, cuda.device(self._device))
+            found = self._encoded[address] = self.fields.encode(
+                address, cast(cuda.CudaDevice, cuda.device(self._device))
+            )
         return found
 
 

@@ -34,30 +34,34 @@ def torch_stream() -> Callable[[int], int]:
     return fast or (lambda device: sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
 
-def _allocates_like(empty_strided: Any, tensor: Any) -> bool:
-    """Whether the private allocator still takes the arguments that we know."""
-    try:
-        with sys.modules["torch"].cuda.device(tensor.device):
-            made = empty_strided((0, 2), (4, 1), tensor.dtype)
-        return (made.shape, made.stride(), made.dtype, made.device) == ((0, 2), (4, 1), tensor.dtype, tensor.device)
-    except (TypeError, RuntimeError, AttributeError):
-        return False
-
-
-def allocation(tensor: Any, name_of: Callable[[Any], str]) -> str:
-    """The quickest expression that makes another tensor like this new one. `name_of` names what it needs."""
-    shape = tuple(tensor.shape)
+@functools.cache
+def _quick_allocator(device: Any) -> Callable[..., object] | None:
+    """The private one for the current GPU, if it still takes the arguments that we know."""
     torch = sys.modules["torch"]
-    make = functools.partial(torch.empty_strided, shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    public = f"{name_of(make)}()"
-    on_current_device = _private("_dynamo.guards._empty_strided_cuda")
-    current_device = _private("_cuda_getDevice")
-    if not (tensor.device.type == "cuda" and current_device and _allocates_like(on_current_device, tensor)):
+    empty_strided: Callable[..., Any] = _private("_dynamo.guards._empty_strided_cuda")
+    if device.type != "cuda" or not _private("_cuda_getDevice"):
+        return None
+    try:
+        with torch.cuda.device(device):
+            made = empty_strided((0, 2), (4, 1), torch.int16)
+    except (TypeError, RuntimeError, AttributeError):
+        return None
+    is_known = (made.shape, made.stride(), made.dtype, made.device) == ((0, 2), (4, 1), torch.int16, device)
+    return empty_strided if is_known else None
+
+
+def allocation(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: object, device: Any, name_of: Callable[[Any], str]
+) -> str:
+    """The quickest expression that makes such a tensor. `name_of` names what it needs."""
+    torch = sys.modules["torch"]
+    public = f"{name_of(functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device))}()"
+    if (allocator := _quick_allocator(device)) is None:
         return public
-    quick = f"{name_of(on_current_device)}({shape}, {tensor.stride()}, {name_of(tensor.dtype)})"
+    quick = f"{name_of(allocator)}({name_of(shape)}, {name_of(strides)}, {name_of(dtype)})"
     if torch.cuda.device_count() == 1:
         return quick
-    return f"{quick} if {name_of(current_device)}() == {tensor.get_device()} else {public}"
+    return f"{quick} if {name_of(_private('_cuda_getDevice'))}() == {device.index} else {public}"
 
 
 @functools.cache
@@ -72,6 +76,10 @@ def interceptors(autocast: bool) -> tuple[Callable[[], Any], ...]:
     is_included = _private("_dispatch_tls_is_dispatch_key_included")
     key = _private("DispatchKey.PreDispatch")
     return *tests, functools.partial(is_included, key) if is_included and key is not None else lambda: True
+
+
+def is_intercepted(autocast: bool = False) -> bool:
+    return any([test() for test in interceptors(autocast)])  # noqa: C419, as a list is quicker for so few
 
 
 def is_traced() -> bool:
@@ -137,4 +145,4 @@ def needs_dispatcher(values: Iterable[object], autocast: bool, gradients: bool =
                 return True
         elif isinstance(value, tuple) and needs_dispatcher(value, autocast, gradients):
             return True
-    return has_tensors and any(test() for test in interceptors(autocast))
+    return has_tensors and is_intercepted(autocast)

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import NamedTuple, SupportsIndex
+from typing import SupportsIndex
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -14,10 +14,7 @@ Extents = tuple[int, ...]
 Index = SupportsIndex | slice | EllipsisType | None
 
 
-class Geometry(NamedTuple):
-    shape: Extents
-    strides: Extents
-    offset: int = 0  # of its first element, in elements
+Geometry = tuple[Extents, Extents, int]  # the shape, the strides, and the first element's offset in elements
 
 
 def row_major(shape: Sequence[int]) -> Extents:
@@ -25,27 +22,33 @@ def row_major(shape: Sequence[int]) -> Extents:
 
 
 def _spelled_out(index: Sequence[Index], rank: int) -> list[SupportsIndex | slice | None]:
-    """With a whole slice for each axis that the index passes over."""
+    """With a whole slice for each axis that `...` passes over."""
     given = [part for part in index if not isinstance(part, EllipsisType)]
-    unnamed = rank - sum(part is not None for part in given)
+    unnamed = rank - len([part for part in given if part is not None])
     if unnamed < 0 or len(index) - len(given) > 1:
         raise IndexError(f"an array of {rank} axes cannot take the index {tuple(index)}")
-    gap = next((i for i, part in enumerate(index) if part is ...), len(given))
+    if len(given) == len(index):
+        return given
+    gap = next(i for i, part in enumerate(index) if part is ...)
     return [*given[:gap], *[slice(None)] * unnamed, *given[gap:]]
 
 
 def indexed(shape: Extents, strides: Extents, index: Sequence[Index]) -> Geometry:
-    axes = zip(shape, strides, strict=True)
-    kept = []
-    offset = 0
+    extents = []
+    steps = []
+    axis = offset = 0
     for part in _spelled_out(index, len(shape)):
         if part is None:
-            kept.append((1, 0))
+            extents.append(1)
+            steps.append(0)
             continue
-        extent, stride = next(axes)
+        extent = shape[axis]
+        stride = strides[axis]
+        axis += 1
         if isinstance(part, slice):
             chosen = range(extent)[part]
-            kept.append((len(chosen), stride * chosen.step))
+            extents.append(len(chosen))
+            steps.append(stride * chosen.step)
             offset += chosen.start * stride if chosen else 0
         elif isinstance(part, bool) or not hasattr(part, "__index__"):
             raise TypeError(f"an lw.Array is indexed by integers, slices, None and ...; found a {type(part).__name__}")
@@ -53,26 +56,30 @@ def indexed(shape: Extents, strides: Extents, index: Sequence[Index]) -> Geometr
             offset += place % extent * stride
         else:
             raise IndexError(f"index {place} is outside an axis of {extent} elements")
-    return Geometry(tuple(n for n, _ in kept), tuple(stride for _, stride in kept), offset if all(shape) else 0)
+    return (*extents, *shape[axis:]), (*steps, *strides[axis:]), offset if all(shape) else 0
 
 
 def permuted(shape: Extents, strides: Extents, axes: Sequence[int]) -> Geometry:
     order = normalize_axis_tuple(axes, len(shape))
     if len(order) != len(shape):
         raise ValueError(f"permute needs each of the {len(shape)} axes once; found {tuple(axes)}")
-    return Geometry(tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order))
+    return tuple([shape[axis] for axis in order]), tuple([strides[axis] for axis in order]), 0
 
 
 def broadcast(shape: Extents, strides: Extents, wanted: Extents) -> Geometry:
+    if wanted == shape:
+        return shape, strides, 0
     new = len(wanted) - len(shape)
     if new < 0 or min(wanted, default=0) < 0 or any(n not in (1, m) for n, m in zip(shape, wanted[new:], strict=True)):
         raise ValueError(f"shape {shape} cannot be broadcast to {wanted}")
     own = (stride if n == m else 0 for n, m, stride in zip(shape, wanted[new:], strides, strict=True))
-    return Geometry(wanted, (*[0] * new, *own))
+    return wanted, (*[0] * new, *own), 0
 
 
 def _inferred(shape: Extents, wanted: Extents) -> Extents:
     size = math.prod(shape)
+    if math.prod(wanted) == size and min(wanted, default=0) >= 0:
+        return wanted
     known = math.prod(n for n in wanted if n != -1)
     found = tuple(size // known if n == -1 and known else n for n in wanted)
     if wanted.count(-1) > 1 or min(found, default=0) < 0 or math.prod(found) != size:
@@ -84,7 +91,7 @@ def reshaped(shape: Extents, strides: Extents, wanted: Extents) -> Geometry:
     """From the last axis on, each new axis takes its elements from a stretch of evenly spaced ones."""
     wanted = _inferred(shape, wanted)
     if not all(wanted):
-        return Geometry(wanted, row_major(wanted))
+        return wanted, row_major(wanted), 0
     old = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n > 1]
     left = 1  # elements in the stretch
     step = 1  # between them
@@ -99,4 +106,4 @@ def reshaped(shape: Extents, strides: Extents, wanted: Extents) -> Geometry:
         found.insert(0, step)
         left //= n
         step *= n
-    return Geometry(wanted, tuple(found))
+    return wanted, tuple(found), 0

@@ -138,6 +138,9 @@ class CudaDevice(Device):
     def context(self) -> Any:
         return call("cuDevicePrimaryCtxRetain", self._handle)
 
+    def is_current(self) -> bool:
+        return int(api().cuCtxGetCurrent()[1]) == int(self.context)
+
     @contextmanager
     def current(self) -> Iterator[None]:
         call("cuCtxPushCurrent", self.context)

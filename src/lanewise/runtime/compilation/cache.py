@@ -54,6 +54,10 @@ def entries() -> list[tuple[float, int, str]]:
     return sorted(found)
 
 
+def kernels_among(listed: list[tuple[float, int, str]]) -> int:
+    return sum(".kernel" in os.path.basename(path) for *_, path in listed)
+
+
 def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 

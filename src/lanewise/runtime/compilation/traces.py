@@ -77,7 +77,9 @@ def library_settings(kernel: FunctionType) -> list[object]:
 
 def _entry_name(digest: str, function: Function) -> str:
     versions = np.__version__, ml_dtypes.__version__
-    return cache.key_of((digest, _source_digest(), sys.version, sys.flags.optimize, versions), function.target) + ".trace"
+    return (
+        cache.key_of((digest, _source_digest(), sys.version, sys.flags.optimize, versions), function.target) + ".trace"
+    )
 
 
 def store(digest: str, function: Function, written: Iterable[str], problems: list[Problem], source: str) -> None:

@@ -193,13 +193,18 @@ def make_launcher(
     gpu: Device,
     arguments: Arguments,
     stream: Callable[[int], int],
-    still_valid: Callable[[], bool],
+    still_valid: Callable[[], bool] | None = None,
 ) -> Launcher:
-    """`launcher(launch, *values)` launches on arrays like these, given values like `arguments.values`."""
+    """`launcher(launch, *values)` launches on arrays like these, given values like `arguments.values`.
+
+    `still_valid` takes the place of the specialization's guard.
+    """
+    still_valid = still_valid or specialization.still_valid
     sizes = struct.pack(sizes_format(arguments), *arguments.sizes)
     encoders = (layout.encoded for layout in arguments.maps.values())
     return launcher_maker(specialization, gpu, len(arguments.values))(sizes, stream, still_valid, *encoders)
 
 
+@functools.cache
 def launch_attributes(pdl: bool) -> bytes:
     return struct.pack("=QI4x", cuda.dependent_launch_attribute().getPtr(), 1) if pdl else bytes(16)

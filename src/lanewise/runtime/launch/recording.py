@@ -8,7 +8,8 @@ made. For an operator that makes `y` like `x` and launches one kernel on both, t
         if c2(c3, p0, p1) is MISS: return MISS         # c2 is the kernel's launcher, c3 its launch
         return a1
 
-Every guard comes before the first launch, so a replay that answers MISS has written nothing.
+Every guard comes before the first launch, so a replay that answers MISS has written nothing. The arrays that are not
+returned share one allocation. Sizes are constants and not literals, so that one compiled text serves many shapes.
 """
 
 from __future__ import annotations
@@ -31,20 +32,23 @@ from lanewise.runtime.launch.numbers import RunTimeNumber
 from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.structs import Flattened
 
+_SCRATCH_ALIGN = 512  # bytes, as PyTorch aligns a tensor
+
 
 class Recording:
     def __init__(self, given: Mapping[str, object], queue: LaunchQueue, replayable: bool = True) -> None:
-        """`given` has the leaves of the operator's arguments. One that is not `replayable` only keeps track of arrays."""
+        """`given` has the leaves of the operator's arguments. If not `replayable`, it only keeps track of arrays."""
         self.replayable = replayable
         self.queue = queue
         self._given = len(given)
         self._arrays = {i: x for i, x in enumerate(given.values()) if isinstance(x, Array)}
+        self._spans = [x._span for x in self._arrays.values() if x.size] if replayable else []
         self._next_place = len(given)
         self._written: set[int] = set()  # of the arguments
         self._guards: dict[str, None] = {}  # in order, and without repeats
-        self._steps: list[tuple[str, int | None]] = []  # each with the array that it makes
+        self._launches: list[str] = []
+        self._returned: set[int | None] = set()
         self._used: set[int] = set()
-        self._has_launched = False
         self._constants: dict[str, object] = {"MISS": MISS}
 
     def require(self, test: str) -> None:
@@ -61,8 +65,7 @@ class Recording:
         if isinstance(value, RunTimeNumber):
             self.replayable &= value.require == self.require  # or it has been kept from another call
             return value.expression
-        spans = (array._span for array in self._arrays.values() if array.size)
-        if isinstance(value, numbers.Integral) and any(low <= int(value) <= high for low, high in spans):
+        if isinstance(value, numbers.Integral) and any(low <= int(value) <= high for low, high in self._spans):
             self.replayable = False
         return self._constant(value)
 
@@ -77,7 +80,7 @@ class Recording:
 
     def _address(self, view: Array) -> str:
         offset = view.address - self.whole(view).address
-        return f"p{self._place(view)} + {offset}" if offset else f"p{self._place(view)}"
+        return f"p{self._place(view)} + {self._constant(offset)}" if offset else f"p{self._place(view)}"
 
     def whole(self, view: Array) -> Array:
         """The argument or new array that `view` was taken from."""
@@ -93,8 +96,8 @@ class Recording:
         self._next_place += 1
         self._arrays[new] = array
         self.replayable &= is_torch(array._source)
-        if self.replayable:
-            self._steps.append((f"a{new} = {allocation(array._source, self._constant)}; p{new} = a{new}.data_ptr()", new))
+        if self.replayable and array.size:
+            self._spans.append(array._span)
 
     def note_write(self, array: Array) -> None:
         place = self._place(array)
@@ -104,17 +107,16 @@ class Recording:
     def note_launch(
         self, launch: object, launcher: Launcher, specialization: Specialization, arguments: Arguments, call: Flattened
     ) -> None:
-        if self._has_launched and specialization.still_valid is not always:
+        if self._launches and specialization.still_valid is not always:
             self.require(f"{self._constant(specialization.still_valid)}()")  # its launcher would notice too late
         values = []
         for name, node in zip(arguments.values, specialization.function.parameters, strict=False):
             given = call.leaves[name].value
             values.append(self._address(arguments.arrays[name]) if name in arguments.arrays else self._value(given))
-            if self._has_launched and isinstance(given, RunTimeNumber):
+            if self._launches and isinstance(given, RunTimeNumber):
                 self.require_fit(given, node.dtype)
-        self._has_launched = True
         launching = f"{self._constant(launcher)}({self._constant(launch)}, {listed(values)})"
-        self._steps.append((f"if {launching} is MISS: return MISS", None))
+        self._launches.append(f"if {launching} is MISS: return MISS")
 
     def require_fit(self, number: RunTimeNumber, dtype: DType) -> None:
         if dtype.is_integer:
@@ -131,18 +133,38 @@ class Recording:
         b_low, b_high = b._span
         distance = a.address - b.address
         if a_low < b_high and b_low < a_high:
-            return f"p{i} - p{j} == {distance}"
+            return f"p{i} - p{j} == {self._constant(distance)}"
         just_below = distance + b_low - a_high
         just_above = distance + b_high - a_low
-        return f"not {just_below} < p{i} - p{j} < {just_above}"
+        return f"not {self._constant(just_below)} < p{i} - p{j} < {self._constant(just_above)}"
 
     def _expression(self, result: object) -> str:
         if isinstance(result, Array):
-            return f"a{self._place(result)}"
+            self._returned.add(place := self._place(result))
+            return f"a{place}"
         if not isinstance(result, tuple | list):
             return self._value(result)
         items = f"({listed(map(self._expression, result))})"
         return items if type(result) is tuple else f"{self._constant(sequence_maker(result))}({items})"
+
+    def _allocations(self) -> list[str]:
+        made = {i: x for i, x in self._arrays.items() if i >= self._given and i in self._used}
+        lines = []
+        offsets = {}
+        nbytes = 0
+        for i, x in made.items():
+            if i in self._returned:
+                new = allocation(x.shape, x.strides, x._source.dtype, x._source.device, self._constant)
+                lines.append(f"a{i} = {new}; p{i} = a{i}.data_ptr()")
+            else:
+                offsets[i] = nbytes
+                nbytes += -(-x.size * x.dtype.itemsize // _SCRATCH_ALIGN) * _SCRATCH_ALIGN
+        if offsets:
+            device = next(iter(made.values()))._source.device
+            new = allocation((nbytes,), (1,), sys.modules["torch"].uint8, device, self._constant)
+            lines.append(f"scratch = {new}; start = scratch.data_ptr()")
+            lines += [f"p{i} = start + {self._constant(offset)}" for i, offset in offsets.items()]
+        return lines
 
     def replay(self, result: object, needs_gradients_off: bool, still_valid: Callable[[], bool]) -> Launcher | None:
         """A function of each leaf's address and then the leaves, or None if the call cannot be repeated."""
@@ -157,7 +179,7 @@ class Recording:
         if needs_gradients_off:
             guards.append(f"not {self._constant(sys.modules['torch'].is_grad_enabled)}()")
         body = [f"if not ({guard}): return MISS" for guard in guards]
-        body += [step for step, made in self._steps if made is None or made in self._used]
+        body += [*self._allocations(), *self._launches]
         if self._written:
             body.append(f"{self._constant(version_incrementer())}(({listed(f'a{i}' for i in self._written)}))")
         body.append(f"return {returned}")

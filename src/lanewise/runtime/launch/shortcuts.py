@@ -65,7 +65,7 @@ def array_launcher(
         f"increment_version(({listed(f'{x}._source' for x in written)}))",
         f"return make(pack({sizes}), current_stream, still_valid, {encoders})(launch, {values})",
     ]
-    names = {
+    names: dict[str, object] = {
         "make": make,
         "pack": struct.Struct(sizes_format(arguments)).pack,
         "current_stream": streams.torch_stream(),

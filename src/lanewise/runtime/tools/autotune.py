@@ -185,7 +185,7 @@ def _choose(call: _Call, arrays: dict[str, Array], kind: str, known: dict[tuple[
             assert recording is not None
             recording.replayable = False
             problem = "cannot be tuned while a CUDA graph is captured, so it takes the first candidate that fits"
-            warnings.warn(f"{call.name} {problem}; call it once beforehand", PerformanceWarning, stacklevel=6)
+            warnings.warn(f"{call.name} {problem}; call it once beforehand", PerformanceWarning, stacklevel=7)
             return call.first_fit(as_listed, build=True)
         with _one_at_a_time if outcomes is None else contextlib.nullcontext():
             if not (outcomes := outcomes or known.get(key)):

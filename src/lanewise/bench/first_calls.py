@@ -1,0 +1,118 @@
+"""The calls that a program has not made before: new shapes, and the first of a process.
+
+Each measurement has a process of its own, first with an empty cache and then with what that one left. A call is timed
+until it returns, from an idle GPU.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from lanewise import ops
+from lanewise.bench import harness
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+WIDTH = 3584
+ROW_COUNTS = range(1, 4096, 37)
+HEADS = 16
+HEAD_SIZE = 128
+EXACT_LENGTHS = range(300, 475, 7)
+INT8_LENGTHS = range(8192, 8367, 7)  # long enough for INT8 to pay
+_MATMUL_TOLERANCE = 2**-7
+_ATTENTION_TOLERANCE = 0.05
+
+
+class Times(NamedTuple):
+    """Of each call, in seconds."""
+
+    ours: list[float]
+    theirs: list[float]
+
+    def totals(self) -> tuple[float, float]:
+        return sum(self.ours), sum(self.theirs)
+
+    def medians(self) -> tuple[float, float]:
+        return statistics.median(self.ours), statistics.median(self.theirs)
+
+    def firsts(self) -> tuple[float, float]:
+        return self.ours[0], self.theirs[0]
+
+
+class AttentionTimes(NamedTuple):
+    int8: Times
+    exact: Times
+
+
+def _timed(
+    function: Callable[[torch.Tensor], torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> tuple[list[float], list[torch.Tensor]]:
+    """And the last rows of each result, which are little enough to keep."""
+    import torch
+
+    times = []
+    samples = []
+    for x in inputs:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        result = function(x)
+        times.append(time.perf_counter() - start)
+        samples.append(result[..., -8:, :].double().cpu())
+    return times, samples
+
+
+def _compared(
+    name: str,
+    ours: Callable[[torch.Tensor], torch.Tensor],
+    theirs: Callable[[torch.Tensor], torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    tolerance: float,
+) -> Times:
+    import torch
+
+    reserve = [torch.empty_like(inputs[-1]) for _ in range(4)]
+    del reserve  # or whoever goes first would pay for the growth of PyTorch's pool
+    their_times, expected = _timed(theirs, inputs)
+    our_times, found = _timed(ours, inputs)
+    for x, result, wanted in zip(inputs, found, expected, strict=True):
+        harness.require_accurate(f"{name} of {tuple(x.shape)}", harness.relative_error(result, wanted), tolerance)
+    return Times(our_times, their_times)
+
+
+def new_row_counts() -> Times:
+    weight = harness.randn(WIDTH, WIDTH).T
+    rows = harness.randn(max(ROW_COUNTS), WIDTH)
+    inputs = [rows[:count] for count in ROW_COUNTS]
+    return _compared("matmul", lambda x: ops.matmul(x, weight), lambda x: x @ weight, inputs, _MATMUL_TOLERANCE)
+
+
+def _new_lengths(attention: Callable[..., torch.Tensor], lengths: range) -> Times:
+    import torch
+
+    q, k, v = (harness.randn(1, HEADS, max(lengths), HEAD_SIZE) for _ in range(3))
+    keys_and_values = {length: (k[:, :, :length], v[:, :, :length]) for length in lengths}
+    return _compared(
+        "attention",
+        lambda x: attention(x, *keys_and_values[x.shape[2]]),
+        lambda x: torch.nn.functional.scaled_dot_product_attention(x, *keys_and_values[x.shape[2]]),
+        [q[:, :, :length] for length in lengths],
+        _ATTENTION_TOLERANCE,
+    )
+
+
+def new_lengths() -> AttentionTimes:
+    int8 = _new_lengths(ops.int8_attention, INT8_LENGTHS)
+    return AttentionTimes(int8, _new_lengths(ops.scaled_dot_product_attention, EXACT_LENGTHS))
+
+
+def in_new_process(measure: Callable[[], T]) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure).result()

@@ -1,0 +1,95 @@
+"""Picks the Hopper kernel's configuration, so that one weight needs few kernels for all its row counts.
+
+The fastest for each row count would be some thirty kernels, many of them no faster than a neighbour. So a weight has a
+menu: about a dozen that between them come close everywhere. The choice depends on the shapes alone, and never on what
+has been compiled, since it decides the order of the sums.
+
+Row counts that tend to stay the same get the very fastest: a decoder's few, and multiples of 128.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+import lanewise as lw
+from lanewise.ops.gemm.config import GemmConfig, Problem
+from lanewise.ops.gemm.hopper_config import WARPGROUP_M, Candidates, Times
+
+_FEW_ROWS = 32
+_ROUND_ROWS = 128
+# Row counts within one step have the same tiles. Each step is judged by its middle, or the first by its upper half's.
+_STEPS = [48, *range(WARPGROUP_M * 3 // 2, 4096, WARPGROUP_M)]
+_COMMON_NANOSECONDS = 3000  # that every configuration takes
+# The time that a menu may lose against the fastest, as a fraction.
+MEAN_LOSS = 0.015
+WORST_LOSS = 0.07  # at one step
+_LOSS_BEYOND_STEPS = 0.02
+
+
+@functools.lru_cache(maxsize=4096)
+def fastest(problem: Problem, target: lw.Target) -> GemmConfig:
+    candidates = Candidates(problem, target, [problem.m])
+    return candidates.config(0, int(candidates.nanoseconds().argmin()))
+
+
+def _losses(candidates: Candidates) -> Times:
+    times = candidates.nanoseconds() + _COMMON_NANOSECONDS
+    return np.minimum(times / times.min(axis=1, keepdims=True) - 1, 10)
+
+
+def _is_close(losses: Times) -> bool:
+    return bool(losses.max() <= WORST_LOSS and losses.mean() <= MEAN_LOSS)
+
+
+def _cover(losses: Times) -> list[int]:
+    """Few columns that are close in every row. It adds the most helpful until they are, and then drops the needless."""
+    penalties = losses + (losses > WORST_LOSS)
+    chosen: list[int] = []
+    lowest = np.full((len(losses), 1), np.inf)
+    while not chosen or not _is_close(lowest):
+        chosen.append(int(np.minimum(penalties, lowest).sum(axis=0).argmin()))
+        lowest = np.minimum(lowest, penalties[:, chosen[-1], None])
+    for column in chosen.copy():
+        others = [other for other in chosen if other != column]
+        if others and _is_close(losses[:, others].min(axis=1)):
+            chosen = others
+    return chosen
+
+
+class Menu:
+    """For a problem with any M."""
+
+    def __init__(self, problem: Problem, target: lw.Target) -> None:
+        self._problem = problem
+        self._target = target
+        candidates = Candidates(problem, target, _STEPS)
+        losses = _losses(candidates)
+        self._columns = np.array(_cover(losses))
+        best = self._columns[losses[:, self._columns].argmin(axis=1)]
+        self.configs = [candidates.config(step, column, serves_more_rows=True) for step, column in enumerate(best)]
+        """For each step."""
+
+    def config(self, m: int) -> GemmConfig:
+        if (step := (m - 1) // WARPGROUP_M) < len(self.configs):
+            return self.configs[step]
+        candidates = Candidates(self._problem, self._target, [m])
+        (losses,) = _losses(candidates)
+        own = self._columns[losses[self._columns].argmin()]
+        column = own if losses[own] <= _LOSS_BEYOND_STEPS else losses.argmin()
+        return candidates.config(0, column, serves_more_rows=True)
+
+
+_menus = functools.lru_cache(maxsize=256)(Menu)
+
+
+def menu_for(problem: Problem, target: lw.Target) -> Menu | None:
+    """None if the problem gets the very fastest."""
+    is_ragged = problem.m > _FEW_ROWS and problem.m % _ROUND_ROWS and problem.batch == 1 and problem.a_is_k_major
+    return _menus(Problem(1, 0, *problem[2:]), target) if is_ragged else None
+
+
+def choose(problem: Problem, target: lw.Target) -> GemmConfig:
+    menu = menu_for(problem, target)
+    return menu.config(problem.m) if menu else fastest(problem, target)
