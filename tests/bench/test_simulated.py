@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import lanewise.bench
 from lanewise import ops
-from lanewise.bench import attention, conversions, decode, harness, internals, matmul, norm, overheads
+from lanewise.bench import attention, conversions, decode, first_calls, harness, internals, matmul, norm, overheads
 from lanewise.cli import app
 from lanewise.runtime.kernel import observing_specializations
 
@@ -262,6 +262,21 @@ def test_the_overheads_that_need_a_gpu(with_triton, monkeypatch):
         ("compile RMSNorm, N = 128", 2, "ms", "triton"),
         ("compile matmul, 128³", 2, "ms", "triton"),
     ]
+
+
+def test_the_overheads_of_first_calls_and_within_pytorch(with_triton, monkeypatch):
+    monkeypatch.setattr(harness, "host_microseconds", lambda contenders, *_, **__: dict.fromkeys(contenders, 2.0))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    for name in ("SHORT_ATTENTION", "LONG_ATTENTION"):
+        monkeypatch.setattr(overheads, name, (1, 1, 8, 64))
+    sizes = {"WIDTH": 64, "ROW_COUNTS": [1, 3], "HEADS": 1, "HEAD_SIZE": 64, "EXACT_LENGTHS": [8], "INT8_LENGTHS": [8]}
+    for name, value in {**sizes, "in_new_process": lambda measure: measure()}.items():
+        monkeypatch.setattr(first_calls, name, value)
+    rows = overheads._pytorch_rows() + overheads._first_call_rows()
+    assert len({row["measure"] for row in rows}) == 12 and all(row["lanewise"] > 0 < row["theirs"] for row in rows)
+    monkeypatch.setattr(ops, "matmul", lambda a, b: 0 * a @ b)
+    with pytest.raises(harness.AccuracyError, match="matmul of"):
+        first_calls.new_row_counts()
 
 
 def last_specialization(call):

@@ -176,3 +176,29 @@ def test_warming_fails_if_nothing_can_be_kept(script, folder, monkeypatch):
     assert "1 kernel could not be kept" in lanewise(*command, status=1)
     monkeypatch.setenv("LANEWISE_CACHE_BYTES", "0")
     assert "turned off" in lanewise(*command, status=1)
+
+
+def test_an_operator_is_warmed_for_each_combination_of_sizes(folder):
+    command = "rms_norm x=f16[M,N] weight=f16[N] eps=1e-5 --size M=2:9 --size N=64:512:448 --target sm_86"
+    assert "sm_86 with 84 SMs: 2 kernels" in lanewise("cache", "warm-operator", *command.split())
+    assert lanewise("cache").startswith("2 kernels")
+
+
+@pytest.mark.parametrize(
+    ("command", "problem"),
+    [
+        ("softmax x=f16[4]", "softmax is not in lanewise.ops"),
+        ("nowhere:f x=f16[4]", "nowhere:f cannot be imported"),
+        ("rms_norm f16[4]", "an argument is NAME=VALUE"),
+        ("rms_norm x=half[4]", "half is not a type"),
+        ("rms_norm x=f16[M]", "add --size M=FIRST:LAST"),
+        ("rms_norm x=f16[M] --size M=9:1", "FIRST at most LAST"),
+        ("rms_norm x=f16[4", "is neither an array"),
+        ("rms_norm x=f16[4] gamma=f16[4]", "unexpected keyword argument 'gamma'"),
+        ("rms_norm x=f16[4] weight=f16[5]", "weight must have shape"),
+        ("rms_norm x=i32[4]", "x must be f16"),
+    ],
+)
+def test_warming_an_operator_names_what_is_wrong_and_writes_nothing(folder, command, problem):
+    assert problem in lanewise("cache", "warm-operator", *command.split(), "--target", "sm_86", status=1)
+    assert not folder.exists()

@@ -1,6 +1,7 @@
 """An operator's first calls: for shapes that it has not seen, and with kernels that are not built yet."""
 
 import gc
+import os
 import sys
 import threading
 import weakref
@@ -9,8 +10,11 @@ import pytest
 import torch
 
 import lanewise as lw
+from lanewise import ops
 from lanewise.codegen import nvrtc
+from lanewise.ops.gemm import hopper, launch, split_k
 from lanewise.runtime.arrays import tensor_map
+from lanewise.runtime.compilation import traces
 from lanewise.runtime.kernel import Launch
 from lanewise.runtime.launch import entry_points
 from lanewise.runtime.operators import _RECORDED_AT_ONCE
@@ -203,11 +207,10 @@ def test_a_prepared_kernel_is_built_once_and_never_for_a_simulation(fake, builds
     double, increment = steps
     x = torch.ones(4)
     with lw.simulate():
-        increment[1, 4].prepare(x, x)
-    double[1, 4].prepare(x, x)
-    assert not fake.launches
+        assert not increment[1, 4].prepare(x, x)
+    assert double[1, 4].prepare(x, x) and not fake.launches
     double[1, 4](x, x)
-    assert x.tolist() == [2] * 4 and len(builds) == 1
+    assert x.tolist() == [2] * 4 and len(builds) == 1 and not double[1, 4].prepare(x, x)
 
 
 def test_an_attacher_takes_the_calls_that_need_only_gradients(tensor, scale):
@@ -243,3 +246,42 @@ def test_an_attacher_takes_the_calls_that_need_only_gradients(tensor, scale):
     assert asked == [3.0] and scaled(x, -1.0) == "the custom op"
     with torch.autocast(x.device.type):
         assert scaled(x, 3.0) == "the custom op"
+
+
+@pytest.mark.gpu
+def test_matmul_has_the_same_bits_before_and_after_its_menu_is_prepared():
+    generator = torch.Generator("cuda").manual_seed(0)
+    rows, weight = (torch.randn(n, 1160, generator=generator, device="cuda", dtype=torch.bfloat16) for n in (4200, 520))
+    counts = range(35, 4200, 83)
+    first = [ops.matmul(rows[:m], weight.T) for m in counts]
+    for m, result in zip(counts, first, strict=True):
+        torch.testing.assert_close(result.double(), rows[:m].double() @ weight.T.double(), rtol=2**-7, atol=1e-2)
+        assert all(torch.equal(result, ops.matmul(rows[:m], weight.T)) for _ in range(2))
+
+
+def test_a_weights_menu_is_compiled_by_the_call_that_misses_and_never_by_a_warm_process(fake, builds, monkeypatch):
+    def run_afresh():
+        launch._use_of.cache_clear()
+        for kernel in (hopper.gemm_hopper, split_k.split_k_reduce):
+            kernel._specializations.clear()
+            kernel._launchers.known.clear()
+        matmul = lw.operator(ops.matmul.__wrapped__)
+        for m in row_counts:
+            matmul(torch.empty(m, 256, dtype=torch.float16), weight.T)
+        for thread in threading.enumerate():
+            if thread.name.startswith("lanewise"):
+                thread.join()
+        return len(hopper.gemm_hopper._specializations._known)
+
+    monkeypatch.setattr(fake, "cuLaunchKernelEx", lambda *_: (fake.CUresult.CUDA_SUCCESS,))
+    monkeypatch.setattr(traces, "IMPORTED_AT", float("inf"))
+    monkeypatch.setattr(traces, "_source_digest", lambda: "this release")
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    weight, row_counts = torch.empty(1024, 256, dtype=torch.float16), (1, 2, 100)
+    try:
+        assert run_afresh() == len(builds) > 2
+        compiled = len(builds)
+        assert (run_afresh(), len(builds)) == (2, compiled)
+    finally:
+        row_counts = ()
+        run_afresh()  # these launchers hold the fake driver

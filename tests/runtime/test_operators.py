@@ -74,9 +74,9 @@ def test_replayed_allocations_are_row_major(tensor):
 def test_a_private_allocator_that_has_changed_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     known, x = torch._C._dynamo.guards._empty_strided_cpu, torch.ones(2, dtype=torch.float16)
-    assert torch_internals._allocates_like(known, x)
+    assert torch_internals._allocates_on(known, x.device)
     for changed in (None, lambda shape, strides, dtype, device: None, lambda shape, strides, dtype: torch.empty(shape)):
-        assert not torch_internals._allocates_like(changed, x)
+        assert not torch_internals._allocates_on(changed, x.device)
 
 
 def test_recording_keeps_no_tensor_alive(tensor, times):

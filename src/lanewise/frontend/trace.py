@@ -51,6 +51,7 @@ class Trace:
         self.departures: list[Jump] = []  # to the end of the kernel
         self.settled: Settled | None = None  # what earlier traces of the innermost run-time loop have learnt
         self.annotations: set[tuple[CodeType, FunctionType]] = set()  # those evaluated, each with its function
+        self.checks_mutation = True
         self.births: dict[int, tuple[object, object]] = {}  # see mutation.py
         self.formatted: list[Any] = []  # see text.py
         self.span_labels: dict[Label, int] = {}  # numbered as they are met

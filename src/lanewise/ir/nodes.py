@@ -119,10 +119,16 @@ class Region:
         self.ops: list[Op] = []
 
     def walk(self) -> Iterator[Op]:
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        """In the order of the text. It keeps its own stack, as nested generators cost each step their depth."""
+        stack = [iter(self.ops)]
+        while stack:
+            for op in stack[-1]:
+                yield op
+                if op.regions:
+                    stack += [iter(region.ops) for region in reversed(op.regions)]
+                    break
+            else:
+                stack.pop()
 
     def enclosing(self) -> Iterator[Region]:
         """This region and those around it, from the inside out."""

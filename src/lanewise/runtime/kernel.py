@@ -136,15 +136,19 @@ class Launch(Launchable):
             hide_library_frames(error)
             raise
 
-    def prepare(self, *args: object, **kwargs: object) -> None:
+    def prepare(self, *args: object, **kwargs: object) -> bool:
         """Trace the code for these arguments and start to build it in another thread, for a launch that may come.
 
-        It does nothing where the launch would be simulated.
+        It tells whether there was anything to build. Where the launch would be simulated, there is not.
         """
         arguments = arguments_of(self, args, kwargs)
         device = common_device(arguments.arrays)
-        if device is not None and not current_run():
-            specialization_of(self, arguments, target_for(device), purpose=Purpose.LAUNCH).start_building()
+        if device is None or current_run():
+            return False
+        specialization = specialization_of(self, arguments, target_for(device), purpose=Purpose.LAUNCH)
+        is_built = specialization.is_built
+        specialization.start_building()
+        return not is_built
 
     def _select(self, arguments: Arguments, target: Target, purpose: Purpose = Purpose.BUILD) -> Specialization:
         specialization = specialization_of(self, arguments, target, purpose=purpose)

@@ -58,7 +58,7 @@ class Specializations:
         before = digest(self._body, settings) if uses_disk else None
         if before and purpose is Purpose.LAUNCH and (restored := self._restore(before, arguments, function)):
             return restored
-        traced = self._trace(arguments, function)
+        traced = self._trace(arguments, function, purpose)
         if before and before == digest(self._body, settings):  # or the trace has changed what it read
             traced.digest = before.value
         return traced
@@ -79,9 +79,12 @@ class Specializations:
         except CompileError:  # for an annotation that the trace does not reach
             return None
 
-    def _trace(self, arguments: Arguments, function: Function) -> Specialization:
+    def _trace(self, arguments: Arguments, function: Function, purpose: Purpose) -> Specialization:
+        is_launch = purpose is Purpose.LAUNCH  # the tests simulate the library, and so check it in full
         try:
-            still_valid, labels = trace_kernel(self._body, function, arguments.kinds, arguments.wide, self._fuse)
+            still_valid, labels = trace_kernel(
+                self._body, function, arguments.kinds, arguments.wide, self._fuse, is_launch
+            )
         except CompileError as error:
             error._location = error._location or function.location
             raise error.with_traceback(None) from error.__cause__  # the interpreter's frames would tell nothing

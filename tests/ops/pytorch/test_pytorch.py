@@ -386,3 +386,31 @@ def test_a_result_type_by_any_librarys_name_compiles(dtype):
     x = torch.ones(8, 8, dtype=BF16)
     y = compiled(lambda x: ops.matmul(x, x, out_dtype=dtype), "cpu")(x)
     assert y.dtype == torch.float32 and (y == 8).all()
+
+
+def test_an_overload_skips_the_dispatcher_only_when_nothing_would_see_it(new):
+    class Listing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    overload, seen = torch.ops.lanewise.rms_norm.default, []
+    x = new(2, 64)
+    expected = ops.rms_norm(x)
+    with mock.patch.object(lanewise.ops.pytorch.OPS["rms_norm"]._custom, "_backend_fns", {}):
+        assert torch.equal(overload(x, None, 1e-6, 0.0, False), expected)
+    assert torch.equal(overload(x, None, 1e-6, 0.0, round_before_weight=False), expected)
+    assert overload(new(2, 64, grad=True), None, 1e-6, 0.0, False).grad_fn is not None
+    with Listing():
+        overload(x, None, 1e-6, 0.0, False)
+    assert seen[0] is overload
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        overload(x, None, 1e-6, 0.0, False)
+    assert "lanewise::rms_norm" in {event.name for event in profile.events()}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_overload_may_be_called_from_a_frame_that_the_compiler_skips(new):
+    skipped = torch.compiler.disable(lambda x: torch.ops.lanewise.rms_norm.default(x, None, 1e-6, 0.0, False), False)
+    x = new(2, 64)
+    assert torch.equal(torch.compile(lambda x: skipped(x + 1), backend="eager")(x), ops.rms_norm(x + 1))

@@ -30,7 +30,7 @@ if "cached" in sys.argv:
 
 def work():
     start.wait(60)
-    built = fill[1, 1].compile(y)
+    built = fill[1, 2 if "traced" in sys.argv else 1].compile(y)
     os.write(1, f"{y[0]} {str(VALUE) in built.ptx} {hashlib.sha256(built.binary).hexdigest()}\\n".encode())
 
 forking = multiprocessing.get_context("fork")
@@ -155,6 +155,9 @@ def test_sixteen_processes_on_an_empty_cache(processes):
     printed = processes(16, "12345")
     assert printed == [["12345", "True", printed[0][2]]] * 16
     assert len(files()) == 1
+    printed = processes(16, "12345", "traced")  # each for itself, so each writes its trace too
+    assert printed == [printed[0]] * 16
+    assert sorted(path.suffix for path in files()) == [".kernel", ".kernel", ".trace"]
 
 
 def test_later_process_compiles_only_what_has_changed(processes):

@@ -14,9 +14,10 @@ from lanewise.frontend.scalars.values import DEFAULT, TYPED, Value
 from lanewise.frontend.tensors.tensor import strided
 from lanewise.frontend.tensors.tensor_map import MappedArray
 from lanewise.frontend.trace import NeedsDoubles, Trace
-from lanewise.frontend.tracer.guards import guard
+from lanewise.frontend.tracer.guards import always, guard
 from lanewise.frontend.tracer.interpreter import DeviceFunction, Frame, Raised
 from lanewise.frontend.tracer.spans import LOG, LOG_SHAPE, Label, Log
+from lanewise.frontend.tracer.state import is_fixed
 from lanewise.ir import passes
 from lanewise.ir.nodes import Facts, Function, Node, Region
 from lanewise.ir.types import POINTERS, DType, f32, f64, i32, i64
@@ -113,12 +114,18 @@ def _room_to_trace() -> Iterator[None]:
 
 
 def _trace(
-    body: DeviceFunction, function: Function, arguments: Mapping[str, object], wide: bool, floats: DType
+    body: DeviceFunction,
+    function: Function,
+    arguments: Mapping[str, object],
+    wide: bool,
+    floats: DType,
+    checks_mutation: bool,
 ) -> Trace:
     function.parameters = []
     function.body = Region()
     trace = Trace(function)
     trace.wide = wide
+    trace.checks_mutation = checks_mutation
     trace.python_float = floats
     with trace.activate():
         variables = _bind(trace, arguments)
@@ -132,14 +139,24 @@ def _trace(
 
 
 def trace_kernel(
-    body: DeviceFunction, function: Function, arguments: Mapping[str, object], wide: bool, fuse: bool
+    body: DeviceFunction,
+    function: Function,
+    arguments: Mapping[str, object],
+    wide: bool,
+    fuse: bool,
+    trusts_library: bool = False,
 ) -> Traced:
-    """Fill in `function`. An argument that is neither a struct nor of the RUN_TIME_KINDS is a compile-time value."""
+    """Fill in `function`. An argument that is neither a struct nor of the RUN_TIME_KINDS is a compile-time value.
+
+    With `trusts_library`, a kernel that reaches only our own code is spared the mutation check, a third of its trace.
+    """
     with _room_to_trace():
+        is_ours = trusts_library and is_fixed(body.function) and guard_of(body, arguments, ()) is always
+        checks_mutation = not is_ours
         trace = None
         with suppress(NeedsDoubles):
-            trace = _trace(body, function, arguments, wide, f32)
-        trace = trace or _trace(body, function, arguments, wide, f64)
+            trace = _trace(body, function, arguments, wide, f32, checks_mutation)
+        trace = trace or _trace(body, function, arguments, wide, f64, checks_mutation)
         passes.optimise(function, fuse)
         verify(function)
         return Traced(guard_of(body, arguments, trace.annotations), list(trace.span_labels))

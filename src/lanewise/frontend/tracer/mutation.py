@@ -80,7 +80,7 @@ def _reachable(roots: Iterable[object]) -> Iterator[tuple[object, State]]:
 def note_births(trace: Trace, roots: Iterable[object]) -> None:
     """Take the objects not seen before to have been made in the current region."""
     region = current_region(trace)
-    if region != (trace.function.body, None):
+    if trace.checks_mutation and region != (trace.function.body, None):
         for x, _ in _reachable(roots):
             trace.births.setdefault(id(x), (x, region))
 
@@ -93,7 +93,7 @@ def watched(trace: Trace, named: Callable[[], Iterable[object]], action: Callabl
     """Run `action`, which can reach the objects that `named` lists."""
     region = current_region(trace)
     outermost = (trace.function.body, None)
-    if region == outermost:
+    if region == outermost or not trace.checks_mutation:
         return action()
     before = list(_reachable(named()))
     older = [(x, state) for x, state in before if trace.births.setdefault(id(x), (x, outermost))[1] != region]

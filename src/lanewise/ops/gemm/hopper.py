@@ -182,6 +182,6 @@ def launch(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -
     configured(mapped, CONFIG=tile)
 
 
-def prepare(args: GemmArgs, tile: TileConfig, target: lw.Target) -> None:
+def prepare(args: GemmArgs, tile: TileConfig, target: lw.Target) -> bool:
     configured, mapped = _configured(args, tile, 1, target)
-    configured.prepare(mapped, CONFIG=tile)
+    return configured.prepare(mapped, CONFIG=tile)

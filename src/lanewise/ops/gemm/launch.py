@@ -81,12 +81,14 @@ def _launch(a: lw.Array, b: lw.Array, batch_shape: tuple[int, ...], c: lw.Array,
         return pack(GemmArgs, a=left, b=right, c=layers, epilogue=Epilogue(), schedule=schedule), partials
 
     args, partials = arguments(config.splits)
+    if backend is hopper and a.device is not None:
+        others = _likely_next(problem, config, epilogue, target)
+        if others and hopper.prepare(args, config.tile, target):  # the call has to wait for the compiler anyway
+            for tile, is_split in others:
+                hopper.prepare(arguments(1 + is_split)[0], tile, target)
     backend.launch(args, config.tile, problem.clusters(config), target)
     if partials:
         split_k.reduce(partials, epilogue, c)
-    if backend is hopper and a.device is not None:
-        for tile, is_split in _likely_next(problem, epilogue, target):
-            hopper.prepare(arguments(1 + is_split)[0], tile, target)
 
 
 @dataclass
@@ -94,7 +96,7 @@ class _Use:
     """Of a weight, so far. It decides only when kernels are compiled."""
 
     row_counts: set[int] = field(default_factory=set)
-    is_prepared: bool = False
+    tiles: set[TileConfig] = field(default_factory=set)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,13 +104,16 @@ def _use_of(*weight: object) -> _Use:
     return _Use()
 
 
-def _likely_next(problem: Problem, epilogue: Epilogue, target: lw.Target) -> list[tuple[TileConfig, bool]]:
-    """A weight's whole menu, once, when its row count turns out to vary. Those kernels then compile side by side."""
+def _likely_next(
+    problem: Problem, config: GemmConfig, epilogue: Epilogue, target: lw.Target
+) -> list[tuple[TileConfig, bool]]:
+    """A weight's whole menu, with whether each splits K, if its row count varies and this one needs another kernel."""
     use = _use_of(problem[2:], epilogue.bias is None, epilogue.activation)
     if len(use.row_counts) < _VARYING:
         use.row_counts.add(problem.m)
-    if use.is_prepared or len(use.row_counts) < _VARYING or not (menu := hopper_choice.menu_for(problem, target)):
+    if config.tile in use.tiles:
         return []
-    use.is_prepared = True
-    has_cores = (os.cpu_count() or 1) >= _ENOUGH_CORES
-    return list(dict.fromkeys((config.tile, config.splits > 1) for config in menu.configs if has_cores))
+    use.tiles.add(config.tile)
+    is_worthwhile = len(use.row_counts) >= _VARYING and (os.cpu_count() or 1) >= _ENOUGH_CORES
+    menu = hopper_choice.menu_for(problem, target) if is_worthwhile else None
+    return list(dict.fromkeys((other.tile, other.splits > 1) for other in menu.configs)) if menu else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 OLDEST = "2.8"
 if torch.__version__ < OLDEST:  # which compares as versions do
@@ -58,6 +59,8 @@ def bypass_dispatcher(overload: torch._ops.OpOverload, wrap: Callable[..., Calla
     class Bypass:
         @staticmethod
         def __call__(*args: object, **kwargs: object) -> object:
+            if is_dynamo_compiling():  # called from a frame that it skipped
+                return overload(*args, **kwargs)
             if kwargs or len(args) != count or has_function_mode() or is_profiling():
                 return dispatch(*args, **kwargs)
             return direct(*args)

@@ -34,20 +34,22 @@ def torch_stream() -> Callable[[int], int]:
     return fast or (lambda device: sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
 
-@functools.cache
-def _quick_allocator(device: Any) -> Callable[..., object] | None:
-    """The private one for the current GPU, if it still takes the arguments that we know."""
+def _allocates_on(empty_strided: Any, device: Any) -> bool:
+    """Whether the private allocator still takes the arguments that we know."""
     torch = sys.modules["torch"]
-    empty_strided: Callable[..., Any] = _private("_dynamo.guards._empty_strided_cuda")
-    if device.type != "cuda" or not _private("_cuda_getDevice"):
-        return None
     try:
         with torch.cuda.device(device):
             made = empty_strided((0, 2), (4, 1), torch.int16)
+        return (made.shape, made.stride(), made.dtype, made.device) == ((0, 2), (4, 1), torch.int16, device)
     except (TypeError, RuntimeError, AttributeError):
-        return None
-    is_known = (made.shape, made.stride(), made.dtype, made.device) == ((0, 2), (4, 1), torch.int16, device)
-    return empty_strided if is_known else None
+        return False
+
+
+@functools.cache
+def _quick_allocator(device: Any) -> Callable[..., object] | None:
+    """It allocates on the current GPU."""
+    found: Callable[..., object] = _private("_dynamo.guards._empty_strided_cuda")
+    return found if device.type == "cuda" and _private("_cuda_getDevice") and _allocates_on(found, device) else None
 
 
 def allocation(
