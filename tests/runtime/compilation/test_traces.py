@@ -41,6 +41,8 @@ class Pair(NamedTuple):
 @dataclass
 class Box:
     size: int = 1
+    __tile__ = 0
+    maybe: int | None = None
 
 box = Box()
 add = functools.partial(lambda a, b: a + b, 1)
@@ -57,13 +59,19 @@ helper = make(0)
 def probe(y, PAIR: lw.Const = Pair(1)):
     local: Local = 1.0
     terms = SCALE, int(TABLE[1]), OPTIONS["a"][0], LAYOUT(1), ROUNDING(0.5), settings.shift, int(Mode.A)
-    y[index.x] = sum(terms) + PAIR.doubled() + box.size + add(1) + helper(1.0) + local.dtype.bits
+    y[index.x] = sum(terms) + PAIR.doubled() + box.size + Box.__tile__ + add(1) + helper(1.0) + local.dtype.bits
 """
 UNEDITED = 77
 IN_DOUBT = """
 import itertools, random
+import numpy as np
 import lanewise as lw
 log, counter, sentinel = [], itertools.count(), object()
+
+vectorized = np.frompyfunc(abs, 1, 1)
+
+def plain():
+    pass
 
 def late():
     import math
@@ -139,6 +147,7 @@ def test_a_second_process_traces_nothing_and_still_has_its_guard(traced, builds,
         ("a + b, 1", "a + b, 4", 3),
         ("a + b, 1", "a - b, 1", -2),
         ("default=1", "default=3", 2),
+        ("__tile__ = 0", "__tile__ = 3", 3),
         ("make(0)", "make(4)", 4),
     ],
 )
@@ -164,6 +173,8 @@ def test_the_launch_and_the_release_are_in_the_key(traced, load, fake, monkeypat
         "log.append(1)",
         "next(counter)",
         "y[0] = late()",
+        "lw.device(plain)()",
+        "y[0] = vectorized(1)",
         "y[0] = sentinel is None",
         "y[0] = int(random.random())",
     ],

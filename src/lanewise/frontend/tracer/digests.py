@@ -17,6 +17,7 @@ import marshal
 import struct
 import sys
 import types
+import typing
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
@@ -25,7 +26,7 @@ import numpy as np
 
 from lanewise.frontend.tracer.bytecode import reads
 from lanewise.frontend.tracer.guards import is_output
-from lanewise.frontend.tracer.interpreter import DeviceFunction, is_helper
+from lanewise.frontend.tracer.interpreter import DeviceFunction, device, is_helper
 from lanewise.frontend.tracer.state import ATOMS, MOST_OBJECTS, OPAQUE, State, is_fixed, is_native, state_of
 from lanewise.ir.source import GENERATED, CompileError
 from lanewise.ir.types import DType
@@ -34,12 +35,13 @@ _MARSHAL_VERSION = 2  # later ones depend on reference counts
 _PUBLIC_MODULES = ("lanewise", "lanewise.nv", "lanewise.amd")
 # The native classes whose instances are nothing but their `State`.
 _TOLD_BY_STATE = (
-    *(tuple, list, set, frozenset, dict, slice, np.ndarray, functools.partial, type(functools.cache(len))),
+    *(tuple, list, set, frozenset, dict, types.MappingProxyType, slice, np.ndarray),
+    *(functools.partial, type(functools.cache(len))),
     *(property, staticmethod, classmethod, types.CellType, types.MethodType, types.SimpleNamespace),
 )
 _TOLD_BY_REPR = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
-    *(types.GenericAlias, np.ufunc, np.dtype, DType),
+    *(np.dtype, DType),
 )
 _SPELLINGS: dict[type, Callable[..., object]] = {
     int: hex,
@@ -111,6 +113,10 @@ class _Description:
             self.words.append(str(sys.modules["torch"].__version__))
         if isinstance(x, _TOLD_BY_REPR):
             self.words.append((type(x).__name__, repr(x)))
+        elif isinstance(x, np.ufunc) and vars(np).get(x.__name__) == x:
+            self.words.append(("ufunc", x.__name__))
+        elif isinstance(x, types.GenericAlias | types.UnionType):
+            self.add_all((type(x).__name__, typing.get_origin(x), x.__args__))
         elif type(x) is _FIELD:
             self.words.append(("field", x.__reduce__()[1]))
         elif isinstance(x, FunctionType):
@@ -123,7 +129,7 @@ class _Description:
         elif isinstance(x, type):
             self._add_class(x)
         elif isinstance(x, enum.Enum):
-            self.add_all((type(x), x.name, x.value, {k: v for k, v in vars(x).items() if not k.startswith("_")}))
+            self.add_all((type(x), x.name, x.value, vars(x)))
         elif not isinstance(x, tuple) and is_fixed(type(x)) and (name := _public_name(x)):
             self.words.append(("public", name))
         else:
@@ -132,19 +138,16 @@ class _Description:
     def _add_class(self, kind: type) -> None:
         self.words.append(("class", kind.__module__, kind.__qualname__, kind.__name__))
         if not is_fixed(kind):
-            self.words.append(repr(vars(kind).get("__annotations__")))
-            self._add_state(kind)
+            self.add_all((type(kind), kind.__bases__, dict(vars(kind))))
         elif kind.__module__ != "builtins" and not _is_found_by_name(kind):
             raise _Indescribable
 
     def _add_instance(self, x: object) -> None:
         native = next(base for base in type(x).__mro__ if base in _TOLD_BY_STATE or is_native(base))
         is_plain = native is object and type(x) is not object
-        if not (is_plain or native in _TOLD_BY_STATE or isinstance(state_of(x).data, bytes)):  # bytes are a pickle
+        is_pickled = isinstance(x, np.generic) or (type(x).__module__, type(x).__name__) == ("torch", "dtype")
+        if not (is_plain or is_pickled or native in _TOLD_BY_STATE):
             raise _Indescribable
-        self._add_state(x)
-
-    def _add_state(self, x: object) -> None:
         held, data, attributes = state_of(x)
         if data is OPAQUE:
             raise _Indescribable
@@ -164,7 +167,7 @@ class _Description:
 
     def _add_function(self, function: FunctionType) -> None:
         code = function.__code__
-        if code.co_filename.startswith(GENERATED):
+        if code.co_filename.startswith(GENERATED) or function is device:  # which traces text that we have not seen
             raise _Indescribable
         self.words.append(("function", function.__qualname__, function.__name__))
         self.add_all((function.__defaults__, function.__kwdefaults__, function.__closure__, vars(function)))
@@ -189,7 +192,9 @@ class _Description:
         for attribute in attributes:
             if is_output(value, attribute):  # which a process that did not trace would never write to
                 raise _Indescribable
-            if not isinstance(value, ModuleType) or value.__name__ in _PUBLIC_MODULES:
+            if not isinstance(value, ModuleType):
+                break
+            if value.__name__ in _PUBLIC_MODULES and attribute != device.__name__:
                 break
             value = getattr(value, attribute, ("missing", attribute))
         return value
