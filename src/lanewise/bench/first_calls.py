@@ -65,7 +65,7 @@ def _timed(
         start = time.perf_counter()
         result = function(x)
         times.append(time.perf_counter() - start)
-        samples.append(result[..., -8:, :].double().cpu())
+        samples.append(result[..., -8:, :].clone())
     return times, samples
 
 
@@ -83,7 +83,9 @@ def _compared(
     their_times, expected = _timed(theirs, inputs)
     our_times, found = _timed(ours, inputs)
     for x, result, wanted in zip(inputs, found, expected, strict=True):
-        harness.require_accurate(f"{name} of {tuple(x.shape)}", harness.relative_error(result, wanted), tolerance)
+        harness.require_accurate(
+            f"{name} of {tuple(x.shape)}", harness.relative_error(result.double(), wanted.double()), tolerance
+        )
     return Times(our_times, their_times)
 
 

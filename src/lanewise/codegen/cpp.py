@@ -21,7 +21,7 @@ _INLINE_CHARACTERS = 80
 
 def generate(function: Function, without: Collection[Op] = ()) -> str:
     """The instructions of `without` keep their operands but lose their text, to find one that does not assemble."""
-    return _Writer(function, without).source()
+    return spelling.with_fewer_loops(_Writer(function, without).source())
 
 
 class _Writer:

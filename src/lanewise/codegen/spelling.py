@@ -23,7 +23,9 @@ typedef float f32; typedef double f64; typedef u16 f16, bf16; typedef u8 e4m3, e
 template <class T, int N> struct Vec { T e[N]; };
 """
 _POINTERS = {"global": "u64", "shared": "u32", "cluster": "u32", "local": "char*", "tensor_map": "u64"}
-_LONGEST_WRITTEN_OUT = 4
+_LOOP = re.compile(r'_Pragma\("unroll"\) for \(int i = 0; i < (?P<count>\d+); i \+= (?P<step>\d+)\) (?P<statement>.*)')
+_MANY_LOOPS = 400
+_FEW_TRIPS = 4
 
 
 def scalar_type(dtype: DType) -> str:
@@ -60,10 +62,20 @@ def packing(vector: str, dtype: DType, bits: str) -> str:
 
 
 def unrolled(count: int, statement: str, step: int = 1) -> str:
-    """A loop over `i`. A short one is written out, as NVRTC's time grows with the square of the number of loops."""
-    if len(indices := range(0, count, step)) <= _LONGEST_WRITTEN_OUT:
-        return " ".join(f"{{ constexpr int i = {i}; {statement} }}" for i in indices)
+    """A loop over `i`. It must end its line."""
     return f'_Pragma("unroll") for (int i = 0; i < {count}; i += {step}) {statement}'
+
+
+def with_fewer_loops(source: str) -> str:
+    """NVRTC's time grows with the square of the number of loops. If there are many, the shortest are written out."""
+
+    def written_out(loop: re.Match[str]) -> str:
+        trips = range(0, int(loop["count"]), int(loop["step"]))
+        if len(trips) > _FEW_TRIPS:
+            return loop[0]
+        return " ".join(f"{{ constexpr int i = {i}; {loop['statement']} }}" for i in trips)
+
+    return _LOOP.sub(written_out, source) if len(_LOOP.findall(source)) > _MANY_LOOPS else source
 
 
 def widened(expression: str, dtype: DType) -> str:

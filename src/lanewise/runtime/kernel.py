@@ -33,12 +33,11 @@ from lanewise.runtime.launch.entry_points import (
     Launchers,
     describes_its_arrays,
     kernel_entry_point,
-    no_shortcut,
     remember,
 )
 from lanewise.runtime.launch.launcher import launch_attributes, launcher_maker, make_launcher
 from lanewise.runtime.launch.recording import active_recording
-from lanewise.runtime.launch.shortcuts import array_launcher, is_of_descriptions, kernel_launchers
+from lanewise.runtime.launch.shortcuts import array_launcher, is_of_descriptions, kernel_launcher
 from lanewise.runtime.launch.structs import Flattened, is_within
 from lanewise.runtime.specializations import Purpose, Specializations
 from lanewise.runtime.watchers.dry_run import DryRun, Pending
@@ -283,10 +282,11 @@ class Launch(Launchable):
             recording.note_launch(self, launcher, specialization, arguments, call)
         known = self.kernel._launchers
         if describes_its_arrays(key):
-            known.add(key, *kernel_launchers(launcher, self._key, call, list(arguments.values), specialization.written))
+            passed = list(arguments.values)
+            known.add(key, kernel_launcher(known, launcher, self._key, call, passed, specialization.written))
         elif recording and key is not None and not recording.replayable and is_of_descriptions(call, arguments):
             make = launcher_maker(specialization, gpu, len(arguments.values))
-            known.add(key, array_launcher(make, call, arguments, specialization), no_shortcut)
+            known.add(key, array_launcher(make, call, arguments, specialization))
 
 
 def _purpose(device: int | None) -> Purpose:

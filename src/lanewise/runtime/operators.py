@@ -25,7 +25,7 @@ import numpy as np
 from lanewise.frontend.tracer.annotations import NOTHING, Declared, reading
 from lanewise.frontend.tracer.guards import always, guard
 from lanewise.frontend.tracer.keys import identities
-from lanewise.frontend.tracer.state import is_fixed, is_inert
+from lanewise.frontend.tracer.state import ATOMS, is_fixed, is_inert
 from lanewise.ir.source import CompileError
 from lanewise.ir.types import DType
 from lanewise.runtime.arrays.array import (
@@ -51,7 +51,7 @@ from lanewise.runtime.launch.entry_points import (
 from lanewise.runtime.launch.numbers import RunTimeNumber
 from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.recording import Recording, active_recording, sequence_maker
-from lanewise.runtime.launch.shortcuts import operator_launchers
+from lanewise.runtime.launch.shortcuts import operator_launcher
 from lanewise.runtime.launch.structs import Flattened, Leaf
 
 P = ParamSpec("P")
@@ -75,6 +75,8 @@ def _for_operator(declared: Declared) -> Declared:
 
 def _described(name: str, leaf: Leaf) -> object:
     """A calling operator's run-time number stays one only where it is annotated as one here too."""
+    if type(leaf.value) in ATOMS:
+        return leaf.value
     if isinstance(leaf.value, RunTimeNumber):
         return leaf.value if leaf.declared.dtype else leaf.value.read()
     return describe(name, leaf.value) or leaf.value
@@ -151,7 +153,9 @@ class _Operator:
         if recording.replayable and describes_its_arrays(key) and _is_settled(key):
             still_valid = self._guard_or_warn(call, values | dict.fromkeys(numbers))
             if still_valid and (replay := recording.replay(result, needs_gradients_off, still_valid)):
-                self.launchers.add(key, *operator_launchers(replay, call, numbers, self._autocast, attach))
+                self.launchers.add(
+                    key, operator_launcher(self.launchers, replay, call, numbers, self._autocast, attach)
+                )
         return attach(returned, *given) if attach else returned
 
     def _is_worth_recording(self, key: Hashable) -> bool:
@@ -209,7 +213,9 @@ class _Operator:
 
     def _for_caller(self, result: object, recording: Recording) -> object:
         """The result with the caller's kind of array in place of each description."""
-        if isinstance(result, tuple | list):
+        if result is None:
+            return None
+        if isinstance(result, (tuple, list)):
             return sequence_maker(result)(self._for_caller(item, recording) for item in result)
         if isinstance(result, Array):
             whole = recording.whole(result)
@@ -218,7 +224,7 @@ class _Operator:
             return result._source
         if isinstance(result, RunTimeNumber):
             return result.value
-        if not isinstance(result, Number | str | DType | None):
+        if not isinstance(result, Number | str | DType):
             raise TypeError(
                 f"{self._name} returns a {type(result).__name__}; "
                 "an operator returns lw.Arrays, numbers, strings, types or None, alone or in tuples or lists"

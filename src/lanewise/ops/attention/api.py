@@ -64,6 +64,8 @@ def exact_attention(
 
 def _with_four_axes(x: lw.Array, batch: tuple[int, ...]) -> lw.Array:
     """[..., heads, rows, columns] with one axis for the whole batch. It is a copy if the strides allow no view."""
+    if x.ndim == 4 and x.shape[:1] == batch:
+        return x.reshape(x.shape)
     x = x[(None,) * max(3 - x.ndim, 0)]
     x = x.broadcast_to((*batch, *x.shape[-3:]))
     return copies.merged(x, len(batch)) or copies.padded_copy(x).reshape(-1, *x.shape[-3:])

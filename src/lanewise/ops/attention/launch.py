@@ -63,7 +63,9 @@ class Inputs(NamedTuple):
         q, k, v = qkv
         mask, block_mask = masks_for((*q.shape[:3], k.shape[2]), band, attn_mask, block_mask, hiding_bias)
         scale = q.shape[3] ** -0.5 if scale is None else scale
-        return cls(q, k[:, :, : mask.keys], v[:, :, : mask.keys], scale, mask, block_mask)
+        if mask.keys < k.shape[2]:
+            k, v = k[:, :, : mask.keys], v[:, :, : mask.keys]
+        return cls(q, k, v, scale, mask, block_mask)
 
 
 class Attention(NamedTuple):

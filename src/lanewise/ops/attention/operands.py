@@ -37,7 +37,8 @@ def _in_two_terms(x: lw.Array) -> lw.Array:
 
 def as_operand(x: lw.Array, heads: int, is_value: bool = False) -> Operand:
     """For a result with so many `heads`. What repeats along the batch or the heads is read, or copied, just once."""
-    x = x[: None if x.strides[0] else 1, : None if x.strides[1] else 1]
+    if not all(x.strides[:2]):
+        x = x[: None if x.strides[0] else 1, : None if x.strides[1] else 1]
     if x.dtype is lw.f32:
         x = copies.padded_copy(x, lw.bf16) if is_value else _in_two_terms(x)
     data = copies.addressable(x) or copies.addressable(copies.padded_copy(x))

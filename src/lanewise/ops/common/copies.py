@@ -41,11 +41,13 @@ def copy(src: lw.Array, dst: lw.Array) -> None:
 
 def addressable(x: lw.Array) -> lw.Array | None:
     """The array, if it has that form. An axis of one element gets a stride that suits."""
-    strides = [stride if n > 1 else UNIT for n, stride in zip(x.shape[:-1], x.strides, strict=False)]
-    in_bytes = [stride * x.dtype.itemsize for stride in strides]
-    is_aligned = x.address % UNIT == 0 and all(n % UNIT == 0 and 0 < n < 2**40 for n in in_bytes)
+    strides = (*[stride if n > 1 else UNIT for n, stride in zip(x.shape[:-1], x.strides, strict=False)], 1)
+    itemsize = x.dtype.itemsize
+    for stride in strides[:-1]:
+        if stride * itemsize % UNIT or not 0 < stride * itemsize < 2**40:
+            return None
     has_adjacent_columns = x.shape[-1] <= 1 or x.strides[-1] == 1
-    return x.as_strided(x.shape, (*strides, 1)) if is_aligned and has_adjacent_columns else None
+    return x.as_strided(x.shape, strides) if x.address % UNIT == 0 and has_adjacent_columns else None
 
 
 def padded_copy(x: lw.Array, dtype: lw.DType | None = None) -> lw.Array:

@@ -23,8 +23,8 @@ _ROUND_ROWS = 128
 _STEPS = [48, *range(WARPGROUP_M * 3 // 2, 4096, WARPGROUP_M)]
 _COMMON_NANOSECONDS = 3000  # that every configuration takes
 # The time that a menu may lose against the fastest, as a fraction.
-MEAN_LOSS = 0.015
-WORST_LOSS = 0.07  # at one step
+MEAN_LOSS = 0.01
+WORST_LOSS = 0.05  # at one step
 _LOSS_BEYOND_STEPS = 0.02
 
 

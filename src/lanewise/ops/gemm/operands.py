@@ -11,9 +11,10 @@ from lanewise.ops.gemm.config import SWIZZLE
 
 def as_operand(x: lw.Array, batch: tuple[int, ...]) -> Operand:
     """Of an array [..., M or N, K], in the order of its memory. What the kernels cannot read is copied."""
-    x = x.broadcast_to((*batch, *x.shape[-2:]))
-    if all(n == 1 or stride == 0 for n, stride in zip(batch, x.strides, strict=False)):
-        x = x[(0,) * len(batch)]
+    if batch:
+        x = x.broadcast_to((*batch, *x.shape[-2:]))
+        if all(n == 1 or stride == 0 for n, stride in zip(batch, x.strides, strict=False)):
+            x = x[(0,) * len(batch)]
     can_transpose = x.dtype.bits == 16  # tensor cores transpose no other types
     if flat := merged(x, x.ndim - 2):
         if found := addressable(flat):

@@ -163,7 +163,7 @@ class Array:
 
     def _viewed(self, geometry: views.Geometry) -> Array:
         shape, strides, offset = geometry
-        if not offset and (shape, strides) == (self.shape, self.strides):
+        if not offset and shape == self.shape and strides == self.strides:
             return self
         return self._view(self.address + offset * self.dtype.itemsize, shape, strides)
 

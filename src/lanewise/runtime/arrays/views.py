@@ -21,19 +21,18 @@ def row_major(shape: Sequence[int]) -> Extents:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _spelled_out(index: Sequence[Index], rank: int) -> list[SupportsIndex | slice | None]:
+def _spelled_out(index: Sequence[Index], rank: int) -> Sequence[Index]:
     """With a whole slice for each axis that `...` passes over."""
-    given = [part for part in index if not isinstance(part, EllipsisType)]
-    unnamed = rank - len([part for part in given if part is not None])
-    if unnamed < 0 or len(index) - len(given) > 1:
+    gaps = [i for i, part in enumerate(index) if part is ...]
+    unnamed = rank - len([part for part in index if part is not None]) + len(gaps)
+    if unnamed < 0 or len(gaps) > 1:
         raise IndexError(f"an array of {rank} axes cannot take the index {tuple(index)}")
-    if len(given) == len(index):
-        return given
-    gap = next(i for i, part in enumerate(index) if part is ...)
-    return [*given[:gap], *[slice(None)] * unnamed, *given[gap:]]
+    return [*index[: gaps[0]], *[slice(None)] * unnamed, *index[gaps[0] + 1 :]] if gaps else index
 
 
 def indexed(shape: Extents, strides: Extents, index: Sequence[Index]) -> Geometry:
+    if not index:
+        return shape, strides, 0
     extents = []
     steps = []
     axis = offset = 0

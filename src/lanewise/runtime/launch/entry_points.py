@@ -69,15 +69,14 @@ def no_shortcut(*given: object) -> object:
 
 
 class Launchers:
-    """A function's launchers by their keys. Each has a shortcut, which takes the call's arguments and tests them."""
+    """A function's launchers by their keys. Each may have a shortcut, which takes the call's arguments and tests them."""
 
     def __init__(self) -> None:
-        self.known: dict[Hashable, tuple[Launcher, Launcher]] = {}
+        self.known: dict[Hashable, Launcher] = {}
         self.shortcut: Launcher = no_shortcut  # of the launcher that was used last
 
-    def add(self, key: Hashable, launcher: Launcher, shortcut: Launcher) -> None:
-        remember(self.known, key, (launcher, shortcut))
-        self.shortcut = shortcut
+    def add(self, key: Hashable, launcher: Launcher) -> None:
+        remember(self.known, key, launcher)
 
 
 def describes_its_arrays(key: Hashable) -> bool:
@@ -119,6 +118,8 @@ def _operator_key(value: object) -> Hashable:
     kind: type = type(value)
     if kind is bool or (kind is float and value):
         return kind, value
+    if kind is float:
+        return kind, repr(value)  # which tells 0.0 from -0.0
     return kind if is_array_type(kind) else constant_key(value)
 
 
@@ -258,9 +259,8 @@ def _entry_point(
         *(f"  {line}" for line in reading),
         " except _lw_unreadable:",  # a tensor with no storage; the first call names it
         "  _lw_key = None",
-        " _lw_found = _lw_find_launcher(_lw_key)",
-        " if _lw_found is not None and not _lw_watched():",
-        "  _lw_launcher, _lw_launchers.shortcut = _lw_found",
+        " _lw_launcher = _lw_find_launcher(_lw_key)",
+        " if _lw_launcher is not None and not _lw_watched():",
         f"  _lw_result = _lw_launcher({receiver}{listed(passed)})",
         "  if _lw_result is not _lw_miss:",
         "   return _lw_result",
