@@ -5,6 +5,7 @@ import pytest
 from numerics import TARGETS, needs_disassembler
 
 import lanewise as lw
+from lanewise.codegen import spelling
 
 
 def test_names_that_mean_something_in_cpp(machine):
@@ -92,3 +93,10 @@ def test_per_target_forms_assemble(target):
 
     ptx = forms[1, 1].compile(np.zeros(8, np.float32), target=target).ptx
     assert ("max.NaN" in ptx, "e4m3x2" in ptx) == (target != "sm_75", target not in ("sm_75", "sm_80", "sm_86"))
+
+
+def test_short_loops_are_written_out_only_where_there_are_very_many():
+    short, long = spelling.unrolled(4, "y.e[i] = x.e[i];", step=2), spelling.unrolled(64, "y.e[i] = 0;")
+    assert spelling.with_fewer_loops(few := f"{short}\n{long}\n" * 10) == few
+    written = "{ constexpr int i = 0; y.e[i] = x.e[i]; } { constexpr int i = 2; y.e[i] = x.e[i]; }"
+    assert spelling.with_fewer_loops(few * 30) == f"{written}\n{long}\n" * 300

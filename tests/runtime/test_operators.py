@@ -306,3 +306,19 @@ def test_empty_lays_out_its_axes_in_the_order_given(new):
     assert torch.as_tensor(made(new(1), (1, 2, 0))).stride() == (1, 8, 2)
     with pytest.raises(ValueError, match="order must list each of the 3 axes once"):
         made(new(1), (0, 0, 1))
+
+
+def test_a_replay_follows_the_arrays_of_a_table(tensor):
+    @lw.kernel
+    def number(arrays):
+        lw.pick(arrays, lw.block.index)[0] += lw.block.index + 1
+
+    @lw.operator
+    def numbered(arrays):
+        number[len(arrays), 1](arrays)
+
+    sets = [tuple(tensor([10 * i]) for _ in range(3)) for i in range(4)]
+    for arrays in sets:
+        numbered(arrays)
+    assert [[x.item() for x in arrays] for arrays in sets] == [[10 * i + 1, 10 * i + 2, 10 * i + 3] for i in range(4)]
+    assert all(x._version for x in sets[-1])

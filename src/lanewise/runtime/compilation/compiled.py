@@ -16,6 +16,7 @@ from lanewise.ir import passes, printer
 from lanewise.ir.nodes import Function
 from lanewise.ir.source import Location
 from lanewise.ir.targets import Target
+from lanewise.isa.nvidia.grid import syncs_grid
 from lanewise.runtime.compilation import cache, traces
 from lanewise.runtime.compilation.notice import waiting_for
 from lanewise.sim.program import Program
@@ -34,6 +35,7 @@ class Specialization:
         self.function = function
         self.still_valid = still_valid
         self.written = {node.name for node in passes.written_parameters(function)}
+        self.syncs_grid = syncs_grid(function)
         self.digest: str | None = None  # by which other processes may find it, once it is built
         self._artifact: nvrtc.Artifact | None = None
         self._has_warned = bool(bounded_loops(function))  # their traps may cost spills, which are not the author's
@@ -69,7 +71,10 @@ class Specialization:
             if self._artifact is None:
                 artifact = cache.build(self.source, self.function.target)
                 if self.digest:
-                    traces.store(self.digest, self.function, self.written, self._problems(artifact), self.source)
+                    stored = traces.Stored(
+                        self.function, self.written, self.syncs_grid, self._problems(artifact), artifact
+                    )
+                    traces.store(self.digest, stored, self.source)
                 self._artifact = artifact
             return self._artifact
 
@@ -114,7 +119,7 @@ class Restored(Specialization):
     """One that another process traced and built. Its function has no body, so it can only be launched on a GPU."""
 
     def __init__(self, stored: traces.Stored, still_valid: Callable[[], bool]) -> None:
-        self.function, self.written, self._stored_problems, self._artifact = stored
+        self.function, self.written, self.syncs_grid, self._stored_problems, self._artifact = stored
         self.still_valid = still_valid
         self._has_warned = False
         self._lock = threading.Lock()

@@ -12,7 +12,6 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from types import FunctionType
@@ -33,8 +32,9 @@ Problem = tuple[str, str, int]  # a warning's message, file and line
 
 
 class Stored(NamedTuple):
-    function: Function  # with no body
+    function: Function  # which is loaded with no body
     written: set[str]
+    syncs_grid: bool
     problems: list[Problem]
     artifact: Artifact
 
@@ -82,13 +82,15 @@ def _entry_name(digest: str, function: Function) -> str:
     )
 
 
-def store(digest: str, function: Function, written: Iterable[str], problems: list[Problem], source: str) -> None:
+def store(digest: str, stored: Stored, source: str) -> None:
+    function = stored.function
     entry = {
         "code": cache.key_of(source, function.target),
         "parameters": [(node.name, node.dtype.name) for node in function.parameters],
         "shared_bytes": function.bytes_in("shared"),
-        "written": sorted(written),
-        "problems": problems,
+        "written": sorted(stored.written),
+        "syncs_grid": stored.syncs_grid,
+        "problems": stored.problems,
     }
     if _source_digest() and _is_as_imported():
         cache.write(_entry_name(digest, function), json.dumps(entry).encode())
@@ -103,4 +105,4 @@ def load(digest: str, empty: Function) -> Stored | None:
     parameters = [Node(_DTYPES[dtype], name=name) for name, dtype in entry["parameters"]]
     function = replace(empty, parameters=parameters, buffers=[Buffer("shared", types.u8, entry["shared_bytes"], 1)])
     del function.body  # so that whatever would read it fails, and does not take it to be empty
-    return Stored(function, set(entry["written"]), list(map(tuple, entry["problems"])), artifact)
+    return Stored(function, set(entry["written"]), entry["syncs_grid"], list(map(tuple, entry["problems"])), artifact)

@@ -69,7 +69,7 @@ def no_shortcut(*given: object) -> object:
 
 
 class Launchers:
-    """A function's launchers by their keys. Each may have a shortcut, which takes the call's arguments and tests them."""
+    """A function's launchers by their keys. Each may have a shortcut, which tests the call's arguments itself."""
 
     def __init__(self) -> None:
         self.known: dict[Hashable, Launcher] = {}

@@ -32,6 +32,7 @@ from lanewise.runtime.launch.numbers import RunTimeNumber
 from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.structs import Flattened
 
+_LOWEST_ADDRESS = 2**32
 _SCRATCH_ALIGN = 512  # bytes, as PyTorch aligns a tensor
 
 
@@ -87,9 +88,13 @@ class Recording:
         place = self._place(view)
         return view if place is None else self._arrays[place]
 
-    def may_put_off(self, specialization: Specialization, arrays: Iterable[Array]) -> bool:
-        """Not a launch on an array from elsewhere, whose elements the host code may be about to read."""
-        return self.queue.takes(specialization) and all(self._place(array) is not None for array in arrays)
+    def may_put_off(self, specialization: Specialization, arguments: Arguments) -> bool:
+        """Not a launch on memory from elsewhere, which the host code may be about to read. A number may point there."""
+        if not self.queue.takes(specialization):
+            return False
+        scalars = (value for name, value in arguments.values.items() if name not in arguments.arrays)
+        has_address = any(isinstance(value, int) and value >= _LOWEST_ADDRESS for value in scalars)
+        return not has_address and all(self._place(array) is not None for array in arguments.arrays.values())
 
     def note_allocation(self, array: Array) -> None:
         new = self._next_place

@@ -37,7 +37,7 @@ class _Shortcut:
         """For the next call, after one that had this shortcut's key.
 
         If it was the one in use, it has turned down a call of its own kind. PyTorch's guard also compares the thread's
-        dispatch state, which differs under `inference_mode` or within the dispatcher. So it is renewed, ever more rarely.
+        dispatch state, which differs within the dispatcher, for one. So it is renewed, ever more rarely.
         """
         if self.known.shortcut is self.function:
             self.misses += 1
