@@ -25,7 +25,7 @@ template <class T, int N> struct Vec { T e[N]; };
 """
 _POINTERS = {"global": "u64", "shared": "u32", "cluster": "u32", "local": "char*", "tensor_map": "u64"}
 _LOOP = re.compile(r'_Pragma\("unroll"\) for \(int i = 0; i < (?P<count>\d+); i \+= (?P<step>\d+)\) (?P<statement>.*)')
-_MANY_LOOPS = 400
+_MANY_LOOPS = 500
 _FEW_TRIPS = 4
 
 
