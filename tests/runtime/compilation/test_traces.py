@@ -57,7 +57,7 @@ helper = make(0)
 
 @lw.kernel
 def probe(y, PAIR: lw.Const = Pair(1)):
-    local: Local = 1.0
+    local: Local = 1.0 if SCALE and not OPTIONS is None else 2.0
     terms = SCALE, int(TABLE[1]), OPTIONS["a"][0], LAYOUT(1), ROUNDING(0.5), settings.shift, int(Mode.A)
     y[index.x] = sum(terms) + PAIR.doubled() + box.size + Box.__tile__ + add(1) + helper(1.0) + local.dtype.bits
 """

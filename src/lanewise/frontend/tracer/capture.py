@@ -59,8 +59,7 @@ def _mangle(tree: ast.AST, owner: str) -> None:
                 setattr(node, field, f"_{owner.lstrip('_')}{name}")
 
 
-def _parse(lines: list[str], here: Location, name: str) -> ast.FunctionDef:
-    block = inspect.getblock(lines[here.line - 1 :]) if len(lines) >= here.line else []
+def _parse(block: list[str], here: Location, name: str) -> ast.FunctionDef:
     indented = bool(block and re.match(r"\s", block[0]))
     body = ast.parse("if 1:\n" * indented + "".join(block)).body
     tree = body[0].body[0] if indented and isinstance(body[0], ast.If) else next(iter(body), None)
@@ -84,10 +83,11 @@ def capture(function: FunctionType) -> Callable[[], Definition]:
     def parse() -> Definition:
         is_checked = not file.startswith(PACKAGE) and _is_compiled_as_written(function)
         line = _first_line(code, file, lines) if is_checked else code.co_firstlineno
-        tree = _parse(lines, Location(file, line), code.co_name)
+        block = inspect.getblock(lines[line - 1 :]) if len(lines) >= line else []
+        tree = _parse(block, Location(file, line), code.co_name)
         owners = function.__qualname__.split(".")[:-1]
         if owners and owners[-1] != "<locals>":
             _mangle(tree, owners[-1])
-        return Definition(tree, file)
+        return Definition(tree, file, "".join(block))
 
     return parse

@@ -1,6 +1,6 @@
 """Digests: what a guard watches by identity within a process, as a hash that another process can compare.
 
-A kernel's digest covers its syntax tree, its compile-time arguments, and whatever its bytecode and annotations name, by
+A kernel's digest covers its text, its compile-time arguments, and whatever its bytecode and annotations name, by
 value and to any depth. Library code counts by its name alone, so whoever stores a digest adds the libraries' versions.
 
 Only the kinds of object that are listed here are described. A kernel that reaches any other has no digest.
@@ -160,7 +160,7 @@ class _Description:
         self.add(function)
         if not is_fixed(function):
             definition = traced.definition()
-            self.words.append((ast.dump(definition.tree, include_attributes=True), traced.annotations()))
+            self.words.append((definition.source, definition.tree.lineno, traced.annotations()))
             for code in map(definition.annotation, _annotations_in(definition.tree)):
                 self.annotations.append((code, function))
                 self._add_reads(code, function)

@@ -138,9 +138,10 @@ class _Rewriter(ast.NodeTransformer):
 class Definition:
     """One `def`, with its parts compiled on first use."""
 
-    def __init__(self, tree: ast.FunctionDef, file: str) -> None:
-        self.tree = tree
+    def __init__(self, tree: ast.FunctionDef, file: str, source: str = "") -> None:
+        self.tree = tree  # whose expressions are rewritten in place
         self.file = file
+        self.source = source  # unless it is nested
         self.liveness = Liveness(tree)
         positional = tree.args.posonlyargs + tree.args.args
         self._first = positional[0].arg if positional else None

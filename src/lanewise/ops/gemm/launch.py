@@ -71,21 +71,21 @@ def _launch(a: lw.Array, b: lw.Array, batch_shape: tuple[int, ...], c: lw.Array,
     config = backend.choose(problem, target)
     schedule = Schedule(lw.cdiv(problem.k_blocks, config.splits), config.splits, config.band)
 
-    def arguments(splits: int) -> tuple[GemmArgs, lw.Array | None]:
+    def arguments(splits: int, rows: int) -> tuple[GemmArgs, lw.Array | None]:
         """And the partial results, if K is split."""
         if splits == 1:
             return pack(GemmArgs, a=left, b=right, c=c, epilogue=epilogue, schedule=schedule), None
         padded_n = n + -n % 4  # rows for TMA
-        partials = lw.empty((batch, splits, m, padded_n), accumulator_dtype(a.dtype), like=a)
-        layers = partials.reshape(-1, m, padded_n)
+        partials = lw.empty((batch, splits, rows, padded_n), accumulator_dtype(a.dtype), like=a)
+        layers = partials.reshape(-1, rows, padded_n)
         return pack(GemmArgs, a=left, b=right, c=layers, epilogue=Epilogue(), schedule=schedule), partials
 
-    args, partials = arguments(config.splits)
+    args, partials = arguments(config.splits, m)
     if backend is hopper and a.device is not None:
         others = _likely_next(problem, config, epilogue, target)
         if others and hopper.prepare(args, config.tile, target):  # the call has to wait for the compiler anyway
             for tile, is_split in others:
-                hopper.prepare(arguments(1 + is_split)[0], tile, target)
+                hopper.prepare(arguments(splits=2 if is_split else 1, rows=1)[0], tile, target)
     backend.launch(args, config.tile, problem.clusters(config), target)
     if partials:
         split_k.reduce(partials, epilogue, c)
