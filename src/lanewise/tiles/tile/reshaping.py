@@ -5,6 +5,7 @@ Each takes a distribution and returns a new one, and where it drops values, the 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -91,7 +92,10 @@ def _permutation_digits(order: Layout) -> Digits:
         digits = tuple(Digit(extent, 0, stride) for extent, stride in leaves)
         if is_exact(Distribution((), digits, (count(digits),))):
             return digits
-    raise CompileError(f"take needs a layout that permutes its indices; found {order}")
+    shown = order if isinstance(order, Layout) else repr(order)
+    raise CompileError(
+        f"take needs a layout that permutes its indices; found {shown}", "for a tile of them, use gather"
+    )
 
 
 def take(old: Distribution, order: Layout, axis: int) -> Distribution:
@@ -163,6 +167,23 @@ def subdivided(old: Distribution, parts: int) -> Distribution:
         return old
     values = merged((Digit(parts, last, 1), *stretched(old.values)))
     return replace(old, threads=stretched(old.threads), values=values, shape=(*old.shape[:-1], old.shape[-1] * parts))
+
+
+def prefix(old: Distribution, axis: int, size: int) -> tuple[Distribution, list[int]]:
+    """The first `size` elements along an axis. What is left of the rest overhangs."""
+    values = list(old.values)
+    coarsest_first = sorted(old.digits_along(axis), key=lambda digit: -digit.step)
+    for digit in itertools.takewhile(lambda digit: digit in old.values, coarsest_first):
+        needed = min(-(-size // digit.step), digit.extent)
+        values[old.values.index(digit)] = digit._replace(extent=needed)
+        if needed > 1:
+            break
+    steps = [
+        range(0, place * new.extent, place) for (place, _), new in zip(with_places(old.values), values, strict=True)
+    ]
+    picks = [sum(choice) for choice in itertools.product(*reversed(steps))]
+    shape = (*old.shape[:axis], size, *old.shape[axis + 1 :])
+    return Distribution(old.threads, tuple(values), shape), picks
 
 
 def joined(old: Distribution) -> Distribution:
