@@ -226,3 +226,14 @@ def test_autograd_notices_that_a_launch_has_overwritten_what_it_saved(tensor, sc
         untouched.backward()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_a_shortcut_that_was_made_in_another_dispatch_state_is_renewed(tensor, scale):
+    x, y = tensor([1.0]), tensor([0.0])
+    with torch.inference_mode():
+        for _ in range(2):
+            scale[1, 32](x, y, 2.0)
+    for _ in range(3):
+        scale[1, 32](x, y, 3.0)
+    scale._launchers.known.clear()
+    assert scale._launchers.shortcut(scale[1, 32], x, y, 4.0) is None and y.item() == 4

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import lanewise as lw
@@ -11,11 +14,13 @@ from lanewise.ops.common import copies
 from lanewise.ops.common.epilogue import Epilogue
 from lanewise.ops.common.scheduler import Schedule
 from lanewise.ops.common.structs import pack
-from lanewise.ops.gemm import ampere, blackwell, cdna, hopper, operands, split_k
+from lanewise.ops.gemm import ampere, blackwell, cdna, hopper, hopper_choice, operands, split_k
 from lanewise.ops.gemm.arguments import GemmArgs
 from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype
 
 LONGEST = 2**31 - 2**24  # of any axis
+_VARYING = 3  # row counts for one weight, after which more are to be expected
+_ENOUGH_CORES = 4  # to compile kernels that may never be needed
 _WITHOUT_INTEGER_TCGEN05 = "sm_103a sm_107a"
 
 
@@ -66,14 +71,49 @@ def _launch(a: lw.Array, b: lw.Array, batch_shape: tuple[int, ...], c: lw.Array,
     config = backend.choose(problem, target)
     schedule = Schedule(lw.cdiv(problem.k_blocks, config.splits), config.splits, config.band)
 
-    def launch(result: lw.Array, own_epilogue: Epilogue) -> None:
-        args = pack(GemmArgs, a=left, b=right, c=result, epilogue=own_epilogue, schedule=schedule)
-        backend.launch(args, config.tile, problem.clusters(config), target)
-
-    if config.splits == 1:
-        launch(c, epilogue)
-    else:
+    def arguments(splits: int, rows: int) -> tuple[GemmArgs, lw.Array | None]:
+        """And the partial results, if K is split."""
+        if splits == 1:
+            return pack(GemmArgs, a=left, b=right, c=c, epilogue=epilogue, schedule=schedule), None
         padded_n = n + -n % 4  # rows for TMA
-        partials = lw.empty((batch, config.splits, m, padded_n), accumulator_dtype(a.dtype), like=a)
-        launch(partials.reshape(-1, m, padded_n), Epilogue())
+        partials = lw.empty((batch, splits, rows, padded_n), accumulator_dtype(a.dtype), like=a)
+        layers = partials.reshape(-1, rows, padded_n)
+        return pack(GemmArgs, a=left, b=right, c=layers, epilogue=Epilogue(), schedule=schedule), partials
+
+    args, partials = arguments(config.splits, m)
+    if backend is hopper and a.device is not None:
+        others = _likely_next(problem, config, epilogue, target)
+        if others and hopper.prepare(args, config.tile, target):  # the call has to wait for the compiler anyway
+            for tile, is_split in others:
+                hopper.prepare(arguments(splits=2 if is_split else 1, rows=1)[0], tile, target)
+    backend.launch(args, config.tile, problem.clusters(config), target)
+    if partials:
         split_k.reduce(partials, epilogue, c)
+
+
+@dataclass
+class _Use:
+    """Of a weight, so far. It decides only when kernels are compiled."""
+
+    row_counts: set[int] = field(default_factory=set)
+    tiles: set[TileConfig] = field(default_factory=set)
+
+
+@functools.lru_cache(maxsize=1024)
+def _use_of(*weight: object) -> _Use:
+    return _Use()
+
+
+def _likely_next(
+    problem: Problem, config: GemmConfig, epilogue: Epilogue, target: lw.Target
+) -> list[tuple[TileConfig, bool]]:
+    """A weight's whole menu, with whether each splits K, if its row count varies and this one needs another kernel."""
+    use = _use_of(problem[2:], epilogue.bias is None, epilogue.activation)
+    if len(use.row_counts) < _VARYING:
+        use.row_counts.add(problem.m)
+    if config.tile in use.tiles:
+        return []
+    use.tiles.add(config.tile)
+    is_worthwhile = len(use.row_counts) >= _VARYING and (os.cpu_count() or 1) >= _ENOUGH_CORES
+    menu = hopper_choice.menu_for(problem, target) if is_worthwhile else None
+    return list(dict.fromkeys((other.tile, other.splits > 1) for other in menu.configs)) if menu else []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from lanewise.frontend.scalars.values import Scalar
 from lanewise.frontend.tensors.tensor import Tensor
@@ -108,7 +108,9 @@ class MapLayout:
                 self.check(address)
             if len(self._encoded) >= _MOST_ADDRESSES:
                 self._encoded.clear()
-            found = self._encoded[address] = self.fields.encode(address, cuda.device(self._device))
+            found = self._encoded[address] = self.fields.encode(
+                address, cast(cuda.CudaDevice, cuda.device(self._device))
+            )
         return found
 
 
@@ -185,7 +187,9 @@ class TensorMap:
             layout.check(address)
         self._source = source
         self._layout = layout
-        self._key = layout if type(array) in TORCH_TYPES else Array  # see `entry_points.describes_its_arrays`
+        self._key: Hashable = layout
+        if type(array) not in TORCH_TYPES:  # see `entry_points.describes_its_arrays`
+            self._key = (source._key, layout.type) if type(array) is Array else Array
 
     @property
     def dtype(self) -> DType:

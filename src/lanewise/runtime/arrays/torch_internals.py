@@ -34,30 +34,36 @@ def torch_stream() -> Callable[[int], int]:
     return fast or (lambda device: sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
 
-def _allocates_like(empty_strided: Any, tensor: Any) -> bool:
+def _allocates_on(empty_strided: Any, device: Any) -> bool:
     """Whether the private allocator still takes the arguments that we know."""
+    torch = sys.modules["torch"]
     try:
-        with sys.modules["torch"].cuda.device(tensor.device):
-            made = empty_strided((0, 2), (4, 1), tensor.dtype)
-        return (made.shape, made.stride(), made.dtype, made.device) == ((0, 2), (4, 1), tensor.dtype, tensor.device)
+        with torch.cuda.device(device):
+            made = empty_strided((0, 2), (4, 1), torch.int16)
+        return (made.shape, made.stride(), made.dtype, made.device) == ((0, 2), (4, 1), torch.int16, device)
     except (TypeError, RuntimeError, AttributeError):
         return False
 
 
-def allocation(tensor: Any, name_of: Callable[[Any], str]) -> str:
-    """The quickest expression that makes another tensor like this new one. `name_of` names what it needs."""
-    shape = tuple(tensor.shape)
+@functools.cache
+def _quick_allocator(device: Any) -> Callable[..., object] | None:
+    """It allocates on the current GPU."""
+    found: Callable[..., object] = _private("_dynamo.guards._empty_strided_cuda")
+    return found if device.type == "cuda" and _private("_cuda_getDevice") and _allocates_on(found, device) else None
+
+
+def allocation(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: object, device: Any, name_of: Callable[[Any], str]
+) -> str:
+    """The quickest expression that makes such a tensor. `name_of` names what it needs."""
     torch = sys.modules["torch"]
-    make = functools.partial(torch.empty_strided, shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    public = f"{name_of(make)}()"
-    on_current_device = _private("_dynamo.guards._empty_strided_cuda")
-    current_device = _private("_cuda_getDevice")
-    if not (tensor.device.type == "cuda" and current_device and _allocates_like(on_current_device, tensor)):
+    public = f"{name_of(functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device))}()"
+    if (allocator := _quick_allocator(device)) is None:
         return public
-    quick = f"{name_of(on_current_device)}({shape}, {tensor.stride()}, {name_of(tensor.dtype)})"
+    quick = f"{name_of(allocator)}({name_of(shape)}, {name_of(strides)}, {name_of(dtype)})"
     if torch.cuda.device_count() == 1:
         return quick
-    return f"{quick} if {name_of(current_device)}() == {tensor.get_device()} else {public}"
+    return f"{quick} if {name_of(_private('_cuda_getDevice'))}() == {device.index} else {public}"
 
 
 @functools.cache
@@ -72,6 +78,10 @@ def interceptors(autocast: bool) -> tuple[Callable[[], Any], ...]:
     is_included = _private("_dispatch_tls_is_dispatch_key_included")
     key = _private("DispatchKey.PreDispatch")
     return *tests, functools.partial(is_included, key) if is_included and key is not None else lambda: True
+
+
+def is_intercepted(autocast: bool = False) -> bool:
+    return any([test() for test in interceptors(autocast)])  # noqa: C419, as a list is quicker for so few
 
 
 def is_traced() -> bool:
@@ -120,18 +130,21 @@ def has_tangent(tensor: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def needs_dispatcher(values: Iterable[object], autocast: bool) -> bool:
-    """Whether a call with these arguments, which may be structs, has to go through PyTorch."""
+def needs_dispatcher(values: Iterable[object], autocast: bool, gradients: bool = True) -> bool:
+    """Whether a call with these arguments, which may be structs, has to go through PyTorch.
+
+    `autocast` and `gradients` say whether those are reasons.
+    """
     if (torch := sys.modules.get("torch")) is None:
         return False
     has_tensors = False
     for value in values:
         if isinstance(value, torch.Tensor):
             has_tensors = True
-            if (value.requires_grad and torch.is_grad_enabled()) or value.is_meta:
+            if (gradients and value.requires_grad and torch.is_grad_enabled()) or value.is_meta:
                 return True
             if type(value) not in (torch.Tensor, torch.nn.Parameter):
                 return True
-        elif isinstance(value, tuple) and needs_dispatcher(value, autocast):
+        elif isinstance(value, tuple) and needs_dispatcher(value, autocast, gradients):
             return True
-    return has_tensors and any(test() for test in interceptors(autocast))
+    return has_tensors and is_intercepted(autocast)

@@ -31,7 +31,7 @@ from lanewise.frontend.tracer.keys import constant_key
 from lanewise.ir.source import CompileError, hide_library_frames
 from lanewise.ir.types import DType
 from lanewise.runtime.arrays.array import TORCH_TYPES, Array, is_array_type
-from lanewise.runtime.arrays.tensor_map import TensorMap
+from lanewise.runtime.arrays.tensor_map import MapLayout, TensorMap
 from lanewise.runtime.launch.arguments import named_parameters
 from lanewise.runtime.launch.structs import fields, is_struct
 from lanewise.sim.findings import HazardError
@@ -69,15 +69,14 @@ def no_shortcut(*given: object) -> object:
 
 
 class Launchers:
-    """A function's launchers by their keys. Each has a shortcut, which takes the call's arguments and tests them."""
+    """A function's launchers by their keys. Each may have a shortcut, which tests the call's arguments itself."""
 
     def __init__(self) -> None:
-        self.known: dict[Hashable, tuple[Launcher, Launcher]] = {}
+        self.known: dict[Hashable, Launcher] = {}
         self.shortcut: Launcher = no_shortcut  # of the launcher that was used last
 
-    def add(self, key: Hashable, launcher: Launcher, shortcut: Launcher) -> None:
-        remember(self.known, key, (launcher, shortcut))
-        self.shortcut = shortcut
+    def add(self, key: Hashable, launcher: Launcher) -> None:
+        remember(self.known, key, launcher)
 
 
 def describes_its_arrays(key: Hashable) -> bool:
@@ -119,6 +118,8 @@ def _operator_key(value: object) -> Hashable:
     kind: type = type(value)
     if kind is bool or (kind is float and value):
         return kind, value
+    if kind is float:
+        return kind, repr(value)  # which tells 0.0 from -0.0
     return kind if is_array_type(kind) else constant_key(value)
 
 
@@ -149,14 +150,17 @@ def _read_constant(name: str) -> list[str]:
 def _read_for_kernel(name: str, declared: Declared) -> list[str]:
     if declared.is_const:
         return _read_constant(name)
-    is_map = [
+    cases = [
+        f"elif _lw_type({name}) is _lw_array:",
+        f" _lw_value_{name} = None",
+        f" _lw_key_{name} = {name}._key",
         f"elif _lw_type({name}) is _lw_map:",
         f" _lw_key_{name} = _lw_value_{name} = {name}._key",
-        f" if _lw_key_{name} is not _lw_array:",
+        f" if _lw_type(_lw_key_{name}) is _lw_layout:",
         f"  _lw_value_{name} = {name}._source.data_ptr()",
         f"  _lw_key_{name} = {name}._key, {_layout_of(f'{name}._source')}",
     ]
-    return _read_argument(name, f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})", cases=is_map)
+    return _read_argument(name, f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})", cases=cases)
 
 
 def _read_for_operator(name: str, declared: Declared) -> list[str]:
@@ -176,6 +180,7 @@ _HELPERS = {
     "isinstance": isinstance,
     "dtype": DType,
     "map": TensorMap,
+    "layout": MapLayout,
     "array": Array,
     "torch": TORCH_TYPES,
     "constant_key": constant_key,
@@ -254,9 +259,8 @@ def _entry_point(
         *(f"  {line}" for line in reading),
         " except _lw_unreadable:",  # a tensor with no storage; the first call names it
         "  _lw_key = None",
-        " _lw_found = _lw_find_launcher(_lw_key)",
-        " if _lw_found is not None and not _lw_watched():",
-        "  _lw_launcher, _lw_launchers.shortcut = _lw_found",
+        " _lw_launcher = _lw_find_launcher(_lw_key)",
+        " if _lw_launcher is not None and not _lw_watched():",
         f"  _lw_result = _lw_launcher({receiver}{listed(passed)})",
         "  if _lw_result is not _lw_miss:",
         "   return _lw_result",

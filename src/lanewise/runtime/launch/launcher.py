@@ -137,9 +137,10 @@ def _cuda_call(specialization: Specialization, device: CudaDevice, count: int) -
 
 
 @functools.lru_cache(maxsize=1024)
-def _launcher_maker(specialization: Specialization, device: Device, count: int) -> Callable[..., Launcher]:
-    """`count` is the number of the kernel's pointers, maps and scalars."""
+def launcher_maker(specialization: Specialization, device: Device, count: int) -> Callable[..., Launcher]:
+    """`count` is the number of the kernel's pointers, maps and scalars. `make_launcher` shows how to call it."""
     function = specialization.function
+    _warn_if_untried(device.target)
     if isinstance(device, hip.HipDevice):
         call = _hip_call(specialization, device, count)
     else:
@@ -152,7 +153,7 @@ def _launcher_maker(specialization: Specialization, device: Device, count: int) 
     is_stale = "False" if specialization.still_valid is always else "not still_valid()"
     encoders = listed(f"encode{i}" for i, node in enumerate(function.parameters) if is_map(node))
     lines = [
-        f"def make(sizes, current_stream, {encoders}):",
+        f"def make(sizes, current_stream, still_valid, {encoders}):",
         f" def launcher(launch, {listed(f'v{i}' for i in range(count))}):",
         f"  if {call.refused} or {is_stale}: return MISS",
         f"  {call.parts} = buffers.parts",
@@ -167,7 +168,6 @@ def _launcher_maker(specialization: Specialization, device: Device, count: int) 
         " return launcher",
     ]
     names = {
-        "still_valid": specialization.still_valid,
         "MISS": MISS,
         "unfit": (struct.error, OverflowError),
         "launch_elsewhere": launch_elsewhere,
@@ -187,16 +187,28 @@ def _warn_if_untried(target: Target) -> None:
         )
 
 
+def sizes_format(arguments: Arguments) -> str:
+    return f"={len(arguments.sizes)}{FORMATS[i64 if arguments.wide else i32]}"
+
+
 def make_launcher(
-    specialization: Specialization, gpu: Device, arguments: Arguments, stream: Callable[[int], int]
+    specialization: Specialization,
+    gpu: Device,
+    arguments: Arguments,
+    stream: Callable[[int], int],
+    still_valid: Callable[[], bool] | None = None,
 ) -> Launcher:
-    """`launcher(launch, *values)` launches on arrays like these, given values like `arguments.values`."""
-    sizes = struct.pack(f"={len(arguments.sizes)}{FORMATS[i64 if arguments.wide else i32]}", *arguments.sizes)
+    """`launcher(launch, *values)` launches on arrays like these, given values like `arguments.values`.
+
+    `still_valid` takes the place of the specialization's guard.
+    """
+    still_valid = still_valid or specialization.still_valid
+    sizes = struct.pack(sizes_format(arguments), *arguments.sizes)
     encoders = (layout.encoded for layout in arguments.maps.values())
-    _warn_if_untried(gpu.target)
-    return _launcher_maker(specialization, gpu, len(arguments.values))(sizes, stream, *encoders)
+    return launcher_maker(specialization, gpu, len(arguments.values))(sizes, stream, still_valid, *encoders)
 
 
+@functools.cache
 def launch_attributes(pdl: bool, cooperative: bool) -> bytes:
     names = ("PROGRAMMATIC_STREAM_SERIALIZATION",) * pdl + ("COOPERATIVE",) * cooperative
     return struct.pack("=QI4x", cuda.launch_flags(names), len(names)) if names else bytes(16)
