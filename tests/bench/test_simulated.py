@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -269,10 +270,11 @@ def test_the_overheads_of_first_calls_and_within_pytorch(with_triton, monkeypatc
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     for name in ("SHORT_ATTENTION", "LONG_ATTENTION"):
         monkeypatch.setattr(overheads, name, (1, 1, 8, 64))
+    here = SimpleNamespace(submit=lambda measure: SimpleNamespace(result=measure))
     sizes = {"WIDTH": 64, "ROW_COUNTS": [1, 3], "HEADS": 1, "HEAD_SIZE": 64, "EXACT_LENGTHS": [8], "INT8_LENGTHS": [8]}
-    for name, value in {**sizes, "in_new_process": lambda measure: measure()}.items():
+    for name, value in {**sizes, "new_processes": lambda count: nullcontext([here] * count)}.items():
         monkeypatch.setattr(first_calls, name, value)
-    rows = overheads._pytorch_rows() + overheads._first_call_rows()
+    rows = document_of("overheads --pytorch-only")["results"]
     assert len({row["measure"] for row in rows}) == 12 and all(row["lanewise"] > 0 < row["theirs"] for row in rows)
     monkeypatch.setattr(ops, "matmul", lambda a, b: 0 * a @ b)
     with pytest.raises(harness.AccuracyError, match="matmul of"):

@@ -9,9 +9,10 @@ from __future__ import annotations
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, NamedTuple
 
 from lanewise import ops
 from lanewise.bench import harness
@@ -19,14 +20,12 @@ from lanewise.bench import harness
 if TYPE_CHECKING:
     import torch
 
-T = TypeVar("T")
-
 WIDTH = 3584
 ROW_COUNTS = range(1, 4096, 37)
 HEADS = 16
 HEAD_SIZE = 128
 EXACT_LENGTHS = range(300, 475, 7)
-INT8_LENGTHS = range(8192, 8367, 7)  # long enough for INT8 to pay
+INT8_LENGTHS = range(8200, 8375, 7)  # long enough for INT8 to pay
 _MATMUL_TOLERANCE = 2**-7
 _ATTENTION_TOLERANCE = 0.05
 
@@ -45,11 +44,6 @@ class Times(NamedTuple):
 
     def firsts(self) -> tuple[float, float]:
         return self.ours[0], self.theirs[0]
-
-
-class AttentionTimes(NamedTuple):
-    int8: Times
-    exact: Times
 
 
 def _timed(
@@ -75,17 +69,17 @@ def _compared(
     theirs: Callable[[torch.Tensor], torch.Tensor],
     inputs: Sequence[torch.Tensor],
     tolerance: float,
+    peer_step: int = 1,
 ) -> Times:
     import torch
 
     reserve = [torch.empty_like(inputs[-1]) for _ in range(4)]
     del reserve  # or whoever goes first would pay for the growth of PyTorch's pool
-    their_times, expected = _timed(theirs, inputs)
+    their_times, expected = _timed(theirs, inputs[::peer_step])
     our_times, found = _timed(ours, inputs)
-    for x, result, wanted in zip(inputs, found, expected, strict=True):
-        harness.require_accurate(
-            f"{name} of {tuple(x.shape)}", harness.relative_error(result.double(), wanted.double()), tolerance
-        )
+    for x, result, wanted in zip(inputs[::peer_step], found[::peer_step], expected, strict=True):
+        error = harness.relative_error(result.double(), wanted.double())
+        harness.require_accurate(f"{name} of {tuple(x.shape)}", error, tolerance)
     return Times(our_times, their_times)
 
 
@@ -107,14 +101,28 @@ def _new_lengths(attention: Callable[..., torch.Tensor], lengths: range) -> Time
         lambda x: torch.nn.functional.scaled_dot_product_attention(x, *keys_and_values[x.shape[2]]),
         [q[:, :, :length] for length in lengths],
         _ATTENTION_TOLERANCE,
+        peer_step=12,  # as cuDNN builds a plan for each length
     )
 
 
-def new_lengths() -> AttentionTimes:
-    int8 = _new_lengths(ops.int8_attention, INT8_LENGTHS)
-    return AttentionTimes(int8, _new_lengths(ops.scaled_dot_product_attention, EXACT_LENGTHS))
+def new_int8_lengths() -> Times:
+    return _new_lengths(ops.int8_attention, INT8_LENGTHS)
 
 
-def in_new_process(measure: Callable[[], T]) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure).result()
+def new_exact_lengths() -> Times:
+    return _new_lengths(ops.scaled_dot_product_attention, EXACT_LENGTHS)
+
+
+def _start_pytorch() -> None:
+    harness.randn(1).item()
+
+
+@contextmanager
+def new_processes(count: int) -> Iterator[list[Executor]]:
+    """Each has started PyTorch, which they do side by side, and has made no call of Lanewise."""
+    with ExitStack() as stack:
+        spawning = multiprocessing.get_context("spawn")
+        processes: list[Executor] = [stack.enter_context(ProcessPoolExecutor(1, spawning)) for _ in range(count)]
+        for started in [process.submit(_start_pytorch) for process in processes]:
+            started.result()
+        yield processes

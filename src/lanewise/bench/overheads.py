@@ -31,7 +31,7 @@ ROWS = 64
 COLUMNS = 4096
 EPS = 1e-6
 SHORT_ATTENTION = (1, 8, 256, 128)
-LONG_ATTENTION = (1, 16, 8192, 128)  # for which INT8 pays
+LONG_ATTENTION = (1, 16, 8200, 128)  # for which INT8 pays
 _GEMM_TOLERANCE = 2**-8
 _PEER_TOLERANCE = 0.05  # between two results, of which one may be from INT8
 
@@ -187,16 +187,16 @@ def _pytorch_rows() -> list[Row]:
 
 
 def _first_call_rows() -> list[Row]:
+    """The cache must be empty."""
+
     def row(measure: str, peer: str, seconds: tuple[float, float], unit: str = "ms") -> Row:
         ours, theirs = (time * {"ms": 1e3, "µs": 1e6}[unit] for time in seconds)
         return _row(measure, {"lanewise": ours, peer: theirs}, unit)
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        _environment(LANEWISE_CACHE_DIR=folder, LANEWISE_CACHE_BYTES=str(2**30)),
-    ):
-        cold, warm = (first_calls.in_new_process(first_calls.new_row_counts) for _ in range(2))
-        cold_attention, attention = (first_calls.in_new_process(first_calls.new_lengths) for _ in range(2))
+    with first_calls.new_processes(4) as processes:
+        cold, warm = (process.submit(first_calls.new_row_counts).result() for process in processes[:2])
+        cold_int8, int8 = (process.submit(first_calls.new_int8_lengths).result() for process in processes[2:])
+        exact = processes[-1].submit(first_calls.new_exact_lengths).result()
     row_counts = f"{len(cold.ours)} new row counts for matmul"
     their_matmul = warm.medians()[1]
     their_attention = "F.scaled_dot_product_attention"
@@ -207,14 +207,12 @@ def _first_call_rows() -> list[Row]:
         row(
             "a new length of exact attention, median",
             "torch.matmul",
-            (attention.exact.medians()[0], their_matmul),
+            (exact.medians()[0], their_matmul),
             "µs",
         ),
-        row(
-            "a new length of INT8 attention, median", "torch.matmul", (attention.int8.medians()[0], their_matmul), "µs"
-        ),
-        row("first int8_attention, empty cache", their_attention, cold_attention.int8.firsts()),
-        row("first int8_attention, warm cache", their_attention, attention.int8.firsts()),
+        row("a new length of INT8 attention, median", "torch.matmul", (int8.medians()[0], their_matmul), "µs"),
+        row("first int8_attention, empty cache", their_attention, cold_int8.firsts()),
+        row("first int8_attention, warm cache", their_attention, int8.firsts()),
     ]
 
 
@@ -348,9 +346,21 @@ def _table(results: list[Row]) -> Table:
     return table
 
 
-def run() -> Report:
+def _rows_against_pytorch() -> list[Row]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _environment(LANEWISE_CACHE_DIR=folder, LANEWISE_CACHE_BYTES=str(2**30)),
+    ):
+        return _first_call_rows() + _pytorch_rows()
+
+
+def run(pytorch_only: bool = False) -> Report:
     results = []
     device = None
+    if pytorch_only:
+        device = harness.gpu_name()
+        results = _rows_against_pytorch()
+        return Report("overheads", device, {}, results, _table(results))
     if missing := [name for name in ("torch", "triton") if not harness.is_installed(name)]:
         print(f"The peers are left out: pip install {' '.join(missing)}", file=sys.stderr)
     else:
@@ -359,7 +369,7 @@ def run() -> Report:
         except lw.UnavailableError as error:
             print(f"The GPU's rows are left out: {error}", file=sys.stderr)
         else:
-            results += [*_gpu_rows(), *_pytorch_rows(), *_first_call_rows()]
+            results += _gpu_rows() + _rows_against_pytorch()
         results += _simulator_rows()
     results += _scaling_rows()
     return Report("overheads", device, {}, results, _table(results))

@@ -194,8 +194,13 @@ def conversions(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def overheads(as_json: AsJson = False) -> None:
+def overheads(
+    pytorch_only: Annotated[
+        bool, typer.Option("--pytorch-only", help="Only first calls, attention, autograd and torch.compile.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Time launches, first calls, compiling and simulating beside the peers. The simulator's rows need no GPU."""
     from lanewise.bench import overheads
 
-    _report(overheads.run, as_json)
+    _report(lambda: overheads.run(pytorch_only), as_json)

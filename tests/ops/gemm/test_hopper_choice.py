@@ -30,7 +30,7 @@ def loss(problem, config):
 def test_a_weight_needs_few_kernels_and_loses_little(n, k):
     problems = [problem(int(m), n, k) for m in np.random.default_rng(0).integers(33, 4096, 100) if m % 128]
     configs = [hopper_choice.choose(x, HOPPER) for x in problems]
-    assert len({(config.tile, config.splits > 1) for config in configs}) <= 14
+    assert len({(config.tile, config.splits > 1) for config in configs}) <= 17
     losses = list(map(loss, problems, configs))
     assert np.mean(losses) <= 0.02 and max(losses) <= 0.1
 

@@ -1,8 +1,8 @@
 """Picks the Hopper kernel's configuration, so that one weight needs few kernels for all its row counts.
 
 The fastest for each row count would be some thirty kernels, many of them no faster than a neighbour. So a weight has a
-menu: about a dozen that between them come close everywhere. The choice depends on the shapes alone, and never on what
-has been compiled, since it decides the order of the sums.
+menu: about half as many, which between them come close everywhere. The choice depends on the shapes alone, and never
+on what has been compiled, since it decides the order of the sums.
 
 Row counts that tend to stay the same get the very fastest: a decoder's few, and multiples of 128.
 """
@@ -26,6 +26,9 @@ _COMMON_NANOSECONDS = 3000  # that every configuration takes
 MEAN_LOSS = 0.01
 WORST_LOSS = 0.05  # at one step
 _LOSS_BEYOND_STEPS = 0.02
+# With few rows, an H100 lost about five times what the model foresaw.
+_UNSURE_BELOW = 768
+_UNSURE_FACTOR = 5
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,7 +68,7 @@ class Menu:
         self._problem = problem
         self._target = target
         candidates = Candidates(problem, target, _STEPS)
-        losses = _losses(candidates)
+        losses = _losses(candidates) * np.where(np.array(_STEPS) < _UNSURE_BELOW, _UNSURE_FACTOR, 1)[:, None]
         self._columns = np.array(_cover(losses))
         best = self._columns[losses[:, self._columns].argmin(axis=1)]
         self.configs = [candidates.config(step, column, serves_more_rows=True) for step, column in enumerate(best)]
