@@ -254,3 +254,32 @@ def test_what_an_atomic_returned_is_refused_where_only_one_of_several_threads_ha
 
     with pytest.raises(lw.CompileError, match="several threads hold each element"):
         add[1, 128](np.zeros(1, np.int32))
+
+
+@lw.kernel
+def column_sums(x, y):
+    lw.block.load(x.tile((2, 2048)), blocked((2, 2048), 256, vector=16)).sum(0, scratch=lw.shared(lw.f32, 4096)).store(
+        y
+    )
+
+
+def test_lanes_that_keep_many_columns_have_no_bank_conflicts():
+    x = np.arange(4096, dtype=np.float32).reshape(2, 2048)
+    with lw.simulate(costs=True) as run:
+        column_sums[1, 256](x, y := np.empty(2048, np.float32))
+    np.testing.assert_array_equal(y, x.sum(0))
+    shared = [cost for cost in run.costs if cost.kind.startswith("shared")]
+    assert shared and not any(cost.wasted for cost in shared)
+
+
+@lw.kernel
+def sum_of_ranks(y):
+    ranks = lw.cluster.full(lw.cluster.rank, lw.i32, lw.cluster.size)
+    y[lw.cluster.rank] = ranks.sum(scratch=lw.shared(lw.i32, lw.cluster.size // 32))
+
+
+@pytest.mark.parametrize(("blocks", "threads"), [(1, 9 * 32), (1, 31 * 32), (7, 160), (5, 320)])
+def test_any_number_of_warps(machine, blocks, threads):
+    y = np.zeros(blocks * threads, np.int32)
+    machine.run(sum_of_ranks.configure(blocks, threads, cluster=blocks), y)
+    assert (y == sum(range(len(y)))).all()

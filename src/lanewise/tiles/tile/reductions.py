@@ -24,6 +24,7 @@ Vectors = Sequence[Value]  # one for each tile of those that are reduced togethe
 Combine = Callable[[Vectors, Vectors], Vectors]
 
 _CHAINS = 8  # independent partial results hide the latency of each step
+_WIDEST_READ = 4  # words
 _READS = 8  # of partial results from scratch by one lane, before lanes share them
 
 
@@ -142,8 +143,12 @@ def _across_warps(vectors: Vectors, roles: Roles, combine: Combine, scratch: Scr
     partials = roles.extent("scratch")
     results = max(vectors[0].length, 1)
 
-    shape = roles.extent("kept"), results, partials
+    # Where a warp's lanes have long rows of their own, those are interleaved, or they would meet in the same banks.
+    rows = roles.extent("kept")
+    interleaves = turns < group._lanes and results * partials > _WIDEST_READ
+    shape = (results, partials, rows) if interleaves else (rows, results, partials)
     tables = carve(scratch, group, [(as_words(regs.dtype), shape) for regs in vectors], "this reduction")
+    tables = [table.permute(2, 0, 1) if interleaves else table for table in tables]
     if isinstance(scratch, Mailbox):
         scratch._claim(group)
     parts: list[tuple[Tensor, Vector]] = []
