@@ -54,6 +54,8 @@ def standard_cases(b_is_transposed: bool) -> list[Case]:
         *(Case(m, n, k, b_is_transposed=b_is_transposed) for m, n, k in STANDARD_SHAPES + HELD_OUT_SHAPES),
         Case(4096, 4096, 4096, bias_relu=True, b_is_transposed=b_is_transposed),
         Case(8192, 8192, 8192, "e4m3"),  # PyTorch's FP8 GEMM takes no other layout of b
+        Case(4096, 4096, 4096, "e4m3"),
+        Case(32760, 5120, 5120, "e4m3"),
     ]
 
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.layout import blocked
+from lanewise.layout import blocked, wgmma_layout
 from lanewise.ops.common import pdl, tma
 from lanewise.ops.common.cluster import cluster_sync_relaxed
 from lanewise.ops.common.scheduler import TileScheduler, WorkTile
@@ -14,7 +14,7 @@ from lanewise.ops.common.structs import on_host, pack
 from lanewise.ops.gemm import hopper_choice, operands
 from lanewise.ops.gemm.arguments import GemmArgs
 from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype, needs_promotion
-from lanewise.ops.gemm.hopper_config import REGISTERS, WARPGROUP_M
+from lanewise.ops.gemm.hopper_config import REGISTERS, WARPGROUP_M, mma_parts
 
 _WARP_M = 16  # rows of a wgmma's accumulator that one warp holds
 
@@ -85,17 +85,20 @@ class _Block:
             self.clear_unloaded_rows(warpgroup)
         promotes = needs_promotion(a.dtype)
         shape = WARPGROUP_M, config.block_n
+        layout = wgmma_layout("c", shape)
         inputs = a.dtype, b.dtype
-        acc = lw.Accumulator(warpgroup, accumulator_dtype(a.dtype), shape, using=nv.wgmma_mma_async, inputs=inputs)
+        parts = mma_parts(a.dtype, config.block_m, config.block_n)
+        acc_shape = WARPGROUP_M, config.block_n // parts
+        acc = lw.Accumulator(warpgroup, accumulator_dtype(a.dtype), acc_shape, using=nv.wgmma_mma_async, inputs=inputs)
         acc.store(0)  # NVRTC 12 serialises wgmma on registers that start undefined
 
         # A tile's result may wait in registers, and leave one subtile for each block of K of the next tile.
         overlaps_epilogue = config.overlaps_epilogue and not isinstance(c, lw.Tensor)
-        result = warpgroup.full(0, c.dtype, acc.layout)
+        result = warpgroup.full(0, c.dtype, layout)
         place = WorkTile(lw.i32(0), lw.i32(0), lw.i32(0))
         for work_index in work:
             tile = scheduler.locate(work_index)
-            total = warpgroup.full(0, lw.f32, acc.layout)
+            total = warpgroup.full(0, lw.f32, layout)
             for k in range(schedule.k_blocks):
                 with lw.span("wait for a full stage", role="consumer"):
                     if promotes and k == 0:
@@ -104,14 +107,22 @@ class _Block:
                 a_tile = a.k_last(self.a_stages[stage]).tile((WARPGROUP_M, a.block_k), (warpgroup.index, 0))
                 b_tile = b.k_last(self.b_stages[stage])
                 with lw.span("MMA"):
-                    lw.mma(acc, a_tile, b_tile.T, accumulate=k > 0 and not promotes)
                     if promotes:
+                        *earlier, last = (b_tile.tile((acc_shape[1], b.block_k), (j, 0)) for j in lw.unroll(parts))
+                        sums: list[lw.Tile] = []
+                        for columns in earlier:
+                            lw.mma(acc, a_tile, columns.T, accumulate=False)
+                            nv.wgmma_wait_group(0)
+                            sums += [total.tile(acc_shape, (0, len(sums))) + acc.load()]
+                        lw.mma(acc, a_tile, last.T, accumulate=False)
                         if k + 1 < schedule.k_blocks:
                             next_stage = pipeline.wait()  # while the tensor cores are still busy
                         nv.wgmma_wait_group(0)
                         pipeline.release()
-                        total += acc.load()
+                        sums += [total.tile(acc_shape, (0, len(sums))) + acc.load()]
+                        total = lw.Tile(lw.vector(part.regs for part in sums), layout, warpgroup)
                     else:
+                        lw.mma(acc, a_tile, b_tile.T, accumulate=k > 0)
                         nv.wgmma_wait_group(1)  # then the block before is done with its stage
                         if k > 0:
                             pipeline.release()
@@ -120,7 +131,7 @@ class _Block:
                         self.store_subtile(result, place, k)
 
             with lw.span("epilogue"):
-                bias = epilogue.load_bias(warpgroup, acc.layout, config.block_n, tile.n)
+                bias = epilogue.load_bias(warpgroup, layout, config.block_n, tile.n)
                 if not promotes:
                     nv.wgmma_wait_group(0)
                     pipeline.release()

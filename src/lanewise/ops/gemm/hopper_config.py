@@ -37,9 +37,16 @@ class Registers(NamedTuple):
 REGISTERS = {1: Registers(255, 255), 2: Registers(40, 232), 3: Registers(32, 160)}  # by consumer warpgroups
 
 
-def _needed_registers(problem: Problem, block_n: int) -> int:
-    accumulators = 2 if needs_promotion(problem.input_dtype) else 1
-    return accumulators * block_n // 2 + _SPARE_REGISTERS
+def mma_parts(input_dtype: lw.DType, block_m: int, block_n: int) -> int:
+    """A tile whose sums are promoted takes its columns in halves, if the registers cannot hold it twice."""
+    fits_twice = block_n + _SPARE_REGISTERS <= REGISTERS[block_m // WARPGROUP_M].consumer
+    return 2 if needs_promotion(input_dtype) and not fits_twice else 1
+
+
+def _needed_registers(problem: Problem, block_m: int, block_n: int) -> int:
+    dtype = problem.input_dtype
+    unpromoted = block_n // mma_parts(dtype, block_m, block_n) if needs_promotion(dtype) else 0
+    return (block_n + unpromoted) // 2 + _SPARE_REGISTERS
 
 
 def _tile_for(
@@ -55,7 +62,7 @@ def _tile_for(
 
     has_room = stages(SWIZZLE) >= min(stages(SWIZZLE // 2), _ENOUGH_STAGES)
     subtile_bytes = math.gcd(row_bytes, SWIZZLE if has_room else SWIZZLE // 2)
-    holds_result = _needed_registers(problem, block_n) + row_bytes // 8 <= REGISTERS[block_m // WARPGROUP_M].consumer
+    holds_result = _needed_registers(problem, *shape) + row_bytes // 8 <= REGISTERS[block_m // WARPGROUP_M].consumer
     return TileConfig(block_m, block_n, stages(subtile_bytes), *cluster, subtile_bytes, holds_result)
 
 
@@ -77,7 +84,8 @@ def config_for(
 ) -> GemmConfig:
     """A kernel that `serves_more_rows` can overlap its epilogue even if no block has a next tile in this problem."""
     tile = _tile_for(problem, target, shape, cluster, splits > 1)
-    config = GemmConfig(tile, splits, band=16 // tile.cluster_m)
+    band_tiles = 16 // mma_parts(problem.input_dtype, *shape)  # the narrower band was measured to suit those halves
+    config = GemmConfig(tile, splits, band=band_tiles // tile.cluster_m)
     has_k_block_for_each_subtile = problem.k_blocks >= splits * _subtiles(problem, tile, splits > 1)
     has_next_tile = problem.clusters(config) * tile.cluster_size > target.sm_count or (serves_more_rows and splits == 1)
     overlaps = tile.overlaps_epilogue and has_k_block_for_each_subtile and has_next_tile
@@ -101,10 +109,11 @@ def _all_tiles(input_dtype: lw.DType, result_dtype: lw.DType, b_is_k_major: bool
     n_step = 16 if b_is_k_major else 64  # an N-major operand comes in whole swizzles
     found = []
     for shape in itertools.product((128, 192, 64), range(256, 0, -n_step)):
-        fits = _needed_registers(problem, shape[1]) <= REGISTERS[shape[0] // WARPGROUP_M].consumer
+        fits = _needed_registers(problem, *shape) <= REGISTERS[shape[0] // WARPGROUP_M].consumer
         if not fits or math.prod(shape) > _LARGEST_TILE:
             continue
-        for cluster, is_split in itertools.product(((1, 1), (2, 1), (1, 2)), (False, True)):
+        clusters = [(1, 1), (2, 1)] + [(1, 2)] * (mma_parts(input_dtype, *shape) == 1 or shape[0] > shape[1])
+        for cluster, is_split in itertools.product(clusters, (False, True)):
             tile = _tile_for(problem, target, shape, cluster, is_split)
             subtiles = _subtiles(problem, tile, is_split)
             found.append((*shape, *cluster, tile.stages, subtiles, tile.overlaps_epilogue, is_split))
