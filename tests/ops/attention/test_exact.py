@@ -319,6 +319,6 @@ MASKS = {
 @pytest.mark.parametrize("masks", how_many(["none"], MASKS))
 def test_nothing_spills(monkeypatch, target, masks):
     monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
-    for size, v_size in ((64, 64), (128, 128), (192, 128), (256, 256)):
+    for size, v_size in ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)):
         q, v = blank(2, 20, 2048, size), blank(2, 20, 2048, v_size)
         assert not any(x.spill_bytes for x in machines.built(lambda: sdpa(q, q, v, **MASKS[masks]), target))

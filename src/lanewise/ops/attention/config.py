@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import lanewise as lw
@@ -46,6 +47,15 @@ def padded(dim: int) -> int:
     return lw.cdiv(dim, CHANNEL_STEP) * CHANNEL_STEP
 
 
+def padded_for_wgmma(dim: int) -> int:
+    """The common sizes from 72 to 96 take a narrower swizzle, in place of a third more work."""
+    return 96 if 64 < dim <= 96 else padded(dim)
+
+
+def swizzled_channels(dim: int) -> int:
+    return math.gcd(dim, CHANNEL_STEP)
+
+
 def with_stages(config: AttentionConfig, target: lw.Target) -> AttentionConfig:
     """Two of K and V come first, then a second of Q, and then more."""
     room = target.shared_bytes - _BARRIER_BYTES
@@ -56,8 +66,8 @@ def with_stages(config: AttentionConfig, target: lw.Target) -> AttentionConfig:
 
 
 def choose(problem: Problem, target: lw.Target) -> AttentionConfig:
-    qk_dim = padded(problem.qk_dim)
-    v_dim = padded(problem.v_dim)
+    qk_dim = padded_for_wgmma(problem.qk_dim)
+    v_dim = padded_for_wgmma(problem.v_dim)
     if problem.is_f32 or not target.supports(nv.wgmma_mma_async):
         return mma_sync_config(problem)
     is_wide = qk_dim + v_dim > 320 or v_dim > 128

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import lanewise as lw
 from lanewise import nv
 from lanewise.ops.attention.arguments import AttentionArgs, Operand
-from lanewise.ops.attention.config import CHANNEL_STEP, WARPGROUP_M, AttentionConfig
+from lanewise.ops.attention.config import CHANNEL_STEP, WARPGROUP_M, AttentionConfig, swizzled_channels
 from lanewise.ops.attention.masks import KeyBlocks
 from lanewise.ops.attention.schedule import Work, WorkQueue
 from lanewise.ops.attention.softmax import OnlineSoftmax, rescale
@@ -48,10 +48,13 @@ class _Block:
     def __init__(self, args: AttentionArgs, config: AttentionConfig) -> None:
         self.args = args
         self.config = config
-        dtype = args.q.data.dtype
-        self.q_stages = lw.shared(dtype, (config.q_stages, config.block_m, config.qk_dim), swizzle=128)
-        self.k_stages = lw.shared(dtype, (config.stages, config.block_n, config.qk_dim), swizzle=128)
-        self.v_stages = lw.shared(dtype, (config.stages, config.block_n, config.v_dim), swizzle=128)
+
+        def stages(*shape: int) -> lw.Tensor:
+            return lw.shared(args.q.data.dtype, shape, swizzle=2 * swizzled_channels(shape[-1]))
+
+        self.q_stages = stages(config.q_stages, config.block_m, config.qk_dim)
+        self.k_stages = stages(config.stages, config.block_n, config.qk_dim)
+        self.v_stages = stages(config.stages, config.block_n, config.v_dim)
         self.consumers = lw.warps(4, 4 + 4 * config.consumers)
         self.q_pipeline = lw.Pipeline(config.q_stages, self.consumers)
         self.k_pipeline = lw.Pipeline(config.stages, self.consumers)
@@ -275,9 +278,11 @@ def attention_hopper(args: AttentionArgs, *, CONFIG: lw.Const) -> None:
 
 
 def launch(args: AttentionArgs, config: AttentionConfig, blocks: int, target: lw.Target) -> None:
-    def mapped(operand: Operand, rows: int) -> Operand:
-        return operand._replace(data=lw.TensorMap(on_host(operand.data), (1, 1, rows, CHANNEL_STEP), swizzle=128))
+    def mapped(operand: Operand, rows: int, dim: int) -> Operand:
+        channels = swizzled_channels(dim)
+        return operand._replace(data=lw.TensorMap(on_host(operand.data), (1, 1, rows, channels), swizzle=2 * channels))
 
-    kv_rows = config.block_n
-    args = args._replace(q=mapped(args.q, config.block_m), k=mapped(args.k, kv_rows), v=mapped(args.v, kv_rows))
+    q = mapped(args.q, config.block_m, config.qk_dim)
+    k = mapped(args.k, config.block_n, config.qk_dim)
+    args = args._replace(q=q, k=k, v=mapped(args.v, config.block_n, config.v_dim))
     pdl.launch(attention_hopper, target, blocks, 128 * (1 + config.consumers))(args, CONFIG=config)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.ops.attention.config import WARPGROUP_M, padded
+from lanewise.ops.attention.config import WARPGROUP_M, padded_for_wgmma
 from lanewise.ops.common.results import at_least, at_most
 
 HEAD_DIMS = (64, 128, 256)
@@ -38,7 +38,7 @@ WIDE = Int8Config(2, 2, overlaps_softmax=False, emulates_exp2=False)
 _MICROSECONDS = {64: {TWO: 0.89, THREE: 1.12, FOUR: 1.40}, 128: {TWO: 1.0, THREE: 1.45}, 256: {WIDE: 1.77}}
 
 # Femtoseconds of a whole H100. The first two are for a query and a key, by the padded head size.
-_EXACT_PAIR = {64: 500, 128: 770, 192: 1150, 256: 1460}
+_EXACT_PAIR = {64: 500, 96: 620, 128: 770, 192: 1150, 256: 1460}
 _INT8_PAIR = {64: 360, 128: 490, 256: 850}
 _KEY_CHANNEL = 4800  # for its statistics, its quantisation and the check
 _QUERY_CHANNEL = 1300
@@ -57,7 +57,7 @@ def pays(q_shape: tuple[int, ...], k_shape: tuple[int, ...], is_causal: bool, is
     _, kv_heads, keys, _ = k_shape
     head_dim = padded_head_dim(head_size)
     pairs = heads * queries * (at_most(keys, queries) // 2 if is_causal else keys) // (_SPARSE if is_sparse else 1)
-    saved = pairs * (_EXACT_PAIR[padded(int(head_size))] - _INT8_PAIR[head_dim])
+    saved = pairs * (_EXACT_PAIR[padded_for_wgmma(int(head_size))] - _INT8_PAIR[head_dim])
     spent = head_dim * (heads * queries * _QUERY_CHANNEL + kv_heads * keys * _KEY_CHANNEL)
     return at_most(at_least(batch * (saved - spent) - _LAUNCHES, 0), 1)
 
