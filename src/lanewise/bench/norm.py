@@ -34,6 +34,8 @@ STANDARD_CASES = (
     Case(1024, 262144),
     Case(262144, 128),
     Case(8192, 4099),
+    Case(16384, 768),
+    Case(32768, 384),
 )
 TOLERANCES = {"f16": 1e-3, "bf16": 8e-3, "f32": 1e-5}
 _DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}

@@ -13,7 +13,16 @@ from lanewise.bench import harness
 from lanewise.bench.harness import Baseline, Benchmark, Contender, ErrorMeter, Inputs, Ratio
 from lanewise.bench.norm import Case
 
-STANDARD_CASES = (Case(32768, 4096), Case(8192, 8192), Case(2048, 32768))
+STANDARD_CASES = (
+    Case(32768, 4096),
+    Case(8192, 8192),
+    Case(2048, 32768),
+    Case(4096, 2048),
+    Case(16384, 768),
+    Case(262144, 128),
+    Case(512, 4096),
+    Case(8192, 4099),
+)
 EPS = 1e-6
 TOLERANCE = 4e-3
 

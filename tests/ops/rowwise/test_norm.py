@@ -40,7 +40,7 @@ def test_every_pairing_of_types(machine, dtype, weight_type):
     assert_rounds_to(y, exact(x, weight))
 
 
-LENGTHS = [1, 3, 8, 64, 128, 250, 256, 512, 769, 1028, 4096, 4099, 5120]
+LENGTHS = [1, 3, 8, 22, 64, 128, 250, 256, 512, 769, 1028, 4096, 4099, 5120]
 LENGTHS += [16384, 20_000, 32768, 40_001, 131072, 200_000, 262144, 600_008]
 
 

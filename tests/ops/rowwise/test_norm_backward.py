@@ -67,7 +67,7 @@ def test_every_pairing_of_types(machine, dtype, weight_type):
     check(machine.call, *problem((5, 1000), dtype, weight_type))
 
 
-LENGTHS = [1, 3, 250, 769, 4099, 5120, 32768, 40_001]
+LENGTHS = [1, 3, 250, 769, 3072, 4099, 5120, 32768, 70_001]
 
 
 @pytest.mark.parametrize("n", LENGTHS)

@@ -14,6 +14,7 @@ import lanewise as lw
 from lanewise.layout import blocked
 from lanewise.ops.common import pdl
 from lanewise.ops.common.reduce import ClusterReduce
+from lanewise.ops.common.results import round_up
 from lanewise.ops.common.structs import pack
 from lanewise.ops.rowwise.config import BACKWARD_THREADS_PER_SM, RowConfig, backward_config
 from lanewise.ops.rowwise.forward import add_each
@@ -140,14 +141,14 @@ def norm_backward(args: BackwardArgs, *, CONFIG: lw.Const, FORMULA: lw.Const) ->
         total.store(row_tile(args.grad_x, rows.shape, group, j))
 
     pdl.wait_and_launch_dependents()
-    upcoming = rows.load_inputs(cluster)
+    upcoming = rows.load_inputs(cluster) if CONFIG.loads_ahead else ()
     weight = rows.load_weight()
     weight_sums = (lw.cluster.full(0, lw.f32, CONFIG.layout),) * len(args.partials)
     for turn in range(lw.cdiv(groups - cluster, clusters)):
         group = cluster + turn * clusters
         grad_total = rows.load_grad_total(group)
-        held = rows.elements(*upcoming, weight)
-        upcoming = rows.load_inputs(group + clusters)
+        held = rows.elements(*(upcoming or rows.load_inputs(group)), weight)
+        upcoming = rows.load_inputs(group + clusters) if CONFIG.loads_ahead else ()
         gradients = FORMULA.gradients(GradientRow(rows, group, turn, held))
         grad_x, terms = gradients(held)
         store_grad_x(grad_x, grad_total, group, 0)
@@ -203,7 +204,7 @@ def launch(
     config = backward_config(max(n, 1), x.dtype, target)
     clusters = min(_resident_clusters(config, target), config.row_groups(x.shape)) if x.size else 0
     weight_grads = results[1:]
-    partials = tuple(wanted and lw.empty((clusters, n), lw.f32, like=x) for wanted in weight_grads)
+    partials = tuple(wanted and lw.empty((clusters, round_up(n, 16)), lw.f32, like=x)[:, :n] for wanted in weight_grads)
     if clusters:
         arrays = {"grad": grad, "x": x, "weight": weight, "grad_total": grad_total, "grad_x": grad_x}
         args = pack(BackwardArgs, **arrays, partials=partials, eps=eps, weight_offset=weight_offset or None)
