@@ -15,7 +15,18 @@ from typer.testing import CliRunner
 
 import lanewise.bench
 from lanewise import ops
-from lanewise.bench import attention, conversions, decode, first_calls, harness, internals, matmul, norm, overheads
+from lanewise.bench import (
+    attention,
+    conversions,
+    decode,
+    first_calls,
+    harness,
+    internals,
+    matmul,
+    norm,
+    overheads,
+    sweep,
+)
 from lanewise.cli import app
 from lanewise.runtime.kernel import observing_specializations
 
@@ -194,6 +205,15 @@ def test_attention(timed):
     assert "lanewise: cuDNN does not run H1 L40 D64 causal" in done.stderr
     assert 0 < worst_error(document) < 0.02 and document["results"][0]["of_best_bf16"] == 5
     assert (len(timed[0].sets), timed[0].timing) == (2, (33, 100, 2))
+
+
+def test_sweep(timed, monkeypatch):
+    monkeypatch.setattr(sweep, "_between", lambda draws, lowest, highest, multiple=1: multiple * draws.randint(1, 2))
+    rows = json.loads(bench("sweep --seed=3 --shapes=2 --json").stdout)["results"]
+    assert [row["operator"] for row in rows[::2]] == list(sweep.OPERATORS) and {row["ratio"] for row in rows} == {2}
+    assert json.loads(bench("sweep matmul --seed=3 --shapes=2 --json").stdout)["results"] == rows[8:10]
+    assert "torch.add" in bench("sweep rms_norm_backward --shapes=1").stdout
+    assert "there is no sweep of conv" in bench("sweep conv", status=2).stderr
 
 
 def test_the_standard_cases_are_those_of_the_stored_results():

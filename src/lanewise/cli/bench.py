@@ -35,7 +35,7 @@ class GemmType(str, Enum):
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-NormRows = Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, ten standard shapes.")]
+NormRows = Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, standard shapes.")]
 NormColumns = Annotated[int | None, typer.Option("--N", min=1, help="Columns.")]
 Tolerance = Annotated[float | None, typer.Option(min=0, help="Of a row's relative error; by default set by the type.")]
 Warmup = Annotated[int, typer.Option(min=0, help="Untimed replays before each round.")]
@@ -95,7 +95,7 @@ _add_norm_command("layer-norm", "LayerNorm", default_eps=1e-5)
 
 @app.command()
 def rms_norm_backward(
-    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, three shapes.")] = None,
+    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, standard shapes.")] = None,
     n: Annotated[int | None, typer.Option("--N", min=2, help="Columns.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -182,6 +182,23 @@ def attention(
         raise typer.BadParameter("it goes with neither --causal nor --mma-sync", param_hint="--keep")
     cases = [case] if sizes or case != attention.Case() else attention.STANDARD_CASES
     _report(attention.benchmark(cases, rounds).run, as_json)
+
+
+@app.command()
+def sweep(
+    operators: Annotated[list[str] | None, typer.Argument(help="Names in lanewise.ops; by default all.")] = None,
+    seed: Annotated[int, typer.Option(help="From which the shapes are drawn.")] = 0,
+    shapes: Annotated[int, typer.Option(min=1, help="For each operator.")] = 8,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time the operators on random shapes, and show each one's median and worst speed against its peer."""
+    harness.require_gpu()
+    from lanewise.bench import sweep
+
+    for name in operators or ():
+        if name not in sweep.OPERATORS:
+            raise typer.BadParameter(f"there is no sweep of {name}; choose from {', '.join(sweep.OPERATORS)}")
+    _report(lambda: sweep.run(operators or list(sweep.OPERATORS), seed, shapes), as_json)
 
 
 @app.command()
