@@ -12,6 +12,8 @@ from lanewise.ops import registry
 from lanewise.ops.attention.api import exact_attention
 from lanewise.ops.attention.int8 import api as int8
 from lanewise.ops.common.results import AnyArray
+from lanewise.ops.layers import modulation, quantized
+from lanewise.ops.layers.api import flat_linear
 from lanewise.ops.pytorch import OPS
 from lanewise.ops.pytorch.op import Op, schema
 from lanewise.ops.registry import OPERATORS, Kind
@@ -32,6 +34,16 @@ def exact_call(new):
     return arrays | masks | {"scale": None, "enable_gqa": True, "return_lse": True}
 
 
+def modulated_call(new):
+    arrays = {"x": new(2, 3, 64), "scale": new(2, 1, 64), "shift": new(64), "weight": None, "bias": new(64)}
+    return arrays | {"eps": 0.1, "norm": "layer"}
+
+
+def linear_call(new):
+    arrays = {"x": new(3, 64), "weight": new(8, 64), "bias": new(8), "gate": new(8), "residual": new(3, 8)}
+    return arrays | {"activation": "silu", "x_scales": None, "weight_scales": None, "dtype": None}
+
+
 SAMPLES = {
     ops.rms_norm: lambda new: {"x": new(3, 64), "weight": new(64)},
     ops.add_rms_norm: lambda new: {"x": new(3, 64), "residual": new(3, 64)},
@@ -44,6 +56,14 @@ SAMPLES = {
     ops.rms_norm_linear: lambda new: (
         {"x": new(2, 64), "gamma": new(64), "weight": new(16, 64), "residual": new(2, 8), "activation": "swiglu"}
     ),
+    flat_linear: linear_call,
+    quantized.quantize_int8: lambda new: {"x": new(3, 60), "activation": "silu"},
+    quantized.dequantize_int8: lambda new: (
+        {"codes": new(3, 64).to(torch.int8), "scales": new(3).float(), "columns": 60, "dtype": torch.float16}
+    ),
+    modulation.plain_modulated_norm: modulated_call,
+    modulation.modulated_norm_int8: modulated_call,
+    ops.rms_norm_rope: lambda new: {"x": new(3, 2, 64), "weight": new(64), "cos": new(3, 64), "sin": new(3, 64)},
     exact_attention: exact_call,
     int8._attention: int8_call,
     int8._attention_and_exact_heads: int8_call,

@@ -27,13 +27,27 @@ def normal(*shape, dtype=np.float16):
     return aligned(np.random.default_rng(0).standard_normal(shape).astype(dtype))
 
 
-def gemm(m, n, k, tile, cluster=(1, 1), splits=1, dtype=np.float16, **options):
+def tiled(tile, cluster=(1, 1), splits=1):
     def choose(problem, target):
         config = hopper_config.config_for(problem, target, tile, cluster, splits)
         return config._replace(tile=config.tile._replace(stages=2))
 
-    with mock.patch.object(hopper, "choose", choose):
+    return mock.patch.object(hopper, "choose", choose)
+
+
+def gemm(m, n, k, tile, cluster=(1, 1), splits=1, dtype=np.float16, **options):
+    with tiled(tile, cluster, splits):
         ops.matmul(normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T, **options)
+
+
+def linear(m, n, k, tile, **options):
+    with tiled(tile):
+        ops.linear(normal(m, k), ops.quantize_weight(normal(n, k)), normal(n), **options)
+
+
+def linear_in_place():
+    residual = normal(192, 64)
+    linear(192, 64, 256, (64, 64), gate=normal(64), residual=residual, out=residual)
 
 
 def qkv(heads, queries, keys, size=64, dtype=np.float16):
@@ -102,6 +116,13 @@ WORKLOADS = {
     "GEMM of a strided array": (
         AMPERE,
         lambda: ops.matmul(normal(16, 64, dtype=np.int8).T, normal(16, 16, dtype=np.int8)),
+    ),
+    "linear layer": (HOPPER, linear_in_place),
+    "dequantisation": (HOPPER, lambda: ops.quantize_weight(normal(1, 2048)).dequantize()),
+    "modulated norm": (HOPPER, lambda: ops.modulated_norm(normal(1, 2048), normal(2048), quantize="int8")),
+    "norm with RoPE": (
+        HOPPER,
+        lambda: ops.rms_norm_rope(normal(1, 16, 128), None, normal(128), normal(128), across_heads=True),
     ),
     "projection": (HOPPER, lambda: ops.rms_norm_linear(normal(2, 4096), normal(4096), normal(64, 4096))),
     "projection of constant weights": (

@@ -10,20 +10,30 @@ from lanewise.ops.attention.int8.api import (
 from lanewise.ops.attention.sparsity import select_blocks
 from lanewise.ops.decode.api import rms_norm_linear
 from lanewise.ops.gemm.api import matmul
+from lanewise.ops.layers.api import linear
+from lanewise.ops.layers.modulation import modulated_norm
+from lanewise.ops.layers.quantized import QuantizedArray, quantize_activations, quantize_weight
 from lanewise.ops.rowwise.layer_norm import layer_norm
 from lanewise.ops.rowwise.rms_norm import add_rms_norm, rms_norm, rms_norm_backward
+from lanewise.ops.rowwise.rope import rms_norm_rope
 
 __all__ = [
     "PrequantizedInt8Attention",
+    "QuantizedArray",
     "add_rms_norm",
     "int8_attention",
     "int8_attention_from_prequantized",
     "layer_norm",
+    "linear",
     "matmul",
+    "modulated_norm",
     "prequantize_int8_attention",
+    "quantize_activations",
+    "quantize_weight",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_linear",
+    "rms_norm_rope",
     "scaled_dot_product_attention",
     "select_blocks",
 ]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 import lanewise as lw
-from lanewise.ops.common.results import AnyArray, empty, surely
+from lanewise.ops.common.results import AnyArray, broadcasts, empty, surely
 
 FLOATS = (lw.f16, lw.bf16, lw.f32)
 _LARGEST_F32 = 3.4e38
@@ -24,6 +24,18 @@ def require_array(
         return
     if array.ndim != len(shape) or any(surely(n != wanted) for n, wanted in zip(array.shape, shape, strict=True)):
         raise ValueError(f"{name} must have shape {tuple(shape)}; found {array.shape}")
+
+
+def require_broadcast(name: str, array: lw.ArrayLike | None, shape: Sequence[int]) -> None:
+    """An array of floats that broadcasts to the shape, or None."""
+    require_array(name, array, FLOATS)
+    if array is not None and not broadcasts(array.shape, shape):
+        raise ValueError(f"{name} must broadcast to {tuple(shape)}; found {array.shape}")
+
+
+def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}; found {value!r}")
 
 
 def require_finite(name: str, value: float | None, lowest: float = -math.inf) -> None:

@@ -76,6 +76,12 @@ def round_up(size: int, unit: int) -> int:
     return (size + unit - 1) // unit * unit
 
 
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    """Whether it may, for some values of the symbols."""
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and not any(surely(n != 1) and surely(n != wanted) for n, wanted in pairs)
+
+
 def broadcast_shapes(left: Sequence[int], right: Sequence[int]) -> tuple[int, ...] | None:
     """By NumPy's rule, or None if they do not broadcast."""
     rank = max(len(left), len(right))

@@ -53,8 +53,7 @@ def gemm_ampere(args: GemmArgs, *, CONFIG: lw.Const) -> None:
         lw.mma(acc, a.k_last(a_stages[k % stages]), b.k_last(b_stages[k % stages]).T, accumulate=not promotes)
         if promotes:
             total += acc.load()
-    bias = epilogue.load_bias(lw.block, acc.layout, CONFIG.block_n, tile.n)
-    result = epilogue.apply(c.dtype, total if promotes else acc.load(), bias=bias)
+    result = epilogue.load_and_apply(c.dtype, total if promotes else acc.load(), tile)
     result.store(args.result_tile(CONFIG.shape, tile))
 
 

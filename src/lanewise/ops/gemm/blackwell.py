@@ -70,7 +70,7 @@ def gemm_blackwell(args: GemmArgs, *, CONFIG: lw.Const) -> None:
             for j in range(subtiles):
                 n = tile.n * subtiles + j
                 acc = epilogue_warps.load(accumulators[slot].tile(subtile, (0, j)))
-                result = epilogue.apply(c.dtype, acc, bias=epilogue.load_bias(epilogue_warps, acc, subtile[1], n))
+                result = epilogue.load_and_apply(c.dtype, acc, tile._replace(n=n))
                 if isinstance(c, lw.Tensor):
                     result.store(args.result_tile(subtile, tile._replace(n=n)))
                 else:

@@ -39,8 +39,7 @@ def gemm_cdna(args: GemmArgs, *, CONFIG: lw.Const) -> None:
         if k + 1 < schedule.k_blocks:
             a_tile, b_tile = load(k + 1)
         lw.mma(acc, a.k_last(a_stage), b.k_last(b_stage).T)
-    bias = epilogue.load_bias(lw.block, acc.layout, CONFIG.block_n, tile.n)
-    epilogue.apply(c.dtype, acc.load(), bias=bias).store(args.result_tile(CONFIG.shape, tile))
+    epilogue.load_and_apply(c.dtype, acc.load(), tile).store(args.result_tile(CONFIG.shape, tile))
 
 
 def choose(problem: Problem, target: lw.Target) -> GemmConfig:

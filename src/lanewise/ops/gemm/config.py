@@ -48,6 +48,8 @@ class Problem(NamedTuple):
     result_dtype: lw.DType
     a_is_k_major: bool = True
     b_is_k_major: bool = True
+    has_column_scales: bool = False
+    has_tail: bool = False  # of the epilogue, which may be put off
 
     @property
     def k_blocks(self) -> int:

@@ -15,6 +15,7 @@ from lanewise.ops.gemm import hopper_choice, operands
 from lanewise.ops.gemm.arguments import GemmArgs
 from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype, needs_promotion
 from lanewise.ops.gemm.hopper_config import REGISTERS, WARPGROUP_M, mma_parts
+from lanewise.ops.gemm.hopper_epilogue import Head, Tail
 
 _WARP_M = 16  # rows of a wgmma's accumulator that one warp holds
 
@@ -34,6 +35,7 @@ class _Block:
         if not isinstance(args.c, lw.Tensor):
             buffers = self.warpgroups, 2, WARPGROUP_M, self.subtile_n
             self.c_buffers = lw.shared(args.c.dtype, buffers, swizzle=config.subtile_bytes)
+        self.head = Head(args.epilogue, self.consumers, config.block_n)
         self.pipeline = lw.Pipeline(config.stages, readers=self.consumers, across=lw.cluster)
 
     @lw.device
@@ -76,6 +78,23 @@ class _Block:
         tma.store(buffers[j % 2], lw.warp_idx % 4, self.args.c, (place.layer, place.m, place.n * self.subtiles + j))
 
     @lw.device
+    def finish_subtile(self, heads: lw.Tile, tail: Tail, place: WorkTile, j: lw.Scalar) -> None:
+        """`store_subtile` for a result that still lacks its tail."""
+        subtile = tail.apply(heads, j)
+        own = place._replace(n=place.n * self.subtiles + j)
+        if isinstance(self.args.c, lw.Tensor):
+            subtile.store(self.args.result_tile((WARPGROUP_M, self.subtile_n), own))
+        else:
+            buffer = self.c_buffers[heads.group.index][j % 2]
+            tma.acquire_buffer(repeats=self.subtiles % 2 == 1 and j == 0)
+            subtile.store(buffer)
+            if self.args.epilogue.residual is not None:  # TMA may be about to overwrite it
+                nv.fence_proxy_async("global")
+            tma.store(buffer, lw.warp_idx % 4, self.args.c, own)
+        if j + 1 < self.subtiles:  # only now, or the fences would wait for these loads
+            tail.load(place, j + 1)
+
+    @lw.device
     def consume(self, scheduler: TileScheduler, work: range) -> None:
         a, b, c, epilogue, schedule = self.args
         config = self.config
@@ -96,8 +115,15 @@ class _Block:
         overlaps_epilogue = config.overlaps_epilogue and not isinstance(c, lw.Tensor)
         result = warpgroup.full(0, c.dtype, layout)
         place = WorkTile(lw.i32(0), lw.i32(0), lw.i32(0))
+        tail = Tail(epilogue, result, self.subtile_n) if epilogue.rounds_head else None
+        if epilogue.is_scaled:
+            pdl.wait()  # the scales are loaded before a stage is full
         for work_index in work:
             tile = scheduler.locate(work_index)
+            own_tile = tile._replace(m=tile.m * self.warpgroups + warpgroup.index)
+            fetched = self.head.fetch(result, own_tile)
+            if tail is not None:
+                tail.prefetch(own_tile)
             total = warpgroup.full(0, lw.f32, layout)
             for k in range(schedule.k_blocks):
                 with lw.span("wait for a full stage", role="consumer"):
@@ -128,23 +154,34 @@ class _Block:
                             pipeline.release()
                 if overlaps_epilogue and k < self.subtiles and work_index != work.start:
                     with lw.span("store a subtile"):
-                        self.store_subtile(result, place, k)
+                        if tail is None:
+                            self.store_subtile(result, place, k)
+                        else:
+                            self.finish_subtile(result, tail, place, k)
 
             with lw.span("epilogue"):
-                bias = epilogue.load_bias(warpgroup, layout, config.block_n, tile.n)
+                head_of = self.head.prepare(fetched, result, own_tile)
                 if not promotes:
                     nv.wgmma_wait_group(0)
                     pipeline.release()
                     total = acc.load()
-                result = epilogue.apply(c.dtype, total, bias=bias)
-                place = tile._replace(m=tile.m * self.warpgroups + warpgroup.index)
-                if isinstance(c, lw.Tensor):
-                    result.store(self.args.result_tile(shape, place))
-                elif not overlaps_epilogue or work_index + work.step >= work.stop:
-                    for j in lw.unroll(self.subtiles):
-                        self.store_subtile(result, place, j)
-            if epilogue.activation == "gelu":  # which needs the registers; the compiler cannot see that `acc` is dead
-                acc.store(0)
+                place = own_tile
+                stores_now = not overlaps_epilogue or work_index + work.step >= work.stop
+                if tail is None:
+                    result = epilogue.tail(c.dtype, head_of(total))
+                    if isinstance(c, lw.Tensor):
+                        result.store(self.args.result_tile(shape, place))
+                    elif stores_now:
+                        for j in lw.unroll(self.subtiles):
+                            self.store_subtile(result, place, j)
+                else:
+                    result = head_of(total)
+                    tail.load(place, 0)
+                    if stores_now:
+                        for j in range(self.subtiles):
+                            self.finish_subtile(result, tail, place, j)
+            if epilogue.activation == "gelu" and tail is None:
+                acc.store(0)  # GELU needs the registers, and the compiler cannot see that `acc` is dead
         if not isinstance(c, lw.Tensor):
             tma.drain_stores()
 

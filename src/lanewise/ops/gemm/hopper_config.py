@@ -55,13 +55,15 @@ def _tile_for(
     """With as many stages as fit. It overlaps its epilogue if the registers allow; the sizes play no part."""
     block_m, block_n = shape
     row_bytes = block_n * (4 if is_split else problem.result_dtype.itemsize)
+    column_bytes = block_m // WARPGROUP_M * block_n * 8 * problem.has_column_scales  # a scale and a bias, in f32
 
     def stages(subtile_bytes: int) -> int:
-        room = target.shared_bytes - _BARRIER_BYTES - 2 * block_m * subtile_bytes
+        room = target.shared_bytes - _BARRIER_BYTES - column_bytes - 2 * block_m * subtile_bytes
         return min(room // ((block_m + block_n) * SWIZZLE), _MOST_STAGES)
 
     has_room = stages(SWIZZLE) >= min(stages(SWIZZLE // 2), _ENOUGH_STAGES)
-    subtile_bytes = math.gcd(row_bytes, SWIZZLE if has_room else SWIZZLE // 2)
+    is_wide = has_room and not (problem.has_tail and not is_split)  # a narrow subtile's tail fits beside one MMA
+    subtile_bytes = math.gcd(row_bytes, SWIZZLE if is_wide else SWIZZLE // 2)
     holds_result = _needed_registers(problem, *shape) + row_bytes // 8 <= REGISTERS[block_m // WARPGROUP_M].consumer
     return TileConfig(block_m, block_n, stages(subtile_bytes), *cluster, subtile_bytes, holds_result)
 
@@ -104,9 +106,10 @@ class _Tiles(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _all_tiles(input_dtype: lw.DType, result_dtype: lw.DType, b_is_k_major: bool, target: lw.Target) -> _Tiles:
-    problem = Problem(0, 0, 0, 0, input_dtype, result_dtype)
-    n_step = 16 if b_is_k_major else 64  # an N-major operand comes in whole swizzles
+def _all_tiles(problem: Problem, target: lw.Target) -> _Tiles:
+    """Of a problem with no sizes."""
+    input_dtype = problem.input_dtype
+    n_step = 16 if problem.b_is_k_major else 64  # an N-major operand comes in whole swizzles
     found = []
     for shape in itertools.product((128, 192, 64), range(256, 0, -n_step)):
         fits = _needed_registers(problem, *shape) <= REGISTERS[shape[0] // WARPGROUP_M].consumer
@@ -136,7 +139,7 @@ class Candidates:
         self._problem = problem
         self._target = target
         self._row_counts = row_counts
-        self._tiles = tiles = _all_tiles(problem.input_dtype, problem.result_dtype, problem.b_is_k_major, target)
+        self._tiles = tiles = _all_tiles(problem._replace(batch=0, m=0, n=0, k=0, a_is_k_major=True), target)
         self._m = np.array(row_counts, np.int64)[:, None]
         self._along_m = _cdiv(self._m, tiles.block_m * tiles.cluster_m)
         self._along_n = _cdiv(problem.n, tiles.block_n * tiles.cluster_n)
@@ -189,7 +192,8 @@ class Candidates:
         waves = _cdiv(self._blocks, self._target.sm_count)
         busy_waves = waves - 0.359 * (waves - self._blocks / self._target.sm_count)  # idle SMs leave power for others
         mainloop = busy_waves * _cdiv(problem.k_blocks, self._splits) * self._k_block_nanoseconds(waves)
-        epilogue = 0.0219 * tiles.block_m * tiles.block_n * np.where(self._overlaps, 1, waves)
+        passes = 1 + (problem.has_tail & (tiles.is_split == 0))  # an estimate from the tail's instructions, not a fit
+        epilogue = 0.0219 * passes * tiles.block_m * tiles.block_n * np.where(self._overlaps, 1, waves)
         reduction = tiles.is_split * (2460 + 0.00216 * problem.batch * problem.n * self._m * self._splits)
         cluster_launch = 409 * (tiles.cluster_m * tiles.cluster_n > 1)
         total = _slowest(mainloop + epilogue, self._dram_nanoseconds(), power=3) + reduction + cluster_launch

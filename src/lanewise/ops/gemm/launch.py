@@ -14,9 +14,9 @@ from lanewise.ops.common import copies
 from lanewise.ops.common.epilogue import Epilogue
 from lanewise.ops.common.scheduler import Schedule
 from lanewise.ops.common.structs import pack
-from lanewise.ops.gemm import ampere, blackwell, cdna, hopper, hopper_choice, operands, split_k
+from lanewise.ops.gemm import ampere, blackwell, cdna, epilogue_arrays, hopper, hopper_choice, operands, split_k
 from lanewise.ops.gemm.arguments import GemmArgs
-from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype
+from lanewise.ops.gemm.config import SWIZZLE, GemmConfig, Problem, TileConfig, accumulator_dtype
 
 LONGEST = 2**31 - 2**24  # of any axis
 _VARYING = 3  # row counts for one weight, after which more are to be expected
@@ -42,23 +42,34 @@ def backend_for(dtype: lw.DType, target: lw.Target) -> Backend:
 
 
 def gemm(a: lw.Array, b: lw.Array, c: lw.Array, epilogue: Epilogue) -> None:
-    """`a` is [..., M, K], `b` is [..., N, K], and `c` has the whole batch."""
+    """`a` is [..., M, K], `b` is [..., N, K], and `c` has the whole batch. The epilogue's arrays broadcast to `c`."""
     layers = copies.merged(c, c.ndim - 2)
     if layers is None:
         staged = lw.empty(c.shape, c.dtype, like=c)
         gemm(a, b, staged, epilogue)
         copies.copy(staged, c)
         return
+    epilogue = epilogue_arrays.in_layers(epilogue, c.shape)
     if not a.shape[-1]:
-        split_k.reduce(None, epilogue, layers)
+        split_k.reduce(None, epilogue_arrays.for_kernel(epilogue), layers)
         return
     if math.prod(b.shape[:-2]) == 1 < layers.shape[0]:  # then the batch is just more rows
         a_rows = copies.merged(a, a.ndim - 1)
         c_rows = copies.merged(layers, 2)
-        if a_rows and c_rows and a_rows.shape[0] <= LONGEST:
-            gemm(a_rows, b.reshape(b.shape[-2:]), c_rows, epilogue)
+        of_rows = epilogue_arrays.in_rows(epilogue)
+        if a_rows and c_rows and of_rows and a_rows.shape[0] <= LONGEST:
+            gemm(a_rows, b.reshape(b.shape[-2:]), c_rows, of_rows)
             return
-    _launch(a, b, c.shape[:-2], layers, epilogue)
+    _launch(a, b, c.shape[:-2], layers, epilogue_arrays.for_kernel(epilogue))
+
+
+def _without_wrapping(config: GemmConfig, problem: Problem, b_dtype: lw.DType) -> GemmConfig:
+    """With splits so short that no i32 sum can wrap, for integers that stand for real numbers."""
+    largest_product = math.prod(max(-dtype.lowest, dtype.highest) for dtype in (problem.input_dtype, b_dtype))
+    splits = lw.cdiv(problem.k_blocks, int(lw.i32.highest // largest_product) // SWIZZLE)
+    if splits <= config.splits:
+        return config
+    return config._replace(splits=splits, tile=config.tile._replace(overlaps_epilogue=False))
 
 
 def _launch(a: lw.Array, b: lw.Array, batch_shape: tuple[int, ...], c: lw.Array, epilogue: Epilogue) -> None:
@@ -66,9 +77,12 @@ def _launch(a: lw.Array, b: lw.Array, batch_shape: tuple[int, ...], c: lw.Array,
     right = operands.as_operand(b, batch_shape)
     batch, m, n = c.shape
     problem = Problem(batch, m, n, a.shape[-1], a.dtype, c.dtype, left.is_k_major, right.is_k_major)
+    problem = problem._replace(has_column_scales=epilogue.scale_b is not None, has_tail=epilogue.rounds_head)
     target = lw.target_of(a)
     backend = backend_for(a.dtype, target)
     config = backend.choose(problem, target)
+    if epilogue.is_scaled and a.dtype.is_integer:
+        config = _without_wrapping(config, problem, b.dtype)
     schedule = Schedule(lw.cdiv(problem.k_blocks, config.splits), config.splits, config.band)
 
     def arguments(splits: int, rows: int) -> tuple[GemmArgs, lw.Array | None]:
@@ -108,7 +122,7 @@ def _likely_next(
     problem: Problem, config: GemmConfig, epilogue: Epilogue, target: lw.Target
 ) -> list[tuple[TileConfig, bool]]:
     """A weight's whole menu, with whether each splits K, if its row count varies and this one needs another kernel."""
-    use = _use_of(problem[2:], epilogue.bias is None, epilogue.activation)
+    use = _use_of(problem[2:], epilogue.activation, *(field is None for field in epilogue))
     if len(use.row_counts) < _VARYING:
         use.row_counts.add(problem.m)
     if config.tile in use.tiles:

@@ -6,6 +6,7 @@ import lanewise as lw
 from lanewise.layout import blocked
 from lanewise.ops.common import pdl
 from lanewise.ops.common.epilogue import Epilogue, wrapping_add
+from lanewise.ops.common.scheduler import WorkTile
 
 _TILE = (4, 128)
 _THREADS = 128
@@ -18,13 +19,14 @@ def split_k_reduce(partials: lw.Tensor | None, epilogue: Epilogue, c: lw.Tensor)
     rest, n = divmod(lw.block_idx.x, lw.cdiv(c.shape[2], _TILE[1]))
     batch, m = divmod(rest, lw.cdiv(c.shape[1], _TILE[0]))
     pdl.wait_and_launch_dependents()
-    acc = lw.block.full(0, c.dtype if partials is None else partials.dtype, layout)
+    sum_dtype = c.dtype if partials is None else partials.dtype
+    wraps = sum_dtype.is_integer and not epilogue.is_scaled
+    acc = lw.block.full(0, lw.i64 if sum_dtype.is_integer and not wraps else sum_dtype, layout)
     if partials is not None:
         for split in range(partials.shape[1]):
             partial = lw.block.load(partials[batch, split].tile(_TILE, (m, n)), layout)
-            acc = acc + partial if partial.dtype.is_float else wrapping_add(acc, partial)
-    bias = epilogue.load_bias(lw.block, layout, _TILE[1], n)
-    epilogue.apply(c.dtype, acc, bias=bias).store(c[batch].tile(_TILE, (m, n)))
+            acc = wrapping_add(acc, partial) if wraps else acc + partial
+    epilogue.load_and_apply(c.dtype, acc, WorkTile(batch, m, n)).store(c[batch].tile(_TILE, (m, n)))
 
 
 def reduce(partials: lw.Array | None, epilogue: Epilogue, c: lw.Array) -> None:

@@ -1,6 +1,6 @@
 """The operators as `torch.library` custom ops. Importing this registers them as `torch.ops.lanewise.*`."""
 
-from lanewise.ops.pytorch import matmul, torch_internals  # noqa: F401
+from lanewise.ops.pytorch import linear, matmul, torch_internals  # noqa: F401
 from lanewise.ops.pytorch.op import OPS, Op
 from lanewise.ops.registry import OPERATORS
 

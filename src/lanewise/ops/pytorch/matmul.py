@@ -12,7 +12,10 @@ from lanewise.ops.pytorch.op import OPS
 from lanewise.ops.registry import backward
 
 
-def _saved(a: torch.Tensor, b: torch.Tensor, activation: str | None, result: torch.Tensor) -> dict[str, object]:
+def _saved(a: torch.Tensor, b: torch.Tensor, activation: str | None, scale_a: torch.Tensor | None, scale_b: torch.Tensor | None, result: torch.Tensor) -> dict[str, object]:
+    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
+        if scale is not None and scale.requires_grad:
+            raise ValueError(f"{name} requires a gradient, which matmul does not give")
     for name, operand in (("a", a), ("b", b)):
         if operand.requires_grad and operand.dtype.itemsize == 1:
             raise ValueError(f"{name} requires a gradient, which matmul gives only for f16 and bf16 operands")
@@ -29,7 +32,7 @@ def _summed_matmul(a: torch.Tensor, b: torch.Tensor, shape: Sequence[int]) -> to
         kept = [axis for axis in range(rank) if axis not in summed]
         a = a.expand(*batch, -1, -1).permute(*kept, rank, *summed, rank + 1).flatten(len(kept) + 1)
         b = b.expand(*batch, -1, -1).permute(*kept, *summed, rank, rank + 1).flatten(len(kept), -2)
-    return OPS["matmul"](a, b, None, None, None).reshape(shape)
+    return OPS["matmul"](a, b, None, None, None, None, None).reshape(shape)
 
 
 @backward(matmul, saves=_saved, is_differentiable=True)
@@ -40,12 +43,14 @@ def _matmul_gradients(
     b: torch.Tensor,
     bias: torch.Tensor,
     activation: str | None,
+    scale_a: torch.Tensor | None,
+    scale_b: torch.Tensor | None,
     relu_output: torch.Tensor,
 ) -> dict[str, torch.Tensor]:
     if activation == "relu":
         grad = torch.ops.aten.threshold_backward(grad, relu_output, 0)
     elif activation == "gelu":  # its input is made again, so that the forward pass writes only one array
-        grad = torch.ops.aten.gelu_backward(grad.float(), OPS["matmul"](a, b, bias, None, torch.float32))
+        grad = torch.ops.aten.gelu_backward(grad.float(), OPS["matmul"](a, b, bias, None, torch.float32, scale_a, scale_b))
     left = a if a.ndim > 1 else a[None]
     right = b if b.ndim > 1 else b[:, None]
     grad = grad if b.ndim > 1 else grad[..., None]

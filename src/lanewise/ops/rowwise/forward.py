@@ -72,9 +72,13 @@ class _Weights:
 
 
 class Row:
-    """This cluster's group of rows. Terms and formulas see it in f32. `means` will be given so many `terms`."""
+    """This cluster's group of rows. Terms and formulas see it in f32. `means` will be given so many `terms`.
 
-    def __init__(self, args: RowArgs, config: RowConfig, terms: int) -> None:
+    `operands` have the shape of `x`, and formulas take them after the weights.
+    """
+
+    def __init__(self, args: RowArgs, config: RowConfig, terms: int, operands: Sequence[lw.Tensor | None] = ()) -> None:
+        self._operands = operands
         self._args = args
         self._config = config
         self._group = lw.block_idx.x // lw.cluster.blocks
@@ -83,13 +87,14 @@ class Row:
         self._held = self._load(0)
         self._weights = _Weights(args.weights, config)  # behind the row's loads
 
-    def _tile(self, tensor: lw.Tensor, j: lw.Scalar) -> lw.Tensor:
+    def tile(self, tensor: lw.Tensor, j: lw.Scalar) -> lw.Tensor:
+        """The `j`-th along these rows, of a tensor with the leading axes of `x`."""
         return row_tile(tensor, self._config.layout.extents, self._group, j)
 
     def _load(self, j: lw.Scalar) -> lw.Tile:
-        values = lw.cluster.load(self._tile(self._args.x, j), self._config.layout)
+        values = lw.cluster.load(self.tile(self._args.x, j), self._config.layout)
         if self._args.residual is not None:
-            values += lw.cluster.load(self._tile(self._args.residual, j), self._config.layout)
+            values += lw.cluster.load(self.tile(self._args.residual, j), self._config.layout)
         return values
 
     def means(self, *terms: Term) -> list[lw.Tile]:
@@ -117,19 +122,28 @@ class Row:
         inverse_length = lw.divide(1.0, lw.f32(length), fast=True)
         return [total * inverse_length for total in sums]
 
+    def _evaluate(
+        self, formula: Callable[..., lw.Tile], j: lw.Scalar, weights: Sequence[lw.Tile | None], values: lw.Tile
+    ) -> lw.Tile:
+        if self._args.total is not None:
+            values.store(self.tile(self._args.total, j))
+        operands = [x if x is None else lw.cluster.load(self.tile(x, j), self._config.layout) for x in self._operands]
+        return formula(lw.f32(values), *(x if x is None else lw.f32(x) for x in (*weights, *operands)))
+
+    def of_held(self, formula: Callable[..., lw.Tile]) -> lw.Tile:
+        """`formula(x, *weights, *operands)` of the tile in registers. An array that is None stays None."""
+        return self._evaluate(formula, 0, self._weights.of_held_columns(), _pinned(self._held))
+
+    def of_reread(self, formula: Callable[..., lw.Tile], j: lw.Scalar) -> lw.Tile:
+        """The same of a later tile."""
+        return self._evaluate(formula, j, self._weights.load(j), self._load(j))
+
     @lw.device
     def store(self, formula: Callable[..., lw.Tile]) -> None:
-        """Write `formula(x, *weights)`. A weight that is None stays None."""
-
-        def write(j: lw.Scalar, weights: Sequence[lw.Tile | None], values: lw.Tile) -> None:
-            if self._args.total is not None:
-                values.store(self._tile(self._args.total, j))
-            result = formula(lw.f32(values), *(None if weight is None else lw.f32(weight) for weight in weights))
-            result.store(self._tile(self._args.y, j))
-
-        write(0, self._weights.of_held_columns(), _pinned(self._held))
+        """Write the formula of the whole row."""
+        self.of_held(formula).store(self.tile(self._args.y, 0))
         for j in self._config.reread_tiles(self._args.x.shape[-1]):
-            write(j, self._weights.load(j), self._load(j))
+            self.of_reread(formula, j).store(self.tile(self._args.y, j))
 
 
 def launch(
@@ -147,7 +161,24 @@ def launch(
         return
     target = lw.target_of(x)
     config = forward_config(x.shape[-1], x.dtype, target, [weight for weight in weights if weight is not None])
-    x, y, [residual, total] = merged_rows(x, y, residual, total)
+    launch_with(config, kernel, x, y, weights, settings, residual=residual, total=total)
+
+
+def launch_with(
+    config: RowConfig,
+    kernel: lw.Kernel,
+    x: lw.Array,
+    y: lw.Array,
+    weights: tuple[lw.Array | None, ...],
+    settings: Mapping[str, object],
+    *,
+    residual: lw.Array | None = None,
+    total: lw.Array | None = None,
+    **arrays: lw.Array | None,
+) -> None:
+    """The same with any config. The kernel also gets `arrays`, whose leading axes are merged like those of `x`."""
+    x, y, [residual, total, *merged] = merged_rows(x, y, residual, total, *arrays.values())
     args = pack(RowArgs, x=x, y=y, weights=weights, residual=residual, total=total)
-    grid = config.row_groups(x.shape) * config.blocks_per_row
-    pdl.launch(kernel, target, grid, config.threads, config.blocks_per_row)(args, CONFIG=config, **settings)
+    if grid := config.row_groups(x.shape) * config.blocks_per_row:
+        launch = pdl.launch(kernel, lw.target_of(x), grid, config.threads, config.blocks_per_row)
+        launch(args, CONFIG=config, **dict(zip(arrays, merged, strict=True)), **settings)

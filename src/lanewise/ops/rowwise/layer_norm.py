@@ -7,7 +7,7 @@ keeps its accuracy however large its mean is.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import lanewise as lw
 from lanewise.ops.common.checks import output, require_array
@@ -16,25 +16,33 @@ from lanewise.ops.registry import backward, implementation, operator
 from lanewise.ops.rowwise import backward as row_backward
 from lanewise.ops.rowwise import forward
 from lanewise.ops.rowwise.backward import Elements, Formula, GradientRow, Gradients
+from lanewise.ops.rowwise.config import RowConfig
 from lanewise.ops.rowwise.forward import Row, RowArgs
 from lanewise.ops.rowwise.rows import require_norm
+
+
+@lw.device
+def standardizer(row: Row, eps: float, config: RowConfig) -> Callable[[lw.Tile], lw.Tile]:
+    """The function that gives the row a mean of 0 and a variance of 1. It takes two of the row's terms."""
+    mean, mean_square = row.means(lambda x: x, lambda x: x**2)
+    variance = mean_square - mean**2
+    mean_error = lw.cluster.full(0, lw.f32, mean)
+    is_accurate = mean**2 <= variance
+    if config.rows_per_block > 1 or not is_accurate.regs[0]:  # short rows need no barrier, and so save nothing
+        mean_error, mean_square = row.means_again(lambda x: x - mean, lambda x: (x - mean) ** 2, padding=mean)
+        variance = lw.maximum(mean_square - mean_error**2, 0.0)
+    inv_std = lw.rsqrt(variance + eps)
+    correction = -mean_error * inv_std
+    return lambda x: lw.fma(x - mean, inv_std, correction)
 
 
 @lw.kernel
 def layer_norm_kernel(args: RowArgs, eps: float, *, CONFIG: lw.Const) -> None:
     row = Row(args, CONFIG, terms=2)
-    mean, mean_square = row.means(lambda x: x, lambda x: x**2)
-    variance = mean_square - mean**2
-    mean_error = lw.cluster.full(0, lw.f32, mean)
-    is_accurate = mean**2 <= variance
-    if CONFIG.rows_per_block > 1 or not is_accurate.regs[0]:  # short rows need no barrier, and so save nothing
-        mean_error, mean_square = row.means_again(lambda x: x - mean, lambda x: (x - mean) ** 2, padding=mean)
-        variance = lw.maximum(mean_square - mean_error**2, 0.0)
-    inv_std = lw.rsqrt(variance + eps)
-    correction = -mean_error * inv_std
+    standardize = standardizer(row, eps, CONFIG)
 
     def normalize(x: lw.Tile, weight: lw.Tile | None, bias: lw.Tile | None) -> lw.Tile:
-        y = lw.fma(x - mean, inv_std, correction)
+        y = standardize(x)
         y = y if weight is None else y * weight
         return y if bias is None else y + bias
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import lanewise as lw
 from lanewise.ops.common.checks import output, require_array, require_finite
@@ -15,16 +15,22 @@ from lanewise.ops.rowwise.forward import Row, RowArgs
 from lanewise.ops.rowwise.rows import require_norm
 
 
+def normalizer(row: Row, eps: float) -> Callable[[lw.Tile], lw.Tile]:
+    """The function that gives the row a mean square of 1. It takes one of the row's terms."""
+    (mean_square,) = row.means(lambda x: x**2)
+    inv_rms = lw.rsqrt(mean_square + eps)
+    return lambda x: x * inv_rms
+
+
 @lw.kernel
 def rms_norm_kernel(
     args: RowArgs, eps: float, weight_offset: float | None, *, CONFIG: lw.Const, ROUND_BEFORE_WEIGHT: lw.Const
 ) -> None:
     row = Row(args, CONFIG, terms=1)
-    (mean_square,) = row.means(lambda x: x**2)
-    inv_rms = lw.rsqrt(mean_square + eps)
+    divide_by_rms = normalizer(row, eps)
 
     def normalize(x: lw.Tile, weight: lw.Tile | None) -> lw.Tile:
-        normalized = x * inv_rms
+        normalized = divide_by_rms(x)
         if weight is None:
             return normalized
         if ROUND_BEFORE_WEIGHT:

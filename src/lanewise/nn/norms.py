@@ -1,4 +1,4 @@
-"""PyTorch modules that run on Lanewise's operators. Importing this imports PyTorch."""
+"""PyTorch's norms, on Lanewise's operators."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import torch
 
 from lanewise import ops
 from lanewise.ops.pytorch.torch_internals import is_any_autocast_enabled, widened_under_autocast
-
-__all__ = ["LayerNorm", "RMSNorm"]
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
 _RMS_NORM_WIDENED = widened_under_autocast("rms_norm")

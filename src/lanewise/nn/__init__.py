@@ -1,0 +1,9 @@
+"""PyTorch modules that run on Lanewise's operators. Importing this imports PyTorch."""
+
+from lanewise.nn.linear import QuantizedLinear
+from lanewise.nn.norms import LayerNorm, RMSNorm
+
+__all__ = ["LayerNorm", "QuantizedLinear", "RMSNorm"]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # where pickle finds it, in every release

@@ -1,0 +1,160 @@
+"""`QuantizedLinear` and its stored form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping
+
+import torch
+
+from lanewise import ops
+from lanewise.nn.weight_view import WeightView, refuse_write
+
+_VERSION = 1  # of the stored form
+_FORMAT_NUMBERS = {"int8": 1}
+
+
+def _quantized(weight: torch.Tensor, format: str) -> ops.QuantizedArray:
+    """A weight on the host visits the GPU if there is one, since the simulator would take minutes over a model."""
+    if weight.device.type != "cpu" or not torch.cuda.is_available():
+        return ops.quantize_weight(weight, format)
+    found = ops.quantize_weight(weight.detach().cuda(), format)
+    return found._replace(codes=found.codes.cpu(), scales=found.scales.cpu())
+
+
+def _stored(weight: ops.QuantizedArray) -> dict[str, torch.Tensor]:
+    """All are integers, so that no cast of a model's floats touches them."""
+    header = [_VERSION, _FORMAT_NUMBERS[weight.format], weight.columns]
+    return {
+        "weight_codes": weight.codes,
+        "weight_scales": weight.scales.view(torch.int32),
+        "weight_format": torch.tensor(header, dtype=torch.int32, device=weight.codes.device),
+    }
+
+
+class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
+    """A `torch.nn.Linear` that keeps only a quantised weight, and runs `ops.linear`.
+
+    Make one with `from_linear`, or construct one, whose weight and bias are zeros, and load a state dict.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: str = "int8",
+    ) -> None:
+        torch.nn.Module.__init__(self)  # that of `Linear` would make the float weight
+        self.in_features = in_features
+        self.out_features = out_features
+        self.format = format
+        """The name of the weight's format."""
+        outline = ops.quantize_weight(torch.empty(out_features, in_features, device="meta", dtype=dtype), format)
+        self._dtype = outline.dtype
+        codes, scales = (torch.zeros(x.shape, dtype=x.dtype, device=device) for x in (outline.codes, outline.scales))
+        self._keep(outline._replace(codes=codes, scales=scales))
+        zeros = torch.nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
+        self.register_parameter("bias", zeros)
+
+    @classmethod
+    def from_linear(cls, linear: torch.nn.Linear, format: str = "int8") -> QuantizedLinear:
+        """A quantised copy of a layer, on its device. The two share the bias; hooks are not copied."""
+        if not isinstance(linear, torch.nn.Linear):
+            raise TypeError(f"linear must be a torch.nn.Linear; found a {type(linear).__name__}")
+        weight = linear.weight
+        layer = cls(linear.in_features, linear.out_features, False, "meta", weight.dtype, format=format)
+        is_quantized = isinstance(linear, QuantizedLinear) and linear.format == format
+        layer._keep(linear.quantized_weight if is_quantized else _quantized(weight, format))
+        layer.bias = linear.bias
+        layer.train(linear.training)
+        return layer
+
+    def _keep(self, weight: ops.QuantizedArray) -> None:
+        """As parameters, since offloading may leave buffers on the GPU."""
+        for name, tensor in _stored(weight).items():
+            self.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+
+    @property
+    def quantized_weight(self) -> ops.QuantizedArray:
+        """The weight for `ops.linear`. Ask for it at each call, since offloading replaces its tensors."""
+        scales = self.weight_scales.view(torch.float32)
+        return ops.QuantizedArray(self.weight_codes, scales, self.in_features, self._dtype, self.format)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """The float weight, read-only. It is dequantised whenever its values are used."""
+        if torch.compiler.is_compiling():  # which drops the work if only the type or shape is used
+            return self.quantized_weight.dequantize()
+        shape = self.out_features, self.in_features
+        return WeightView(lambda: self.quantized_weight.dequantize(), shape, self._dtype, self.weight_codes.device)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "weight":
+            refuse_write()
+        super().__setattr__(name, value)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """`input @ weight.T + bias`, with both operands quantised, in the type of `input`."""
+        return ops.linear(input, self.quantized_weight, self.bias)
+
+    def reset_parameters(self) -> None:
+        """Set the weight and bias to zeros, as the constructor does."""
+        fresh = QuantizedLinear(
+            self.in_features, self.out_features, self.bias is not None, self.weight_codes.device, format=self.format
+        )
+        self.load_state_dict(fresh.state_dict())
+
+    def extra_repr(self) -> str:
+        """With the format."""
+        return f"{super().extra_repr()}, format={self.format!r}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> QuantizedLinear:
+        """`weight` follows a cast of the model, as a float weight would."""
+        if fn(self.weight_scales.new_empty(0)).dtype != torch.int32:
+            raise TypeError("a QuantizedLinear's codes and scales cannot change type; use .to(dtype), which skips them")
+        dtype = fn(self.weight_scales.new_empty(0, dtype=self._dtype)).dtype
+        super()._apply(fn, recurse)
+        self._dtype = dtype
+        return self
+
+    def _problem_with(self, stored: dict[str, torch.Tensor]) -> str | None:
+        """Parts of two weights would make nonsense together, so it is all or nothing, even when loading is not strict."""
+        own = {name: x for name, x in self._parameters.items() if name != "bias"}
+        if "weight_format" in stored and not stored["weight_format"].is_meta:
+            header = stored["weight_format"].flatten().tolist()
+            wanted = [_VERSION, _FORMAT_NUMBERS[self.format], self.in_features]
+            if header != wanted:
+                return f"its version, format and input features are {header}, but this layer reads {wanted}"
+        for name, tensor in own.items():
+            if name not in stored:
+                return f"it lacks {name}"
+            if (stored[name].dtype, stored[name].shape) != (tensor.dtype, tensor.shape):
+                found = f"{stored[name].dtype} of {tuple(stored[name].shape)}"
+                return f"{name} must be {tensor.dtype} of {tuple(tensor.shape)}; found {found}"
+        return None
+
+    def _load_from_state_dict(
+        self,
+        state_dict: MutableMapping[str, torch.Tensor],
+        prefix: str,
+        local_metadata: dict[str, object],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """A float weight is quantised. PyTorch has made `state_dict` a copy of the caller's."""
+        stored = {name: state_dict[prefix + name] for name in self._parameters if prefix + name in state_dict}
+        stored.pop("bias", None)
+        if not stored and prefix + "weight" in state_dict:
+            stored = _stored(_quantized(state_dict.pop(prefix + "weight"), self.format))
+            state_dict.update({prefix + name: tensor for name, tensor in stored.items()})
+        if stored and (problem := self._problem_with(stored)):
+            error_msgs.append(f"cannot load {prefix}weight: {problem}")
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )

@@ -1,0 +1,126 @@
+"""`ops.linear`. Its gradients are in `ops.pytorch.linear`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import lanewise as lw
+from lanewise.ops.common.checks import FLOATS, output, require_array, require_broadcast, require_choice
+from lanewise.ops.common.epilogue import UNGATED, Epilogue
+from lanewise.ops.common.results import AnyArray, surely
+from lanewise.ops.common.structs import pack
+from lanewise.ops.gemm.api import require_mma
+from lanewise.ops.gemm.launch import LONGEST, gemm
+from lanewise.ops.layers import int8
+from lanewise.ops.layers.quantized import FORMATS, QuantizedArray, launch_quantize, require_int8, require_rows
+from lanewise.ops.registry import DTypeLike, implementation, operator
+
+
+def _require_weight(weight: lw.ArrayLike, weight_scales: lw.ArrayLike | None, x: lw.ArrayLike, columns: int) -> None:
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have shape (N, K); found {weight.shape}")
+    if weight_scales is not None:
+        require_int8(("weight", "weight_scales"), weight, weight_scales, columns)
+        return
+    if x.dtype not in (lw.f16, lw.bf16):
+        raise TypeError(f"x must be f16 or bf16 unless the weight is quantised; found {x.dtype}")
+    require_array("weight", weight, [x.dtype], (weight.shape[0], columns))
+
+
+@operator(name="linear", in_place="residual", autocast=("x", "weight"))
+def flat_linear(
+    x: AnyArray,
+    weight: AnyArray,
+    bias: AnyArray | None,
+    activation: str | None,
+    gate: AnyArray | None,
+    residual: AnyArray | None,
+    x_scales: AnyArray | None,
+    weight_scales: AnyArray | None,
+    dtype: DTypeLike | None,
+    *,
+    out: AnyArray | None = None,
+) -> AnyArray:
+    """An operand that has scales is INT8 codes. `dtype` is the result's, by default that of `x`."""
+    if x_scales is None:
+        require_rows("x", x)
+        if dtype not in (None, x.dtype):
+            raise TypeError(f"out must be {x.dtype}; found {dtype}")
+    else:
+        require_int8(("x", "x_scales"), x, x_scales, x.shape[-1])
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}; found {dtype}")
+    _require_weight(weight, weight_scales, x, x.shape[-1])
+    shape = (*x.shape[:-1], weight.shape[0])
+    if any(surely(n > LONGEST) for n in (*x.shape, *weight.shape)):
+        raise ValueError(f"no axis may be longer than {LONGEST}; x has {x.shape} and weight has {weight.shape}")
+    require_array("bias", bias, FLOATS, shape[-1:])
+    require_choice("activation", activation, UNGATED)
+    require_broadcast("gate", gate, shape)
+    require_array("residual", residual, FLOATS, shape)
+    return output(out, shape, dtype or x.dtype, like=x)
+
+
+@implementation(flat_linear)
+def _launch_linear(
+    x: lw.Array,
+    weight: lw.Array,
+    bias: lw.Array | None,
+    activation: str | None,
+    gate: lw.Array | None,
+    residual: lw.Array | None,
+    x_scales: lw.Array | None,
+    weight_scales: lw.Array | None,
+    result: lw.Array,
+) -> None:
+    require_mma("weight", weight)
+    if not result.size:
+        return
+    if weight_scales is not None and x_scales is None:
+        codes, x_scales = int8.new_rows(x)
+        launch_quantize(x, None, (codes, x_scales))
+        x = codes
+    tail = {"activation": activation, "gate": gate, "residual": residual}
+    scales = {"scale_a": x_scales and x_scales.unsqueeze(-1), "scale_b": weight_scales}
+    epilogue = pack(Epilogue, bias=bias, rounds_head=any(tail.values()), **scales, **tail)
+    if x.ndim == 1:
+        x, result = x.unsqueeze(0), result.unsqueeze(0)
+    gemm(x, weight, result, epilogue)
+
+
+def linear(
+    x: lw.ArrayLike | QuantizedArray,
+    weight: lw.ArrayLike | QuantizedArray,
+    bias: lw.ArrayLike | None = None,
+    *,
+    activation: str | None = None,
+    gate: lw.ArrayLike | None = None,
+    residual: lw.ArrayLike | None = None,
+    out: lw.ArrayLike | None = None,
+) -> Any:
+    """`activation(x @ weight.T + bias) * gate + residual`, in the type of `x`.
+
+    `weight` is [N, K]: from `quantize_weight`, or an array of the 16-bit type of `x`. With a quantised weight each row
+    of `x` is quantised too, unless it is a `QuantizedArray` already. `activation` is "relu", "gelu", "gelu_tanh" or
+    "silu". `gate` broadcasts to the result, and `out` may be `residual`.
+    """
+    if not isinstance(weight, QuantizedArray):
+        if isinstance(x, QuantizedArray):
+            raise TypeError("x is quantised but weight is not; pass quantize_weight(weight), or x.dequantize()")
+        return flat_linear(x, weight, bias, activation, gate, residual, None, None, None, out=out)
+    require_choice("weight.format", weight.format, FORMATS)
+    if isinstance(x, QuantizedArray):
+        require_choice("x.format", x.format, FORMATS)
+        _require_columns(x.columns, weight)
+        return flat_linear(
+            x.codes, weight.codes, bias, activation, gate, residual, x.scales, weight.scales, x.dtype, out=out
+        )
+    if getattr(x, "ndim", 0):
+        _require_columns(x.shape[-1], weight)
+    return flat_linear(x, weight.codes, bias, activation, gate, residual, None, weight.scales, None, out=out)
+
+
+def _require_columns(columns: int, weight: QuantizedArray) -> None:
+    """The codes are padded, so their shapes could agree all the same."""
+    if columns != weight.columns:
+        raise ValueError(f"x has {columns} columns but weight has {weight.columns}")

@@ -1,0 +1,171 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from ops.layers.references import ACTIVATIONS, BF16, F16, F32, half_ulp, normal, relative_error, wide
+
+import lanewise as lw
+from lanewise import ops
+from lanewise.ir.targets import TARGETS
+from lanewise.ops.gemm import hopper, hopper_config
+from lanewise.ops.layers import api
+
+
+def values(x):
+    """Of a quantised array they are still rotated, which a product does not notice."""
+    return x.codes * wide(x.scales)[..., None] if isinstance(x, ops.QuantizedArray) else wide(x)
+
+
+def assert_linear(y, x, weight, bias=None, activation=None, gate=None, residual=None):
+    """Two roundings, of which no activation magnifies the first by 1.13, and the errors of f32."""
+    if isinstance(weight, ops.QuantizedArray) and not isinstance(x, ops.QuantizedArray):
+        x = ops.quantize_activations(x)
+    head = values(x) @ values(weight).T + wide(bias, 0)
+    exact = ACTIVATIONS[activation](head) * wide(gate, 1) + wide(residual, 0)
+    has_tail = activation is not None or gate is not None or residual is not None
+    head_error = has_tail * half_ulp(y.dtype) * abs(head) + 2.0**-20 * (abs(values(x)) @ abs(values(weight)).T + 1)
+    assert y.shape == exact.shape and y.dtype == x.dtype
+    assert (abs(wide(y) - exact) <= 1.13 * head_error * abs(wide(gate, 1)) + half_ulp(y.dtype) * abs(exact) + 1e-6).all()
+
+
+def call_linear(machine, x, weight, *args, **kwargs):
+    """A machine moves only loose arrays."""
+    if not isinstance(weight, ops.QuantizedArray):
+        return machine.call(ops.linear, x, weight, *args, **kwargs)
+
+    def run(x, codes, scales, *args, **kwargs):
+        return ops.linear(x, weight._replace(codes=codes, scales=scales), *args, **kwargs)
+
+    return machine.call(run, x, weight.codes, weight.scales, *args, **kwargs)
+
+
+def test_the_error_against_the_unquantised_layer(machine):
+    x, weight, bias = normal(40, 301), normal(72, 301), normal(72)
+    quantized = ops.quantize_weight(weight, "int8")
+    y = call_linear(machine, x, quantized, bias)
+    assert_linear(y, x, quantized, bias)
+    assert relative_error(y, wide(x) @ wide(weight).T + wide(bias)) < 0.011
+
+
+@pytest.mark.parametrize(
+    ("format", "tile", "n", "activation"),
+    [("int8", (128, 256), 264, "gelu_tanh"), ("int8", (64, 48), 99, "silu"), (None, (128, 96), 104, "gelu")],
+)
+def test_a_tail_that_waits_for_the_next_tile(machine, monkeypatch, format, tile, n, activation):
+    """On two SMs each block has several tiles. The result takes the residual's place."""
+    two_sms = replace(TARGETS["sm_90a"], sm_count=2)
+    launch = hopper.launch
+    monkeypatch.setattr(hopper, "choose", lambda problem, _: hopper_config.config_for(problem, two_sms, tile, (1, 1), 1))
+    monkeypatch.setattr(hopper, "launch", lambda args, tile, clusters, _: launch(args, tile, clusters, two_sms))
+    monkeypatch.setattr(api, "flat_linear", lw.operator(api.flat_linear.__wrapped__))  # which has nothing to replay
+    k = 1024 if tile == (128, 256) else 192
+    x, weight, bias = normal(2, 70, k), normal(n, k) / BF16(16), normal(n)
+    gate, residual = normal(2, 1, n, dtype=F32), normal(2, 70, n)
+    weight = ops.quantize_weight(weight) if format else weight
+    y = residual.copy()
+    call_linear(machine, x, weight, bias, activation=activation, gate=gate, residual=y, out=y)
+    assert_linear(y, x, weight, bias, activation, gate, residual)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100a", "gfx942"])
+def test_other_chips(target):
+    x, weight = normal(2, 9, 100), ops.quantize_weight(normal(40, 100))
+    options = {"bias": normal(40), "activation": "relu", "gate": normal(2, 1, 40), "residual": normal(2, 9, 40)}
+    with lw.simulate(replace(TARGETS[target], sm_count=2)):
+        y = ops.linear(x, weight, **options)
+    assert_linear(y, x, weight, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "gate", "dtype"),
+    [((), 1, 1, (), F32), ((0,), 8, 8, (8,), BF16), ((3,), 0, 8, (3, 1), BF16), ((3,), 8, 0, (3, 8), BF16), ((2, 3, 2), 24, 70, (2, 1, 1, 24), F16), ((3, 1), 24, 70, (3, 1, 24), F16)],
+)
+def test_any_shapes(rows, n, k, gate, dtype):
+    x, weight = normal(*rows, k, dtype=dtype), ops.quantize_weight(normal(n, k))
+    options = {"bias": normal(n), "gate": np.asarray(normal(*gate)), "residual": normal(*rows, n, dtype=F32)}
+    assert_linear(ops.linear(x, weight, **options), x, weight, **options)
+
+
+def test_strided_arrays():
+    x, weight = normal(5, 2, 3, 80).transpose(2, 1, 0, 3)[..., 1::2], normal(40, 9).T
+    options = {"bias": normal(18)[::-2], "residual": normal(9, 5, 2, 3).T}
+    out = np.zeros((2, 3, 5, 12), BF16).swapaxes(0, 1)[..., 1:10]
+    assert ops.linear(x, weight, **options, out=out) is out
+    assert_linear(out, x, weight, **options)
+
+
+def test_a_sum_too_large_for_i32(monkeypatch):
+    """Constant rows stay constant when rotated, so every code is 127. The chosen tiles would not split K."""
+    monkeypatch.setattr(hopper, "choose", lambda problem, target: hopper_config.config_for(problem, target, (64, 16), (1, 1), 1))
+    k = 133184
+    ones = ops.QuantizedArray(np.full((1, k), 127, np.int8), np.full(1, 1 / 127, F32), k, F32)
+    np.testing.assert_allclose(ops.linear(ones, ones), [[k]], rtol=1e-6)
+
+
+def test_unusual_rows_touch_no_others(machine):
+    x, weight, bias = normal(40, 301), normal(72, 301), normal(72)
+    weight[5] = 0
+    weight[6, :64] = 2
+    quantized = ops.quantize_weight(weight)
+    before = call_linear(machine, x, quantized, bias)
+    x[0] = 0
+    x[1:4, 7] = 60000, np.nan, np.inf
+    y = call_linear(machine, x, quantized, bias)
+    assert (y[0] == bias).all() and (before[:, 5] == bias[5]).all() and np.isnan(wide(y[2:4])).all()
+    assert relative_error(y[1], wide(x[1]) @ wide(weight).T) < 0.011
+    assert y[4:].tobytes() == before[4:].tobytes()
+
+
+def test_one_large_channel_is_spread_by_the_rotation():
+    """The manual states this figure. Here the weight ignores that channel, so it adds only noise."""
+    x, weight = normal(40, 1024), normal(72, 1024)
+    x[:, 3] *= 100
+    weight[:, 3] = 0
+    assert relative_error(ops.linear(x, ops.quantize_weight(weight)), wide(x) @ wide(weight).T) < 0.05
+
+
+def test_activations_that_were_quantised_once_give_the_same_bits():
+    x, weight, bias = normal(40, 301), ops.quantize_weight(normal(72, 301)), normal(72)
+    assert ops.linear(ops.quantize_activations(x), weight, bias).tobytes() == ops.linear(x, weight, bias).tobytes()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_gradients(format, activation):
+    shapes = {"x": (2, 5, 64), "weight": (16, 64), "bias": (16,), "gate": (2, 1, 16), "residual": (2, 5, 16)}
+    given = {name: torch.from_numpy(normal(*shape, dtype=F16) / 3).requires_grad_() for name, shape in shapes.items()}
+    grad = torch.from_numpy(normal(2, 5, 16, dtype=F16, seed=1))
+    exact = {name: x.detach().double().requires_grad_() for name, x in given.items()}
+    x, weight = exact["x"], exact["weight"]
+    if format:
+        given["weight"] = ops.quantize_weight(given["weight"], format)
+        weight = given["weight"].dequantize().double()
+        x = x + (ops.quantize_activations(given["x"].detach()).dequantize() - x).detach()
+    ops.linear(**given, activation=activation).backward(grad)
+    head = x @ weight.T + exact["bias"]
+    if activation:
+        name, _, form = activation.partition("_")
+        head = getattr(torch.nn.functional, name)(head, **({"approximate": form} if form else {}))
+    (head * exact["gate"] + exact["residual"]).backward(grad.double())
+    for name in shapes.keys() - ({"weight"} if format else set()):
+        assert relative_error(given[name].grad, exact[name].grad.numpy()) < 1e-3, name
+
+
+def test_bad_input_is_named():
+    x, plain = normal(3, 60), normal(8, 60)
+    weight = ops.quantize_weight(plain)
+    for arguments, options, error, message in [
+        ((normal(3, 61), weight), {}, ValueError, "x has 61 columns but weight has 60"),
+        ((ops.quantize_activations(normal(3, 64)), weight), {}, ValueError, "x has 64 columns but weight has 60"),
+        ((normal(3, 61), plain), {}, ValueError, r"weight must have shape \(8, 61\)"),
+        ((ops.quantize_activations(x), plain), {}, TypeError, "x is quantised but weight is not"),
+        ((x.astype(F32), plain), {}, TypeError, "x must be f16 or bf16 unless"),
+        ((x, weight._replace(format="fp4")), {}, ValueError, "weight.format must be"),
+        ((x, weight, normal(9)), {}, ValueError, "bias must have shape"),
+        ((x, weight), {"gate": normal(2, 8)}, ValueError, "gate must broadcast"),
+        ((x, weight), {"activation": "swiglu"}, ValueError, "activation must be"),
+        ((x, weight), {"out": normal(3, 8, dtype=F32)}, TypeError, "out must be bf16"),
+    ]:
+        with pytest.raises(error, match=message):
+            ops.linear(*arguments, **options)
