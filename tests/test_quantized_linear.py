@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ops.layers.references import assert_quantized, rotated
 
 from lanewise import ops
 from lanewise.nn import QuantizedLinear
@@ -62,7 +63,9 @@ def by_pickle(value, weights_only=True):
 @pytest.mark.parametrize("round_trip", [by_safetensors, by_pickle])
 @pytest.mark.parametrize("options", [{}, {"strict": False}, {"assign": True}])
 def test_a_state_dict_gives_the_saved_layers_bits(layer, x, round_trip, options):
-    other = QuantizedLinear(100, 24, device="meta") if "assign" in options else QuantizedLinear.from_linear(float_layer(1))
+    other = (
+        QuantizedLinear(100, 24, device="meta") if "assign" in options else QuantizedLinear.from_linear(float_layer(1))
+    )
     other.load_state_dict(round_trip(layer.state_dict()), **options)
     assert torch.equal(other(x), layer(x))
 
@@ -103,7 +106,10 @@ def test_a_layer_of_version_1_still_loads():
     layer = QuantizedLinear(70, 4)
     layer.load_state_dict(state)
     x = normal(5, 70)
-    assert error(layer.weight, original) < 0.007 and error(layer(x), x @ original.T + state["bias"]) < 0.012
+    codes, scales = (part.numpy() for part in layer.quantized_weight[:2])
+    assert_quantized(codes, scales, original.numpy())
+    assert error(layer.weight, torch.from_numpy(rotated(codes * scales[:, None])[:, :70])) < 1e-6
+    assert error(layer(x), x @ original.T + state["bias"]) < 0.012
 
 
 def test_copies_and_casts_keep_the_codes_and_scales(layer, x):

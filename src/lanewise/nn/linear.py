@@ -121,7 +121,7 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         return self
 
     def _problem_with(self, stored: dict[str, torch.Tensor]) -> str | None:
-        """Parts of two weights would make nonsense together, so it is all or nothing, even when loading is not strict."""
+        """Parts of two weights would make nonsense together, so even a load that is not strict takes all or none."""
         own = {name: x for name, x in self._parameters.items() if name != "bias"}
         if "weight_format" in stored and not stored["weight_format"].is_meta:
             header = stored["weight_format"].flatten().tolist()

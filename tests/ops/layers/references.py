@@ -7,7 +7,8 @@ import numpy as np
 
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
 _QUARTET = (np.ones((4, 4)) - 2 * np.eye(4)[::-1]) / 2
-ROTATION = np.kron(np.kron(_QUARTET, _QUARTET), _QUARTET)
+_PLACES = [(np.arange(64) >> bit & 1) + 2 * (np.arange(64) >> bit + 3 & 1) for bit in range(3)]  # in each quartet
+ROTATION = math.prod(_QUARTET[np.ix_(places, places)] for places in _PLACES)
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from machines import built
 from ops.layers.references import ACTIVATIONS, BF16, F16, F32, half_ulp, normal, relative_error, wide
 
 import lanewise as lw
@@ -26,7 +27,9 @@ def assert_linear(y, x, weight, bias=None, activation=None, gate=None, residual=
     has_tail = activation is not None or gate is not None or residual is not None
     head_error = has_tail * half_ulp(y.dtype) * abs(head) + 2.0**-20 * (abs(values(x)) @ abs(values(weight)).T + 1)
     assert y.shape == exact.shape and y.dtype == x.dtype
-    assert (abs(wide(y) - exact) <= 1.13 * head_error * abs(wide(gate, 1)) + half_ulp(y.dtype) * abs(exact) + 1e-6).all()
+    assert (
+        abs(wide(y) - exact) <= 1.13 * head_error * abs(wide(gate, 1)) + half_ulp(y.dtype) * abs(exact) + 1e-6
+    ).all()
 
 
 def call_linear(machine, x, weight, *args, **kwargs):
@@ -56,7 +59,9 @@ def test_a_tail_that_waits_for_the_next_tile(machine, monkeypatch, format, tile,
     """On two SMs each block has several tiles. The result takes the residual's place."""
     two_sms = replace(TARGETS["sm_90a"], sm_count=2)
     launch = hopper.launch
-    monkeypatch.setattr(hopper, "choose", lambda problem, _: hopper_config.config_for(problem, two_sms, tile, (1, 1), 1))
+    monkeypatch.setattr(
+        hopper, "choose", lambda problem, _: hopper_config.config_for(problem, two_sms, tile, (1, 1), 1)
+    )
     monkeypatch.setattr(hopper, "launch", lambda args, tile, clusters, _: launch(args, tile, clusters, two_sms))
     monkeypatch.setattr(api, "flat_linear", lw.operator(api.flat_linear.__wrapped__))  # which has nothing to replay
     k = 1024 if tile == (128, 256) else 192
@@ -79,7 +84,14 @@ def test_other_chips(target):
 
 @pytest.mark.parametrize(
     ("rows", "n", "k", "gate", "dtype"),
-    [((), 1, 1, (), F32), ((0,), 8, 8, (8,), BF16), ((3,), 0, 8, (3, 1), BF16), ((3,), 8, 0, (3, 8), BF16), ((2, 3, 2), 24, 70, (2, 1, 1, 24), F16), ((3, 1), 24, 70, (3, 1, 24), F16)],
+    [
+        ((), 1, 1, (), F32),
+        ((0,), 8, 8, (8,), BF16),
+        ((3,), 0, 8, (3, 1), BF16),
+        ((3,), 8, 0, (3, 8), BF16),
+        ((2, 3, 2), 24, 70, (2, 1, 1, 24), F16),
+        ((3, 1), 24, 70, (3, 1, 24), F16),
+    ],
 )
 def test_any_shapes(rows, n, k, gate, dtype):
     x, weight = normal(*rows, k, dtype=dtype), ops.quantize_weight(normal(n, k))
@@ -97,7 +109,9 @@ def test_strided_arrays():
 
 def test_a_sum_too_large_for_i32(monkeypatch):
     """Constant rows stay constant when rotated, so every code is 127. The chosen tiles would not split K."""
-    monkeypatch.setattr(hopper, "choose", lambda problem, target: hopper_config.config_for(problem, target, (64, 16), (1, 1), 1))
+    monkeypatch.setattr(
+        hopper, "choose", lambda problem, target: hopper_config.config_for(problem, target, (64, 16), (1, 1), 1)
+    )
     k = 133184
     ones = ops.QuantizedArray(np.full((1, k), 127, np.int8), np.full(1, 1 / 127, F32), k, F32)
     np.testing.assert_allclose(ops.linear(ones, ones), [[k]], rtol=1e-6)
@@ -150,6 +164,21 @@ def test_gradients(format, activation):
     (head * exact["gate"] + exact["residual"]).backward(grad.double())
     for name in shapes.keys() - ({"weight"} if format else set()):
         assert relative_error(given[name].grad, exact[name].grad.numpy()) < 1e-3, name
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "tail"),
+    [(32760, 5120, ""), (32760, 5120, "gate residual"), (4608, 3072, "gate residual"), (4608, 3072, "gates residual")],
+)
+def test_nothing_spills_or_serialises(m, n, tail):
+    """Either would also be a warning, and so an error."""
+    weight = ops.QuantizedArray(np.empty((n, n), np.int8), np.empty(n, F32), n, BF16)
+    x = np.empty((m, n), BF16)
+    gate = np.empty((m, n) if "gates" in tail else n, F32)
+    options = {"gate": gate, "residual": x} if tail else {}
+    quantizer, gemm = built(lambda: ops.linear(x, weight, x[0], **options))
+    assert (quantizer.spill_bytes, gemm.spill_bytes, gemm.local_bytes) == (0, 0, 0)
+    assert gemm.assembly.count("WARPGROUP.ARRIVE") <= gemm.assembly.count("GMMA") // 4
 
 
 def test_bad_input_is_named():

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from machines import built
 from ops.layers.references import (
     ACTIVATIONS,
     BF16,
@@ -65,8 +66,10 @@ def test_other_activations(activation):
 
 def test_rows_of_any_size_keep_their_accuracy():
     x = normal(3, 64, dtype=F32) * np.array([[1e-30], [1], [3e36]], F32)
-    back = ops.quantize_weight(x).dequantize()
-    assert all(relative_error(found, wide(row)) < 0.008 for found, row in zip(back, x, strict=True))
+    found = ops.quantize_weight(x)
+    assert_quantized(found.codes, found.scales, x)
+    for row, codes, scale in zip(found.dequantize(), found.codes, wide(found.scales), strict=True):
+        assert relative_error(row, rotated(codes * scale)) < 1e-6
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -87,6 +90,12 @@ def test_weights_and_a_modulation_for_each_token(norm, shape):
     exact = modulated(x, scale, **arrays, norm=norm)
     assert_rounded(ops.modulated_norm(x, scale, **arrays, norm=norm), exact)
     assert_quantized(*ops.modulated_norm(x, scale, **arrays, norm=norm, quantize="int8")[:2], exact)
+
+
+def test_a_modulation_in_f32_does_not_spill():
+    x, table = normal(2, 5120), normal(5120, dtype=F32)
+    (kernel,) = built(lambda: ops.modulated_norm(x, table, table, weight=table, bias=table, quantize="int8"))
+    assert kernel.spill_bytes == 0 and kernel.registers <= 96
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (2, 0)])

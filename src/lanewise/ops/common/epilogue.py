@@ -78,6 +78,11 @@ class Epilogue(NamedTuple):
     def is_scaled(self) -> bool:
         return self.scale_a is not None or self.scale_b is not None
 
+    @property
+    def matrices(self) -> list[lw.Tensor]:
+        """The arrays that have an element for each of the result's."""
+        return [x for x in (self.gate, self.residual) if x is not None and x.ndim == 3]
+
     def load_bias(self, group: lw.Group, layout: lw.Tile | Layout, columns: int, n: lw.Scalar) -> lw.Tile | None:
         """For the `n`-th tile of so many columns."""
         return None if self.bias is None else group.load(self.bias.tile(columns, n), layout)

@@ -38,7 +38,9 @@ def can_multiply(dtype: lw.DType, target: lw.Target) -> bool:
     return dtype in _FAMILIES and target.matches(_FAMILIES[dtype].targets)
 
 
-def _result_dtype(a: lw.ArrayLike, b: lw.ArrayLike, out_dtype: object, out: lw.ArrayLike | None, is_scaled: bool) -> lw.DType:
+def _result_dtype(
+    a: lw.ArrayLike, b: lw.ArrayLike, out_dtype: object, out: lw.ArrayLike | None, is_scaled: bool
+) -> lw.DType:
     require_array("a", a, _FAMILIES)
     family = _FAMILIES[cast(lw.DType, a.dtype)]
     require_array("b", b, family.dtypes)
@@ -70,8 +72,12 @@ def _result_shape(a: lw.ArrayLike, b: lw.ArrayLike) -> tuple[int, ...]:
 def _require_scale(name: str, scale: lw.ArrayLike | None, each: tuple[int, ...], length: int) -> None:
     """It is one number, a vector of `length`, or broadcasts to the shape `each`."""
     require_array(name, scale, [lw.f32])
-    if scale is not None and not (broadcasts(scale.shape, (length,)) or (scale.ndim > 1 and broadcasts(scale.shape, each))):
-        raise ValueError(f"{name} must be one number, have shape ({length},) or broadcast to {each}; found {scale.shape}")
+    if scale is not None and not (
+        broadcasts(scale.shape, (length,)) or (scale.ndim > 1 and broadcasts(scale.shape, each))
+    ):
+        raise ValueError(
+            f"{name} must be one number, have shape ({length},) or broadcast to {each}; found {scale.shape}"
+        )
 
 
 def _require_scales(

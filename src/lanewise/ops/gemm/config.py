@@ -48,8 +48,9 @@ class Problem(NamedTuple):
     result_dtype: lw.DType
     a_is_k_major: bool = True
     b_is_k_major: bool = True
-    has_column_scales: bool = False
+    is_scaled: bool = False
     has_tail: bool = False  # of the epilogue, which may be put off
+    tail_matrices: int = 0  # arrays of [M, N] that the tail loads
 
     @property
     def k_blocks(self) -> int:

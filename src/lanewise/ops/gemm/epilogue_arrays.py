@@ -1,4 +1,4 @@
-"""An epilogue's arrays on their way to a kernel. The host broadcasts each to the result, so that they fold as it does."""
+"""An epilogue's arrays on their way to a kernel. Each is broadcast to the result, so that they fold as it does."""
 
 from __future__ import annotations
 

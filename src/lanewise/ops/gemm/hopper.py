@@ -15,7 +15,7 @@ from lanewise.ops.gemm import hopper_choice, operands
 from lanewise.ops.gemm.arguments import GemmArgs
 from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype, needs_promotion
 from lanewise.ops.gemm.hopper_config import REGISTERS, WARPGROUP_M, mma_parts
-from lanewise.ops.gemm.hopper_epilogue import Head, Tail
+from lanewise.ops.gemm.hopper_epilogue import Loader, Tail, needs_loader
 
 _WARP_M = 16  # rows of a wgmma's accumulator that one warp holds
 
@@ -35,8 +35,8 @@ class _Block:
         if not isinstance(args.c, lw.Tensor):
             buffers = self.warpgroups, 2, WARPGROUP_M, self.subtile_n
             self.c_buffers = lw.shared(args.c.dtype, buffers, swizzle=config.subtile_bytes)
-        self.head = Head(args.epilogue, self.consumers, config.block_n)
         self.pipeline = lw.Pipeline(config.stages, readers=self.consumers, across=lw.cluster)
+        self.loader = Loader(args.epilogue, self.consumers, config) if needs_loader(args.epilogue) else None
 
     @lw.device
     def produce(self, scheduler: TileScheduler, work: range) -> None:
@@ -95,6 +95,17 @@ class _Block:
             tail.load(place, j + 1)
 
     @lw.device
+    def store_tile(self, result: lw.Tile, tail: Tail | None, place: WorkTile) -> None:
+        if tail is not None:
+            for j in range(self.subtiles):
+                self.finish_subtile(result, tail, place, j)
+        elif isinstance(self.args.c, lw.Tensor):
+            result.store(self.args.result_tile((WARPGROUP_M, self.config.block_n), place))
+        else:
+            for j in lw.unroll(self.subtiles):
+                self.store_subtile(result, place, j)
+
+    @lw.device
     def consume(self, scheduler: TileScheduler, work: range) -> None:
         a, b, c, epilogue, schedule = self.args
         config = self.config
@@ -115,15 +126,10 @@ class _Block:
         overlaps_epilogue = config.overlaps_epilogue and not isinstance(c, lw.Tensor)
         result = warpgroup.full(0, c.dtype, layout)
         place = WorkTile(lw.i32(0), lw.i32(0), lw.i32(0))
-        tail = Tail(epilogue, result, self.subtile_n) if epilogue.rounds_head else None
-        if epilogue.is_scaled:
-            pdl.wait()  # the scales are loaded before a stage is full
+        loader = self.loader
+        tail = Tail(epilogue, loader, result, self.subtile_n) if loader and epilogue.rounds_head else None
         for work_index in work:
             tile = scheduler.locate(work_index)
-            own_tile = tile._replace(m=tile.m * self.warpgroups + warpgroup.index)
-            fetched = self.head.fetch(result, own_tile)
-            if tail is not None:
-                tail.prefetch(own_tile)
             total = warpgroup.full(0, lw.f32, layout)
             for k in range(schedule.k_blocks):
                 with lw.span("wait for a full stage", role="consumer"):
@@ -160,28 +166,22 @@ class _Block:
                             self.finish_subtile(result, tail, place, k)
 
             with lw.span("epilogue"):
-                head_of = self.head.prepare(fetched, result, own_tile)
+                if loader is None:
+                    bias = epilogue.load_bias(warpgroup, layout, config.block_n, tile.n)
+                else:
+                    loader.pipeline.wait()
                 if not promotes:
                     nv.wgmma_wait_group(0)
                     pipeline.release()
                     total = acc.load()
-                place = own_tile
-                stores_now = not overlaps_epilogue or work_index + work.step >= work.stop
-                if tail is None:
-                    result = epilogue.tail(c.dtype, head_of(total))
-                    if isinstance(c, lw.Tensor):
-                        result.store(self.args.result_tile(shape, place))
-                    elif stores_now:
-                        for j in lw.unroll(self.subtiles):
-                            self.store_subtile(result, place, j)
-                else:
-                    result = head_of(total)
+                result = loader.apply(c.dtype, total) if loader else epilogue.apply(c.dtype, total, bias=bias)
+                place = tile._replace(m=tile.m * self.warpgroups + warpgroup.index)
+                if tail is not None:
                     tail.load(place, 0)
-                    if stores_now:
-                        for j in range(self.subtiles):
-                            self.finish_subtile(result, tail, place, j)
-            if epilogue.activation == "gelu" and tail is None:
-                acc.store(0)  # GELU needs the registers, and the compiler cannot see that `acc` is dead
+                if not overlaps_epilogue or work_index + work.step >= work.stop:
+                    self.store_tile(result, tail, place)
+            if epilogue.activation == "gelu" or loader is not None:
+                acc.store(0)  # these need the registers, and the compiler cannot see that `acc` is dead
         if not isinstance(c, lw.Tensor):
             tma.drain_stores()
 
@@ -202,6 +202,8 @@ def gemm_hopper(args: GemmArgs, *, CONFIG: lw.Const) -> None:
             nv.setmaxnreg(registers.producer, action="dec")
         if lw.warp_idx == 4 * block.warpgroups and nv.elect_sync():
             block.produce(scheduler, work)
+        if block.loader is not None:
+            block.loader.run(scheduler, work)
     else:
         if block.warpgroups > 1:
             nv.setmaxnreg(registers.consumer, action="inc")
@@ -216,7 +218,8 @@ def choose(problem: Problem, target: lw.Target) -> GemmConfig:
 
 def _configured(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Target) -> tuple[lw.Launch, GemmArgs]:
     warpgroups = tile.block_m // WARPGROUP_M
-    producers = 128 if warpgroups > 1 else 32  # registers move between whole warpgroups, and a lone one needs none
+    moves_registers = warpgroups > 1  # which only whole warpgroups can
+    producers = 128 if moves_registers or needs_loader(args.epilogue) else 32
     grid = min(clusters, target.sm_count // tile.cluster_size) * tile.cluster_size
     a = operands.mapped(args.a, tile.a_rows or tile.block_m, parts=tile.cluster_n)
     b = operands.mapped(args.b, tile.block_n, parts=tile.cluster_m)

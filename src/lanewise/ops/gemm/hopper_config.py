@@ -27,6 +27,8 @@ _MOST_STAGES = 16
 _ENOUGH_STAGES = 5
 _LARGEST_TILE = 192 * 192  # since one wgmma must fit in the registers that a thread starts with
 _SPARE_REGISTERS = 36  # for all but the accumulator and the result
+_SPILLS_WHEN_SCALED = (64, 256)  # if its result is stored from registers
+_SECOND_MATRIX_REGISTERS = 32  # of a tail; the first fits among the spare ones
 
 
 class Registers(NamedTuple):
@@ -46,7 +48,15 @@ def mma_parts(input_dtype: lw.DType, block_m: int, block_n: int) -> int:
 def _needed_registers(problem: Problem, block_m: int, block_n: int) -> int:
     dtype = problem.input_dtype
     unpromoted = block_n // mma_parts(dtype, block_m, block_n) if needs_promotion(dtype) else 0
-    return (block_n + unpromoted) // 2 + _SPARE_REGISTERS
+    second_matrix = _SECOND_MATRIX_REGISTERS if problem.tail_matrices > 1 else 0
+    return (block_n + unpromoted) // 2 + _SPARE_REGISTERS + second_matrix
+
+
+def _loader_bytes(problem: Problem, block_m: int, block_n: int) -> int:
+    """The most that the epilogue's loader holds: two scales, a bias, a gate, and its barriers."""
+    if not (problem.is_scaled or problem.has_tail):
+        return 0
+    return 4 * (problem.is_scaled * (block_m + block_n) + block_n + problem.has_tail * block_n) + 128
 
 
 def _tile_for(
@@ -55,10 +65,9 @@ def _tile_for(
     """With as many stages as fit. It overlaps its epilogue if the registers allow; the sizes play no part."""
     block_m, block_n = shape
     row_bytes = block_n * (4 if is_split else problem.result_dtype.itemsize)
-    column_bytes = block_m // WARPGROUP_M * block_n * 8 * problem.has_column_scales  # a scale and a bias, in f32
 
     def stages(subtile_bytes: int) -> int:
-        room = target.shared_bytes - _BARRIER_BYTES - column_bytes - 2 * block_m * subtile_bytes
+        room = target.shared_bytes - _BARRIER_BYTES - _loader_bytes(problem, *shape) - 2 * block_m * subtile_bytes
         return min(room // ((block_m + block_n) * SWIZZLE), _MOST_STAGES)
 
     has_room = stages(SWIZZLE) >= min(stages(SWIZZLE // 2), _ENOUGH_STAGES)
@@ -112,8 +121,9 @@ def _all_tiles(problem: Problem, target: lw.Target) -> _Tiles:
     n_step = 16 if problem.b_is_k_major else 64  # an N-major operand comes in whole swizzles
     found = []
     for shape in itertools.product((128, 192, 64), range(256, 0, -n_step)):
-        fits = _needed_registers(problem, *shape) <= REGISTERS[shape[0] // WARPGROUP_M].consumer
-        if not fits or math.prod(shape) > _LARGEST_TILE:
+        heads = shape[1] // 4 if problem.tail_matrices else 0  # the tail's first loads start beside the accumulator
+        fits = _needed_registers(problem, *shape) + heads <= REGISTERS[shape[0] // WARPGROUP_M].consumer
+        if not fits or math.prod(shape) > _LARGEST_TILE or (problem.is_scaled and shape == _SPILLS_WHEN_SCALED):
             continue
         clusters = [(1, 1), (2, 1)] + [(1, 2)] * (mma_parts(input_dtype, *shape) == 1 or shape[0] > shape[1])
         for cluster, is_split in itertools.product(clusters, (False, True)):

@@ -77,7 +77,9 @@ def _launch(a: lw.Array, b: lw.Array, batch_shape: tuple[int, ...], c: lw.Array,
     right = operands.as_operand(b, batch_shape)
     batch, m, n = c.shape
     problem = Problem(batch, m, n, a.shape[-1], a.dtype, c.dtype, left.is_k_major, right.is_k_major)
-    problem = problem._replace(has_column_scales=epilogue.scale_b is not None, has_tail=epilogue.rounds_head)
+    problem = problem._replace(
+        is_scaled=epilogue.is_scaled, has_tail=epilogue.rounds_head, tail_matrices=len(epilogue.matrices)
+    )
     target = lw.target_of(a)
     backend = backend_for(a.dtype, target)
     config = backend.choose(problem, target)

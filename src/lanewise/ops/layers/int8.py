@@ -1,15 +1,16 @@
 """Rotated INT8: the format of quantised weights and activations, and the kernels' side of it.
 
-A row is padded with zeros to a multiple of 64 channels, and each 64 are multiplied by the third Kronecker power of
+A row is padded with zeros to a multiple of 64 channels, and each 64 are rotated as in ConvRot (arXiv 2512.03673), by
 
     [ 1  1  1 -1]
     [ 1  1 -1  1] / 2
     [ 1 -1  1  1]
     [-1  1  1  1]
 
-as in ConvRot (arXiv 2512.03673). That matrix is its own transpose and inverse, so rotating both operands keeps their
-product, while one large channel is spread over 64. Sylvester's Hadamard matrix would pile the channels' mean into one.
-The row is then rounded to integers from -127 to 127, with one scale.
+three times: on the quartets of channels whose indices differ in bits 0 and 3, in bits 1 and 4, and in bits 2 and 5. So
+each quartet lies in two registers of two lanes, and takes one shuffle in each. The whole is its own transpose and
+inverse, so rotating both operands keeps their product, while one large channel is spread over 64. Sylvester's Hadamard
+matrix would pile the channels' mean into one. The row is then rounded to integers from -127 to 127, with one scale.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ GAIN = 8  # of `rotate`, which leaves its division to the scale
 _VECTOR = 8
 _TINY = 2.0**-110  # 127 over it is finite, and its scale is a normal number
 _MOST_THREADS = 512
+_VECTORS = 4  # that a thread takes, while threads last
+_MOST_VECTORS = 8
 _BLOCK_THREADS = 128  # of rows that are shorter than a warp's share
 
 
@@ -37,36 +40,40 @@ def new_rows(x: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 
 def row_config(columns: int, target: lw.Target) -> RowConfig:
-    """Eight adjacent lanes hold each group. A thread takes about 32 channels, and at most 64."""
+    """Eight adjacent lanes hold each group. A thread takes about 32 channels, and holds at most 64."""
     vectors = max(round_up(columns, GROUP), GROUP) // _VECTOR
     if vectors <= target.warp_size:
         threads = next_power_of_two(vectors)
     else:
-        threads = min(round_up(lw.cdiv(vectors, 4), target.warp_size), _MOST_THREADS)
+        threads = min(round_up(lw.cdiv(vectors, _VECTORS), target.warp_size), _MOST_THREADS)
     needed = lw.cdiv(vectors, threads)
     rows = _BLOCK_THREADS // threads if threads <= target.warp_size else 1
-    per_thread = needed if needed <= 8 else 4
-    return RowConfig(rows, 1, threads, per_thread, _VECTOR, needed > 8, "global", columns % _VECTOR != 0)
-
-
-def _swapped(regs: lw.Vector, step: int) -> lw.Vector:
-    """In the place of each channel `i`, channel `i ^ step`."""
-    if step < _VECTOR:
-        return regs[[i ^ step for i in range(len(regs))]]
-    return lw.shuffle_xor(regs, step // _VECTOR)
+    per_thread = needed if needed <= _MOST_VECTORS else _VECTORS // 2
+    return RowConfig(rows, 1, threads, per_thread, _VECTOR, needed > _MOST_VECTORS, "global", columns % _VECTOR != 0)
 
 
 def rotate(x: lw.Tile) -> lw.Tile:
     """`GAIN` times the rotation, of a tile in the layout of `row_config`."""
-    regs = x.regs
-    for step in (1, 4, 16):
-        neighbours = _swapped(regs, step)
-        regs = (regs + neighbours) + _swapped(regs - neighbours, 2 * step)
-    return lw.Tile(regs, x, x.group)
+    regs = list(x.regs)
+    for bit in (1, 2, 4):
+        for i in range(len(regs)):
+            if not i & bit:
+                own_sum = regs[i] + regs[i + bit]
+                other_difference = lw.shuffle_xor(regs[i] - regs[i + bit], bit)
+                regs[i] = own_sum + other_difference
+                regs[i + bit] = own_sum - other_difference
+    return lw.Tile(lw.vector(regs), x, x.group)
 
 
 @lw.device
-def store_quantized(row: Row, formula: Callable[..., lw.Tile], args: RowArgs, scales: lw.Tensor, config: RowConfig, clears_padding: bool = False) -> None:
+def store_quantized(
+    row: Row,
+    formula: Callable[..., lw.Tile],
+    args: RowArgs,
+    scales: lw.Tensor,
+    config: RowConfig,
+    clears_padding: bool = False,
+) -> None:
     """`row.store(formula)`, as codes in `args.y`. A formula that is not 0 past the row's end `clears_padding`."""
     length = args.x.shape[-1]
 

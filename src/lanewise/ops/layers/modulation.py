@@ -21,6 +21,8 @@ from lanewise.ops.rowwise.rows import require_norm
 @lw.kernel
 def modulated_norm_kernel(
     args: RowArgs,
+    weight: lw.Tensor | None,
+    bias: lw.Tensor | None,
     scale: lw.Tensor | None,
     shift: lw.Tensor | None,
     row_scales: lw.Tensor | None,
@@ -30,7 +32,7 @@ def modulated_norm_kernel(
     NORM: lw.Const,
     IS_PADDED: lw.Const,
 ) -> None:
-    row = Row(args, CONFIG, terms=2 if NORM == "layer" else 1, operands=(scale, shift))
+    row = Row(args, CONFIG, terms=2 if NORM == "layer" else 1, operands=(weight, bias, scale, shift))
     normalize = standardizer(row, eps, CONFIG) if NORM == "layer" else normalizer(row, eps)
 
     def modulate(
@@ -48,9 +50,7 @@ def modulated_norm_kernel(
         int8.store_quantized(row, modulate, args, row_scales, CONFIG, clears_padding=IS_PADDED)
 
 
-def _require_modulated_norm(
-    x: lw.ArrayLike, scale: lw.ArrayLike | None, shift: lw.ArrayLike | None, norm: str
-) -> None:
+def _require_modulated_norm(x: lw.ArrayLike, scale: lw.ArrayLike | None, shift: lw.ArrayLike | None, norm: str) -> None:
     require_broadcast("scale", scale, x.shape)
     require_broadcast("shift", shift, x.shape)
     require_choice("norm", norm, ("layer", "rms"))
@@ -105,15 +105,15 @@ def _launch_modulated_norm(
     target = lw.target_of(x)
     config = int8.row_config(columns, target) if row_scales else forward_config(columns, x.dtype, target)
     is_padded = row_scales is not None and (columns == 0 or columns % config.layout.extents[1] != 0)
+    operands = {"weight": weight, "bias": bias, "scale": scale, "shift": shift}
     forward.launch_with(
-        config._replace(weights_in="global"),
+        config,
         modulated_norm_kernel,
         x,
         y,
-        (weight, bias),
+        (),
         {"eps": eps, "NORM": norm, "IS_PADDED": is_padded},
-        scale=scale and scale.broadcast_to(x.shape),
-        shift=shift and shift.broadcast_to(x.shape),
+        **{name: array and array.broadcast_to(x.shape) for name, array in operands.items()},
         row_scales=row_scales and row_scales.unsqueeze(-1),
     )
 

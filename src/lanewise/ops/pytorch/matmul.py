@@ -12,7 +12,14 @@ from lanewise.ops.pytorch.op import OPS
 from lanewise.ops.registry import backward
 
 
-def _saved(a: torch.Tensor, b: torch.Tensor, activation: str | None, scale_a: torch.Tensor | None, scale_b: torch.Tensor | None, result: torch.Tensor) -> dict[str, object]:
+def _saved(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    activation: str | None,
+    scale_a: torch.Tensor | None,
+    scale_b: torch.Tensor | None,
+    result: torch.Tensor,
+) -> dict[str, object]:
     for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
         if scale is not None and scale.requires_grad:
             raise ValueError(f"{name} requires a gradient, which matmul does not give")
@@ -50,7 +57,9 @@ def _matmul_gradients(
     if activation == "relu":
         grad = torch.ops.aten.threshold_backward(grad, relu_output, 0)
     elif activation == "gelu":  # its input is made again, so that the forward pass writes only one array
-        grad = torch.ops.aten.gelu_backward(grad.float(), OPS["matmul"](a, b, bias, None, torch.float32, scale_a, scale_b))
+        grad = torch.ops.aten.gelu_backward(
+            grad.float(), OPS["matmul"](a, b, bias, None, torch.float32, scale_a, scale_b)
+        )
     left = a if a.ndim > 1 else a[None]
     right = b if b.ndim > 1 else b[:, None]
     grad = grad if b.ndim > 1 else grad[..., None]

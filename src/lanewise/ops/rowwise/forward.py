@@ -74,7 +74,7 @@ class _Weights:
 class Row:
     """This cluster's group of rows. Terms and formulas see it in f32. `means` will be given so many `terms`.
 
-    `operands` have the shape of `x`, and formulas take them after the weights.
+    `operands` have the shape of `x`, and formulas take them in place of the weights.
     """
 
     def __init__(self, args: RowArgs, config: RowConfig, terms: int, operands: Sequence[lw.Tensor | None] = ()) -> None:
@@ -127,11 +127,23 @@ class Row:
     ) -> lw.Tile:
         if self._args.total is not None:
             values.store(self.tile(self._args.total, j))
-        operands = [x if x is None else lw.cluster.load(self.tile(x, j), self._config.layout) for x in self._operands]
-        return formula(lw.f32(values), *(x if x is None else lw.f32(x) for x in (*weights, *operands)))
+        if self._operands:
+            return self._by_vectors(formula, j, values)
+        return formula(lw.f32(values), *(x if x is None else lw.f32(x) for x in weights))
+
+    def _by_vectors(self, formula: Callable[..., lw.Tile], j: lw.Scalar, values: lw.Tile) -> lw.Tile:
+        """So that the operands need not all be in registers at once."""
+        shape = self._config._replace(vectors_per_thread=1).layout.extents
+        operands = [x if x is None else self.tile(x, j) for x in self._operands]
+        parts = []
+        for i in range(self._config.vectors_per_thread):
+            own = values.tile(shape, (0, i))
+            loaded = (x if x is None else lw.f32(lw.cluster.load(x.tile(shape, (0, i)), own)) for x in operands)
+            parts.append(formula(lw.f32(own), *loaded).regs)
+        return lw.Tile(lw.vector(parts), values, lw.cluster)
 
     def of_held(self, formula: Callable[..., lw.Tile]) -> lw.Tile:
-        """`formula(x, *weights, *operands)` of the tile in registers. An array that is None stays None."""
+        """`formula(x, *weights)` of the tile in registers. An array that is None stays None."""
         return self._evaluate(formula, 0, self._weights.of_held_columns(), _pinned(self._held))
 
     def of_reread(self, formula: Callable[..., lw.Tile], j: lw.Scalar) -> lw.Tile:

@@ -52,7 +52,7 @@ def _of_token(tensor: lw.Tensor, token_axes: int) -> lw.Tensor:
     for extent in reversed(tensor.shape[1:token_axes]):
         token, place = divmod(token, extent)
         index.append(place)
-    return tensor[token, *reversed(index)]
+    return tensor[(token, *reversed(index))]
 
 
 def _quarter_turn(pairs: lw.Vector) -> lw.Vector:
