@@ -22,6 +22,7 @@ from lanewise.bench import (
     first_calls,
     harness,
     internals,
+    linear,
     matmul,
     norm,
     overheads,
@@ -194,6 +195,15 @@ def test_the_standard_gemms_end_with_their_mean(monkeypatch):
     assert bench("matmul").stdout.endswith("Geometric mean of the first 1: 2.000\n")
 
 
+def test_linear(timed, with_triton, monkeypatch):
+    monkeypatch.setattr(linear, "STANDARD_CASES", [linear.Case(16, 32, 64)])
+    rows = document_of("linear")["results"]
+    assert [row["contender"] for row in rows] == ["lanewise", "lanewise, GEMM alone", "cuBLAS bf16", "compiled fp8"]
+    assert rows[2]["error"] < rows[0]["error"] == rows[1]["error"] < rows[3]["error"] < 0.05
+    assert (rows[0]["of_bf16"], rows[0]["of_best_8_bit"]) == (3, 4)
+    assert bench("linear --no-compile").stdout.endswith("Mean against cuBLAS bf16: 3.000\n")
+
+
 def test_attention(timed):
     with configured():
         done = bench("attention --heads=1 --queries=40 --head-size=64 --causal --key-mask --mma-sync --rounds=2 --json")
@@ -232,6 +242,7 @@ TINY = [
     ("layer-norm --M=4 --N=64", "layer_norm", "4 × 64"),
     ("rms-norm-linear --N=32 --K=64", "rms_norm_linear", "1 × 32 × 64"),
     ("matmul --M=16 --N=32 --K=64", "matmul", "16 × 32 × 64"),
+    ("linear --M=16 --N=32 --K=64 --no-compile", "linear", "16 × 32 × 64"),
     ("attention --heads=1 --queries=8 --head-size=64", "int8_attention", "H1 L8 D64 by lanewise"),
 ]
 

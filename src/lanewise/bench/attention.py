@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -116,22 +115,6 @@ def _int8_variants(case: Case, *qkv: torch.Tensor) -> dict[str, Contender]:
     }
 
 
-def _peers(case: Case, makers: dict[str, attention_peers.Maker], *qkv: torch.Tensor) -> dict[str, Contender]:
-    """Those that can run this case here."""
-    found = {}
-    for name, make in makers.items():
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # PyTorch warns of each backend that it passes over
-                (peer := make())(*qkv)
-            found[name] = peer
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # each library has its own
-            harness.warn(f"{name} does not run {case}: {error}")
-    return found
-
-
 def _contenders(case: Case, *qkv: torch.Tensor) -> dict[str, Contender]:
     block_mask = _block_mask(case, *qkv[:2])
     attention = functools.partial(ops.int8_attention, is_causal=case.causal, block_mask=block_mask)
@@ -151,7 +134,7 @@ def _contenders(case: Case, *qkv: torch.Tensor) -> dict[str, Contender]:
         ours["lanewise, mma.sync"] = functools.partial(by_mma_sync, is_int8=True)
         ours["lanewise, exact, mma.sync"] = functools.partial(by_mma_sync, is_int8=False)
     ours["lanewise, exact"] = exact
-    return ours | _peers(case, attention_peers.makers(case.causal, block_mask, has_8_bits, *qkv), *qkv)
+    return ours | harness.runnable(case, attention_peers.makers(case.causal, block_mask, has_8_bits, *qkv), *qkv)
 
 
 def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from lanewise.bench import harness
-from lanewise.bench.harness import Contender
+from lanewise.bench.harness import Contender, Maker
 
 BF16 = ("cuDNN", "FlashAttention-2", "FlashAttention-3", "FlexAttention")
 _FP8 = torch.float8_e4m3fn
-
-Maker = Callable[[], Contender]  # which may raise, as the contender may, if the peer cannot run the case
 
 
 def _sdpa(backend: SDPBackend, causal: bool) -> Contender:

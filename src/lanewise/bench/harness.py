@@ -27,9 +27,11 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
@@ -50,6 +52,7 @@ DEVICE = "cuda"  # tests set "cpu", where Lanewise simulates
 
 Inputs = tuple["torch.Tensor | None", ...]  # the arguments of one call
 Contender = Callable[..., Any]
+Maker = Callable[[], Contender]  # which may raise, as the contender may, if the peer cannot run the case
 ErrorMeter = Callable[[Any], float]  # gives the error of a contender's result
 Row = dict[str, Any]  # one of the JSON's `results`
 
@@ -106,6 +109,24 @@ def require_accurate(where: str, error: float, tolerance: float) -> None:
 
 def warn(message: str) -> None:
     print(f"lanewise: {message}", file=sys.stderr)
+
+
+def runnable(case: Case, makers: Mapping[str, Maker], *inputs: torch.Tensor) -> dict[str, Contender]:
+    """The peers that can run this case here."""
+    import torch
+
+    found = {}
+    for name, make in makers.items():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # PyTorch warns of each backend that it passes over
+                (peer := make())(*inputs)
+            found[name] = peer
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # each library has its own
+            warn(f"{name} does not run {case}: {error}")
+    return found
 
 
 # Timing
@@ -237,6 +258,8 @@ class Benchmark(Generic[CaseT]):
     case_heading: str = ""
     failure_label: str = "{case}"
     """What names a wrong result. It may use `{case}` and `{contender}`."""
+    prepares_sets: bool = False
+    """Whether each contender is first called on every set, so that it can keep a weight in its own format."""
     skips_large_cases: bool = False
     """Whether to warn and go on, in place of raising `OutOfMemoryError`."""
 
@@ -260,6 +283,9 @@ class Benchmark(Generic[CaseT]):
         sets = self.make_inputs(case)
         contenders = self.contenders(case, *sets[0])
         errors = self._check(case, contenders, sets[0])
+        if self.prepares_sets:
+            for contender, inputs in itertools.product(contenders.values(), sets):
+                contender(*inputs)
         times = self._time(case, contenders, sets)
         return self._rows(case, errors, times)
 

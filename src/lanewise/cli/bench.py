@@ -156,6 +156,25 @@ def matmul(
 
 
 @app.command()
+def linear(
+    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows of x. With no size, standard cases.")] = None,
+    n: Annotated[int | None, typer.Option("--N", min=1, help="Outputs.")] = None,
+    k: Annotated[int | None, typer.Option("--K", min=1, help="Columns of x.")] = None,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Skip the fp8 layer that is compiled.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check the INT8 linear layer against float64, then time it beside cuBLAS, compiled fp8 and comfy-kitchen."""
+    harness.require_gpu()
+    from lanewise.bench import linear
+
+    sizes = _given(M=m, N=n, K=k)
+    cases = [linear.Case(**sizes)] if sizes else linear.STANDARD_CASES
+    report = _report(linear.benchmark(cases, compiles=not no_compile).run, as_json)
+    if not sizes and not as_json:
+        typer.echo(linear.summary(report))
+
+
+@app.command()
 def attention(
     heads: Annotated[int | None, typer.Option(min=1, help="With no size or option, the standard cases.")] = None,
     queries: Annotated[int | None, typer.Option(min=1, max=_LONGEST_SEQUENCE, help="The sequence length.")] = None,
