@@ -46,6 +46,7 @@ nav:
       - tutorials/6-wgmma-gemm.md
       - tutorials/7-your-own-instruction.md
       - tutorials/8-into-pytorch.md
+      - gallery.md
       - translating.md
   - Writing kernels:
       - language.md

@@ -190,5 +190,5 @@ def ld_around(src: Tensor, size: Scalar, base: Scalar, has_low: Scalar, has_high
     words = [f"$word{i}" for i in range(8)]
     clear = " ".join(f"mov.b32 {word}, 0;" for word in words)  # or they would be live from the kernel's start
     low = f"@$has_low ld.global.v4.b32 {{{', '.join(words[:4])}}}, [$base];"
-    high = f"@$has_high ld.global.v4.b32 {{{', '.join(words[4:])}}}, [$base+16];"
+    high = f"@$has_high ld.global.v4.b32 {{{', '.join(words[4:])}}}, [$base+16];" * (has_high is not False)
     return Form(f"{clear} {low} {high}", operands, {word[1:]: u32 for word in words}, model)

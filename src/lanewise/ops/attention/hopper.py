@@ -240,7 +240,7 @@ def _registers(args: AttentionArgs, config: AttentionConfig) -> tuple[int, int]:
     """Of a producer and of a consumer."""
     if config.consumers == 3:
         return 32, 160
-    return (24, 240) if args.mask.lists is None else (40, 232)
+    return (24, 240) if args.mask.lists is None and args.mask.block_mask is None else (40, 232)
 
 
 @lw.device

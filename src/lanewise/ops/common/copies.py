@@ -62,6 +62,6 @@ def padded_copy(x: lw.Array, dtype: lw.DType | None = None) -> lw.Array:
 def merged(x: lw.Array, axes: int) -> lw.Array | None:
     """The first `axes` axes as one, if the strides allow."""
     try:
-        return x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+        return x if axes == 1 else x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
     except ValueError:
         return None
