@@ -43,7 +43,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --upgrade --target .venv/oldest 'transformers[hub-kernels]==5.0.0'
+	$(BIN)/pip install --quiet --upgrade --target .venv/oldest 'transformers[hub-kernels]==5.0.0' 'nvidia-cuda-nvrtc==13.0.*'
 	touch $@ .venv/installed .venv/installed-docs
 
 .venv/installed-docs: pyproject.toml | $(BIN)/python

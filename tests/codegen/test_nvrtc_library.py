@@ -48,6 +48,17 @@ def test_a_driver_of_cuda_12_gets_its_own_and_the_doctor_names_it():
     assert "12.8, for sm_75" in shown and "libnvrtc.so.12" in shown and "sm_103a" not in shown
 
 
+def test_the_version_that_pytorch_pins_finds_its_builtins_without_pytorch():
+    text = """
+import pathlib, sys
+from lanewise.ir.targets import TARGETS
+found.wheel_folders = lambda: [pathlib.Path(sys.prefix, "oldest", "nvidia")]  # where `make test` puts it
+nvrtc.build('extern "C" __global__ void empty() {}', TARGETS["sm_90a"])
+print(nvrtc.version(), "torch" in sys.modules)
+"""
+    assert run(text) == "(13, 0) False"
+
+
 def test_the_oldest_compiles_every_kernel_of_the_library_with_no_warning():
     assert run(EVERY_KERNEL, LANEWISE_CUDA="12") == "(12, 8)"
 

@@ -63,9 +63,10 @@ def _open(path: str) -> Library:
     major = ctypes.c_int()
     minor = ctypes.c_int()
     api.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    if _IS_WINDOWS:  # where it would not look beside itself for these
-        for builtins in Path(path).parent.glob("nvrtc-builtins64_*.dll"):
-            ctypes.CDLL(str(builtins))
+    name = "nvrtc-builtins64_{}{}.dll" if _IS_WINDOWS else "libnvrtc-builtins.so.{}.{}"
+    builtins = Path(path).with_name(name.format(major.value, minor.value))
+    if builtins.is_absolute() and builtins.exists():
+        ctypes.CDLL(str(builtins))  # not every build looks beside itself for these
     return Library(api, (major.value, minor.value), path)
 
 
