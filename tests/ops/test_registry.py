@@ -185,7 +185,8 @@ def test_meta_tensors_get_the_errors_that_real_ones_do(function, spoil):
 
     names = arrays_of(function, sample(function))
     errors = [error("cpu", name) for name in names]
-    assert [error("meta", name) for name in names] == errors and any(errors)
+    takes_any_shape = function is quantized.quantize_int8 and spoil is not torch.Tensor.double
+    assert [error("meta", name) for name in names] == errors and any(errors) != takes_any_shape
 
 
 @each(lambda operator: "eps" in operator.parameters)

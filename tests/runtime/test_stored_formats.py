@@ -89,6 +89,15 @@ def test_the_ops_that_saved_programs_name_keep_their_schemas():
         assert current.is_backward_compatible_with(stored), line
 
 
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_saved_call_of_matmul_still_runs(is_tracked):
+    a = torch.arange(16.0).view(2, 8).bfloat16().requires_grad_(is_tracked)
+    found = torch.ops.lanewise.matmul(a, torch.eye(8).bfloat16(), None, None, None)
+    assert torch.equal(found, a)
+    if is_tracked:
+        assert torch.equal(*torch.autograd.grad(found, a, found), a)
+
+
 def test_a_saved_call_of_int8_attention_still_runs():
     q = torch.randn(1, 1, 5, 64, generator=torch.Generator().manual_seed(0))
     found = torch.ops.lanewise.int8_attention(q, q, q, None, None, False)

@@ -4,6 +4,3 @@ from lanewise.nn.linear import QuantizedLinear
 from lanewise.nn.norms import LayerNorm, RMSNorm
 
 __all__ = ["LayerNorm", "QuantizedLinear", "RMSNorm"]
-
-for _name in __all__:
-    globals()[_name].__module__ = __name__  # where pickle finds it, in every release

@@ -164,7 +164,8 @@ class Operator:
 
         functools.update_wrapper(run, self.declaration)
         vars(run)["__signature__"] = signature
-        run.__defaults__ = self.declaration.__defaults__
+        positional = [x for x in signature.parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD]
+        run.__defaults__ = tuple(x.default for x in positional if x.default is not x.empty)
         run.__kwdefaults__ = self.declaration.__kwdefaults__
         run.__name__ = self.name
         return run

@@ -49,7 +49,10 @@ class Op:
         self._dtype_names = [name for name in names if operator.parameters[name].kind is Kind.DTYPE]
         self._autocast_places = [(names.index(name), operator.promises.get(name)) for name in operator.autocast]
         self._formula = formula = Formula(operator, names)
-        positional = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        # The dispatcher leaves out the last arguments if they have the schema's defaults.
+        defaults = dict.fromkeys(names, inspect.Parameter.empty) | operator.later_defaults
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        positional = [inspect.Parameter(name, kind, default=default) for name, default in defaults.items()]
         direct = lw.operator(operator.host_function(inspect.Signature(positional)))
 
         takes_lists = any(x.kind.value.endswith("[]") for x in operator.parameters.values())
