@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -71,6 +72,25 @@ def test_a_tail_that_waits_for_the_next_tile(machine, monkeypatch, format, tile,
     y = residual.copy()
     call_linear(machine, x, weight, bias, activation=activation, gate=gate, residual=y, out=y)
     assert_linear(y, x, weight, bias, activation, gate, residual)
+
+
+@pytest.mark.parametrize(
+    ("device", "m", "k"), [("cpu", 9, 64), pytest.param("cuda", 2**20 + 8, 2048, marks=pytest.mark.gpu)]
+)
+def test_dependent_layers_in_place(device, m, k):
+    """On the GPU, `x` has more than 2³¹ elements."""
+    x, weight, bias, gate = (torch.randn(shape, dtype=torch.float16, device=device) for shape in [(m, k), (k, k), k, k])
+    weight = ops.quantize_weight(weight / k**0.5)
+    rows = torch.linspace(0, m - 1, min(m, 500), dtype=torch.float64, device=device).long()
+    states = [x[rows]]
+    for _ in range(2):
+        ops.linear(ops.quantize_activations(x), weight, bias, gate=gate, residual=x, out=x)
+        states.append(x[rows])
+    weight = weight._replace(codes=weight.codes.cpu().numpy(), scales=weight.scales.cpu().numpy())
+    for before, after in itertools.pairwise(states):
+        codes, scales = (part.cpu().numpy() for part in ops.quantize_activations(before)[:2])
+        after, before, own_bias, own_gate = (array.cpu().numpy() for array in (after, before, bias, gate))
+        assert_linear(after, ops.QuantizedArray(codes, scales, k, F16), weight, own_bias, None, own_gate, before)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100a", "gfx942"])
