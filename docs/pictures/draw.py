@@ -56,14 +56,15 @@ def _product(row):
 
 def _attention(row):
     keys = f" × {row['keys']}" * (row["keys"] != row["queries"])
-    return f"{row['heads']}, {row['queries']}{keys}, {row['head_size']}" + ", causal" * row["causal"]
+    remarks = ", causal" * row["causal"] + f", keep {row['keep']}" * bool(row["keep"])
+    return f"{row['batch'] * row['heads']}, {row['queries']}{keys}, {row['head_size']}{remarks}"
 
 
 # For each column of the chart, its benchmarks: their titles, and how to name a case.
 COLUMNS = (
     {
         "rms-norm": ("RMSNorm: M × N", "{M} × {N}".format_map),
-        "attention": ("INT8 attention: H, L, D (PyTorch's peers are bf16)", _attention),
+        "attention": ("int8_attention: B × H, L, D (fp8 peers have over 3 times its error)", _attention),
     },
     {
         "rms-norm-linear": ("RMSNorm and projection: M × N × K", "{case}".format_map),
