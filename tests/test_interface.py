@@ -29,6 +29,8 @@ HANDED_OUT = {
     "<TensorMap>": "lanewise.frontend.tensors.tensor_map.MappedArray",
     "<box>": "lanewise.frontend.tensors.tensor_map.Box",
     "<tensor_memory>": "lanewise.tiles.tmem.tensor_memory.TensorMemory",
+    "<report>": "lanewise.models.reports.Report",
+    "<entry>": "lanewise.models.reports.Entry",
     "<simulate>": "lanewise.runtime.watchers.simulation.Run",
     "<cost>": "lanewise.sim.costs.Cost",
     "<span>": "lanewise.runtime.watchers.trace_events.Span",

@@ -104,6 +104,8 @@ from lanewise.ir.types import (
     u64,
 )
 from lanewise.isa.record import Access
+from lanewise.models import registration as _registration
+from lanewise.models.api import accelerate, report, restore
 from lanewise.runtime.arrays.array import Array, ArrayLike
 from lanewise.runtime.arrays.tensor_map import TensorMap
 from lanewise.runtime.backends.cuda import DriverError
@@ -166,6 +168,7 @@ __all__ = [
     "UnavailableError",
     "Value",
     "Vector",
+    "accelerate",
     "asm",
     "assume",
     "atan2",
@@ -247,6 +250,8 @@ __all__ = [
     "random",
     "raster",
     "reduce",
+    "report",
+    "restore",
     "retarget",
     "rint",
     "round_to_bytes",
@@ -289,3 +294,4 @@ __all__ = [
 ]
 
 _children.join_parent()
+_registration.register_with_transformers()

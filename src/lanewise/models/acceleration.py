@@ -1,0 +1,192 @@
+"""Decides what becomes of each module, and only then changes them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from lanewise.models import blocks, code, linears, norms, sparsity, state_dicts, trees
+from lanewise.models.attention import AttentionPatch, Settings
+from lanewise.models.patches import INTERFACE_TALLY, RECORD, SKIPPED, Note, Patch, Tally, record_of
+from lanewise.models.reports import Entry, Report
+from lanewise.models.trees import Place
+
+Plan = dict[torch.nn.Module, Patch | Note]
+_ROOT = "_lanewise_root"  # an attribute of each module that `accelerate` was called on
+
+
+def _kind(module: torch.nn.Module) -> str | None:
+    if isinstance(module, torch.nn.Linear):
+        return "linear"
+    if blocks.is_known(module):
+        return "block"
+    if norms.is_norm(module):
+        return "norm"
+    if isinstance(module, torch.nn.MultiheadAttention) or code.may_call_attention(module):
+        return "attention"
+    is_named_so = type(module).__name__.endswith(("Attention", "Attn"))
+    if is_named_so and not any(_kind(inner) == "attention" for inner in list(module.modules())[1:]):
+        return "attention"
+    return None
+
+
+def _plan_attention(module: torch.nn.Module, settings: Settings, skipped: set[torch.nn.Module]) -> Patch | Note:
+    if isinstance(module, torch.nn.MultiheadAttention):
+        return Note("attention", "nn.MultiheadAttention attends inside PyTorch, out of reach")
+    if not code.may_call_attention(module):
+        return Note("attention", "its code has no call of F.scaled_dot_product_attention")
+    if any(inner in skipped and _kind(inner) == "attention" for inner in module.modules()):
+        return Note("attention", "it holds attention that is in skip")
+    earlier = record_of(module)
+    is_current = isinstance(earlier, AttentionPatch) and earlier.settings == settings and earlier.is_installed
+    return earlier if earlier and is_current else AttentionPatch(module, settings)
+
+
+def _plan(places: Sequence[Place], settings: Settings, skipped: set[torch.nn.Module]) -> Plan:
+    reasons = linears.reasons_to_leave(places) if settings.is_int8 else {}
+    plan: Plan = {}
+    for name, module, _ in trees.once_each(places):
+        kind = _kind(module)
+        earlier = record_of(module)
+        if kind is None:
+            continue
+        if earlier == linears.QUANTIZED and (module in skipped or not settings.is_int8):
+            raise ValueError(f"{name} is quantised already, and its weights cannot be had back; load the model again")
+        if module in skipped:
+            plan[module] = Note(kind, SKIPPED)
+        elif linears.is_quantized(module):
+            plan[module] = linears.QUANTIZED if earlier == linears.QUANTIZED else linears.CAME_QUANTIZED
+        elif kind == "linear":
+            reason = reasons.get(module, "precision is None")
+            plan[module] = Note(kind, reason) if reason else linears.QUANTIZED
+        elif kind == "attention":
+            plan[module] = _plan_attention(module, settings, skipped)
+        elif kind == "block":
+            plan[module] = blocks.plan(module, skipped)
+        else:
+            plan[module] = earlier if isinstance(earlier, Patch) and earlier.is_installed else norms.plan(module)
+    return plan
+
+
+def _clear(module: torch.nn.Module) -> None:
+    if isinstance(record := record_of(module), Patch):
+        record.remove()
+    vars(module).pop(RECORD, None)
+
+
+def _set_schedule(model: torch.nn.Module, schedule: sparsity.Schedule | None) -> None:
+    earlier = vars(model).get(sparsity.SCHEDULE)
+    if earlier is not schedule:
+        if earlier is not None:
+            vars(model).pop(sparsity.SCHEDULE).remove()
+        if schedule is not None:
+            schedule.install(model)
+
+
+def _apply(plan: Plan) -> None:
+    for module, record in plan.items():
+        if record is record_of(module):
+            continue
+        _clear(module)
+        if isinstance(record, Patch):
+            record.install()
+        elif record == linears.QUANTIZED and not linears.is_quantized(module):
+            vars(module)[RECORD] = Note("linear", "quantising was interrupted; call accelerate again")
+        else:
+            vars(module)[RECORD] = record
+
+
+def _keep_of(model: torch.nn.Module, keep: float | sparsity.ShareAt | None) -> float | sparsity.Schedule:
+    if not callable(keep):
+        return sparsity.checked_share(keep, "keep")
+    earlier: sparsity.Schedule | None = vars(model).get(sparsity.SCHEDULE)
+    return earlier if earlier and earlier.share_at == keep else sparsity.Schedule(model, keep)
+
+
+def accelerate(model: object, precision: object, keep: float | sparsity.ShareAt | None, skip: Iterable[object]) -> None:
+    if precision not in (None, "int8"):
+        raise ValueError(f'precision must be None or "int8"; found {precision!r}')
+    roots = {name: root for name, root in trees.components(model).items() if trees.is_denoiser(name)}
+    if not roots:
+        raise ValueError(f"{type(model).__name__} has no transformer or unet; pass the module to accelerate")
+    places = {root: list(trees.walk(name, root)) for name, root in roots.items()}
+    all_places = [place for group in places.values() for place in group]
+    skipped = trees.skipped(skip, all_places)
+    settings = {root: Settings(precision == "int8", _keep_of(root, keep)) for root in places}
+    plan: Plan = {}
+    for root in places:
+        plan |= _plan(places[root], settings[root], skipped)
+    to_quantize = [
+        place
+        for place in trees.once_each(all_places)
+        if plan.get(place.module) == linears.QUANTIZED and not linears.is_quantized(place.module)
+    ]
+    linears.require_finite(to_quantize)
+
+    _apply(plan)
+    for root, (_, share) in settings.items():
+        vars(root)[_ROOT] = True
+        if to_quantize:
+            state_dicts.let_loaders_find_weights(root)
+        _set_schedule(root, share if isinstance(share, sparsity.Schedule) else None)
+    linears.quantize(to_quantize)
+    _warn_of_nothing(model, plan, precision == "int8", keep is not None)
+
+
+def _warn_of_nothing(model: object, plan: Plan, is_int8: bool, is_sparse: bool) -> None:
+    kinds = {record.kind for record in plan.values() if isinstance(record, Patch) or record.is_replaced}
+    if not kinds:
+        missing = "nothing to replace"
+    elif is_sparse and "attention" not in kinds:
+        missing = "no attention for keep to act on"
+    elif is_int8 and kinds.isdisjoint({"attention", "linear"}):
+        missing = "nothing to run in INT8"
+    else:
+        return
+    warnings.warn(f"lanewise.accelerate found {missing} in {type(model).__name__}; see lanewise.report", stacklevel=4)
+
+
+def _places(model: object) -> list[Place]:
+    return trees.once_each(place for name, root in trees.components(model).items() for place in trees.walk(name, root))
+
+
+def _is_under_accelerated(parent: Place | None) -> bool:
+    return parent is not None and any(_ROOT in vars(above.module) for above in parent.lineage())
+
+
+def report(model: object) -> Report:
+    replaced: list[Entry] = []
+    left: list[Entry] = []
+    for name, module, parent in _places(model):
+        record = record_of(module)
+        interface_tally: Tally | None = vars(module).get(INTERFACE_TALLY)
+        if isinstance(record, Patch) and record.is_installed:
+            replaced.append(record.tally.entry(name, record.kind, record.detail))
+        elif isinstance(record, Patch):
+            left.append(record.tally.entry(name, record.kind, "its forward was since replaced; call accelerate again"))
+        elif interface_tally is not None:
+            replaced.append(interface_tally.entry(name, "attention", 'exact, by attn_implementation="lanewise"'))
+        elif record is not None:
+            (replaced if record.is_replaced else left).append(Tally().entry(name, record.kind, record.detail))
+        elif parent is None and not any(map(record_of, module.modules())):
+            detail = "accelerate has changed nothing in it" if trees.is_denoiser(name) else "it is not a denoiser"
+            left.append(Tally().entry(name, "component", detail))
+        elif (kind := _kind(module)) and _is_under_accelerated(parent):
+            left.append(Tally().entry(name, kind, "it was added after accelerate"))
+    return Report(tuple(replaced), tuple(left))
+
+
+def restore(model: object) -> None:
+    places = _places(model)
+    quantized = [place.name for place in places if record_of(place.module) == linears.QUANTIZED]
+    if quantized:
+        raise ValueError(
+            f"{quantized[0]} and {len(quantized) - 1} more layers are quantised, and their earlier weights were freed;"
+            " load the model again"
+        )
+    for _, module, _ in places:
+        _clear(module)
+        _set_schedule(module, None)
+        vars(module).pop(_ROOT, None)

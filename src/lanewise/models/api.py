@@ -1,0 +1,44 @@
+"""The public functions. Each imports PyTorch when it is first called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeVar
+
+from lanewise.models.reports import Report
+
+Model = TypeVar("Model")
+
+
+def accelerate(
+    model: Model,
+    precision: Literal["int8"] | None = None,
+    *,
+    keep: float | Callable[[float], float | None] | None = None,
+    skip: Iterable[object] = (),
+) -> Model:
+    """Change a PyTorch module, or a diffusers pipeline's denoisers, to run on Lanewise's operators, and return it.
+
+    With no `precision` it keeps 16-bit accuracy. `"int8"` adds self-checking INT8 attention, and quantises the large
+    linear layers, which cannot be undone. `keep` is the share of blocks that long self-attention keeps, which is lossy;
+    it may be a function of the timestep. `skip` has the modules to leave alone: names, patterns, modules or classes.
+    """
+    from lanewise.models import acceleration
+
+    acceleration.accelerate(model, precision, keep, skip)
+    return model
+
+
+def report(model: object) -> Report:
+    """What runs on Lanewise, what was left and why, which calls were declined, and how many heads fell back."""
+    from lanewise.models import acceleration
+
+    return acceleration.report(model)
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, and return the model. Once weights are quantised it is a `ValueError`, and nothing changes."""
+    from lanewise.models import acceleration
+
+    acceleration.restore(model)
+    return model

@@ -1,0 +1,165 @@
+"""Takes over a module's calls of `F.scaled_dot_product_attention`.
+
+A function mode is on while the module runs, on that thread alone. So the model's own code, processors included, still
+makes Q, K, V and the mask, and nothing global changes. `torch.compile` traces through the mode and leaves none of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lanewise import ops
+from lanewise.models import calls, sparsity
+from lanewise.models.patches import Patch, Tally
+from lanewise.models.torch_internals import pytorch_attention
+from lanewise.ops.attention.checks import WIDEST
+from lanewise.ops.attention.int8 import config as int8_config
+
+
+class Settings(NamedTuple):
+    is_int8: bool = False
+    keep: float | sparsity.Schedule = 1.0
+
+    def __str__(self) -> str:
+        kernel = "INT8 where it is faster and passes its check, else exact" if self.is_int8 else "exact"
+        share = "a scheduled share" if isinstance(self.keep, sparsity.Schedule) else f"{self.keep:g}"
+        return kernel if self.keep == 1 else f"{kernel}; long self-attention keeps {share} of its blocks"
+
+
+class Call(NamedTuple):
+    """PyTorch's arguments."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_mask: torch.Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+
+def _refusal(call: Call) -> str | None:
+    q, k, v, mask = call[:4]
+    if call.dropout_p != 0:
+        return "dropout is on"
+    if reason := calls.refusal((q, k, v, mask)):
+        return reason
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
+        return "an input is empty"
+    if q.shape[-1] > WIDEST or v.shape[-1] > WIDEST:
+        return f"a head has over {WIDEST} channels"
+    if mask is not None and mask.dtype not in (torch.bool, *calls.FLOATS):
+        return "the mask is not boolean, f16, bf16 or f32"
+    if mask is not None and call.is_causal:
+        return "it has both a mask and is_causal"
+    if q.dtype not in calls.FLOATS or k.dtype not in calls.FLOATS or v.dtype not in calls.FLOATS:
+        return "the inputs are not f16 or bf16"
+    return None
+
+
+def _is_regular(call: Call) -> bool:
+    """Whether it is [B, H, L, D] with no broadcasting, and masks whole keys at most, as INT8 and sparsity need."""
+    q, k, v, mask = call[:4]
+    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[0] != k.shape[0]:
+        return False
+    if q.shape[1] != k.shape[1] and not call.enable_gqa:
+        return False
+    if mask is None:
+        return True
+    return mask.dtype == torch.bool and mask.ndim == 4 and bool(mask.shape[1:] == (1, 1, k.shape[2]))
+
+
+def attend(call: Call, settings: Settings, tally: Tally) -> torch.Tensor | None:
+    """None if the call is declined."""
+    if reason := _refusal(call):
+        tally.declined(reason)
+        return None
+    q, k, v, mask, _, is_causal, scale, enable_gqa = call
+    if dtype := calls.autocast_type(q):
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+
+    may_lose = (settings.is_int8 or settings.keep != 1) and _is_regular(call)
+    is_one_type = q.dtype == k.dtype == v.dtype
+    blocks = sparsity.block_mask(settings.keep, q, k, mask, is_causal, scale) if may_lose and is_one_type else None
+    sparse = "" if blocks is None else ", sparse"
+    if may_lose and is_one_type and settings.is_int8 and int8_config.pays(q.shape, k.shape, is_causal, bool(sparse)):
+        out, is_exact = ops.int8_attention(
+            q, k, v, scale=scale, attn_mask=mask, is_causal=is_causal, block_mask=blocks, return_exact_heads=True
+        )
+        tally.ran("INT8" + sparse)
+        tally.checked(is_exact)
+        return _laid_out_like(q, out)
+    if not is_one_type or q.dtype not in calls.HALVES:
+        tally.declined("the inputs are not f16 or bf16")
+        return None
+    tally.ran("exact" + sparse)
+    return ops.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale, enable_gqa, block_mask=blocks)
+
+
+def _laid_out_like(q: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """As PyTorch's result is, since a model may view it. Joining the heads would make the same copy."""
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if q.stride(1) < q.stride(2) else out
+
+
+class Interception(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, settings: Settings, tally: Tally) -> None:
+        super().__init__()
+        self.settings = settings
+        self.tally = tally
+        self.has_seen_attention = False
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[torch.Tensor] = (),
+        kwargs: Mapping[str, torch.Tensor] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if function is pytorch_attention:
+            self.has_seen_attention = True
+            result = attend(Call(*args, **kwargs), self.settings, self.tally)
+            if result is not None:
+                return result
+        elif torch.compiler.is_dynamo_compiling() and function is torch.Tensor.unflatten:
+            return torch.unflatten(*args, **kwargs)  # Dynamo cannot trace the method's body
+        return function(*args, **kwargs)
+
+
+class AttentionPatch(Patch):
+    kind = "attention"
+
+    def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
+        super().__init__(module)
+        self.settings = settings
+        self.detail = str(settings)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if not self.is_active:
+            return self.own(*args, **kwargs)
+        if self.settings.keep == 1 and _are_too_small([*args, *kwargs.values()]):
+            self.tally.declined(calls.TOO_SMALL)
+            return self.own(*args, **kwargs)
+        return self.intercept(self.own, *args, **kwargs)
+
+    def intercept(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Calls it with its attention taken over."""
+        interception = Interception(self.settings, self.tally)
+        with interception:
+            result = function(*args, **kwargs)
+        if not interception.has_seen_attention:
+            self.tally.declined("it did not call F.scaled_dot_product_attention")
+        return result
+
+
+def _are_too_small(arguments: Sequence[object]) -> bool:
+    """Going by the hidden states, which come first."""
+    for x in arguments:
+        if isinstance(x, torch.Tensor):
+            return x.is_floating_point() and calls.is_too_small_to_attend(x)
+    return False

@@ -1,0 +1,163 @@
+"""When a fused block may stand in for a block's own code.
+
+It skips the `forward` of the block's parts, and so must know all of that code. Each function is recognised by its
+digest, and each part by its class. The two versions are also compared once, on a miniature block in the simulator.
+Whatever can change after `accelerate`, such as a hook or a processor, is looked at again in every call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import torch
+
+from lanewise.models import calls, code
+from lanewise.models.patches import Patch, is_bare
+from lanewise.models.torch_internals import has_global_hooks
+
+_TOLERANCE = 0.03  # of what the miniature adds to its input. Rounding to bf16 alone makes about 0.006.
+_DISAGREEMENTS: dict[type, str | None] = {}
+
+Results: TypeAlias = torch.Tensor | tuple[torch.Tensor, ...]
+
+
+class Known(NamedTuple):
+    """A function of a class or of a Python module, whose work a fused block does."""
+
+    owner: object
+    name: str
+    digest: str
+
+
+class Miniature(NamedTuple):
+    block: torch.nn.Module
+    streams: tuple[torch.Tensor, ...]
+    """The residual streams, in the order of the block's results."""
+    arguments: tuple[object, ...]
+
+
+class FusedBlock(Patch):
+    kind = "block"
+    detail = "norms, modulation, RoPE, activations, gates and residuals are fused, with each other or into ops.linear"
+
+    CODE: ClassVar[Sequence[Known]]
+    PARTS: ClassVar[Mapping[str, type]]
+    """The modules whose `forward` it skips, parents first. Linear layers see to themselves."""
+    PROCESSOR: ClassVar[type]
+
+    @staticmethod
+    def miniature() -> Miniature:
+        raise NotImplementedError
+
+    def input_refusal(self, *args: object, **kwargs: object) -> str | None:
+        """This and `fused` take the block's own arguments."""
+        raise NotImplementedError
+
+    def fused(self, *args: object, **kwargs: object) -> Results:
+        raise NotImplementedError
+
+    @classmethod
+    def objection(cls, block: torch.nn.Module) -> str | None:
+        """Why the block is not to be patched."""
+        if type(block) is not cls.CODE[0].owner:
+            return f"its class is a variant of {type(block).__name__} that Lanewise does not know"
+        return _unknown_code(cls) or _disagreement_once(cls)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if not self.is_active:
+            return self.own(*args, **kwargs)
+        if reason := _unknown_code(type(self)) or self._part_refusal() or self.input_refusal(*args, **kwargs):
+            self.tally.declined(reason)
+            return self.own(*args, **kwargs)
+        self.tally.ran("fused")
+        return self.fused(*args, **kwargs)
+
+    def _part_refusal(self) -> str | None:
+        if has_global_hooks():
+            return "a hook is registered for all modules"
+        for path, kind in self.PARTS.items():
+            part = self.module
+            for name in path.split("."):
+                part = part._modules.get(name) if part is not None else None
+            if type(part) is not kind:
+                return f"its {path} is not a plain {kind.__name__}"
+            if not is_bare(part):
+                return f"its {path} has a hook or is wrapped"
+            if setting := _unknown_setting(part, self.PROCESSOR):
+                return f"its {path} {setting}"
+        return None
+
+    def tensor_refusal(self, streams: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> str | None:
+        """`streams` are the hidden states, each [B, L, C]."""
+        first = streams[0]
+        if reason := calls.refusal([*streams, *others, *self.module.parameters()]):
+            return reason
+        if calls.autocast_type(first):
+            return "autocast decides the types"
+        for x in streams:
+            if x.dtype != first.dtype or x.dtype not in calls.HALVES:
+                return "the hidden states are not all f16 or all bf16"
+            if x.ndim != 3 or x.shape[0] != first.shape[0] or x.numel() == 0:
+                return "the hidden states are empty, or not of one batch"
+        return None
+
+
+def _unknown_setting(part: torch.nn.Module, processor: object) -> str | None:
+    """What diffusers' and PyTorch's modules can be told to do, and no fused block does."""
+    kind = type(part).__name__
+    if kind == "Dropout" and part.training and part.p > 0:
+        return "is on"
+    if kind == "GELU" and part.approximate != "tanh":
+        return "is not the tanh form"
+    if kind == "FeedForward" and len(part.net) != 3:
+        return "has further layers"
+    if kind == "AdaLayerNormZero" and part.emb is not None:
+        return "has an embedder"
+    if kind.endswith("Attention"):
+        if getattr(part.processor, "_parallel_config", None) is not None:
+            return "is context-parallel"
+        if type(part.processor) is not processor:
+            return "has another processor"
+        if part.fused_projections:
+            return "has fused projections"
+    return None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _unknown_code(fused: type[FusedBlock]) -> str | None:
+    for owner, name, digest in fused.CODE:
+        if code.digest(getattr(owner, name, None)) != digest:
+            return f"{getattr(owner, '__name__', owner)}.{name} is not the code that Lanewise knows"
+    return None
+
+
+def _disagreement_once(fused: type[FusedBlock]) -> str | None:
+    if fused not in _DISAGREEMENTS:
+        _DISAGREEMENTS[fused] = _disagreement(fused)
+    return _DISAGREEMENTS[fused]
+
+
+def _disagreement(fused: type[FusedBlock]) -> str | None:
+    """On the host, so that it costs the same for any model and builds no kernel for the miniature's sizes."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        block, streams, arguments = fused.miniature()
+        for weight in block.parameters():
+            weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.7)
+        block.eval().to(torch.bfloat16)
+        found = fused(block).fused(*[_cast(x, torch.bfloat16) for x in arguments])
+        expected = block.float()(*[_cast(x, torch.float32) for x in arguments])
+    for ours, theirs, before in zip(_each(found), _each(expected), streams, strict=True):
+        error = float((ours - theirs).norm() / (theirs - before).norm())
+        if not error <= _TOLERANCE:
+            return f"on a small input the fused path differs from the block's own by {error:.2g}"
+    return None
+
+
+def _cast(argument: object, dtype: torch.dtype) -> object:
+    return argument.to(dtype) if isinstance(argument, torch.Tensor) else argument
+
+
+def _each(results: Results) -> tuple[torch.Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)

@@ -1,0 +1,158 @@
+"""Which linear layers take INT8, and their conversion."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from lanewise.models import calls, code
+from lanewise.models.patches import RECORD, Note, is_wrapped
+from lanewise.models.trees import Place
+from lanewise.nn import QuantizedLinear
+
+NARROWEST = 512  # of a layer's two sides. Below that, quantising the input costs what the GEMM saves.
+QUANTIZED = Note("linear", "INT8 weights and activations", is_replaced=True)
+CAME_QUANTIZED = Note("linear", "it was a QuantizedLinear already", is_replaced=True)
+_TOO_SMALL = "it is too small to gain"
+
+# By the words of a layer's name, split at dots and underscores.
+_ROLES = {
+    "it is part of an adapter": r"lora|ip",
+    "it is an embedder": r"\w*embed\w*|emb|time",
+    "it computes a modulation": r"norm\d*|mod|modulation|ada|adaln",
+    "it routes to experts": r"router",
+}
+
+
+def is_quantized(module: torch.nn.Module) -> bool:
+    return isinstance(module, QuantizedLinear)
+
+
+def _role(place: Place) -> str | None:
+    words = re.split(r"[._]", place.name.lower())
+    return next((role for role, word in _ROLES.items() if any(re.fullmatch(word, x) for x in words)), None)
+
+
+def _declared(module: torch.nn.Module, *attributes: str) -> list[str]:
+    """The names that diffusers and transformers list on a model."""
+    return [name for attribute in attributes for name in getattr(module, attribute, None) or ()]
+
+
+def _must_stay_f32(place: Place) -> bool:
+    for above in place.lineage():
+        for name in _declared(above.module, "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            if f".{name}." in f".{place.name.removeprefix(above.name)}.":
+                return True
+    return False
+
+
+def _is_outside_blocks(place: Place) -> bool | None:
+    """None if the model does not say which its blocks are."""
+    modules = [above.module for above in place.lineage()]
+    blocks = {name for x in modules for name in _declared(x, "_repeated_blocks") or _declared(x, "_no_split_modules")}
+    return all(type(x).__name__ not in blocks for x in modules) if blocks else None
+
+
+def _is_weight_read(place: Place) -> bool:
+    """Whether code above it names both the layer and a `weight`, as `F.linear(x, self.proj.weight)` does."""
+    attribute = next((x for x in reversed(place.name.split(".")) if not x.isdigit()), "")
+    for above in list(place.lineage())[1:]:
+        if isinstance(above.module, (torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)):
+            return True
+        is_adapter = hasattr(above.module, "get_base_layer")  # PEFT's, which reads it only to merge
+        if not is_adapter and {attribute, "weight"} <= code.names_used(above.module):
+            return True
+    return False
+
+
+def _is_offloaded_in_groups(place: Place) -> bool:
+    """diffusers' groups keep their own list of the weights."""
+    registries = [getattr(above.module, "_diffusers_hook", None) for above in place.lineage()]
+    return any("group_offloading" in getattr(registry, "hooks", ()) for registry in registries)
+
+
+def _has_kernels(weight: torch.Tensor) -> bool:
+    """A weight on the host is bound for the GPU, if there is one."""
+    is_bound_for_gpu = weight.device.type == "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if is_bound_for_gpu else weight.device
+    return bool(calls.is_served(device))
+
+
+def _obstacle(place: Place, holders: Counter[int], has_halves: bool) -> str | None:
+    linear = place.module
+    if type(linear) is not torch.nn.Linear:
+        return f"it is a {type(linear).__name__}, not a plain nn.Linear"
+    if type(linear.weight) is not torch.nn.Parameter:
+        return "its weight is computed, sharded or quantised already"
+    if is_wrapped(linear) or linear.weight.is_meta or _is_offloaded_in_groups(place):
+        return "it is offloaded or wrapped, or has no weights yet; call accelerate after loading and before offloading"
+    if not _has_kernels(linear.weight):
+        return calls.NOT_SERVED
+    if linear.weight.numel() == 0:
+        return _TOO_SMALL
+    if holders[id(linear.weight)] > 1:
+        return "its weight is tied to another module's"
+    if linear.weight.dtype not in calls.FLOATS:
+        return "its weight is not f16, bf16 or f32"
+    if _must_stay_f32(place) or (has_halves and linear.weight.dtype == torch.float32):
+        return "it must stay in f32"
+    if role := _role(place):
+        return role
+    if _is_outside_blocks(place):
+        return "it is outside the repeated blocks, as embedders and the last layer are"
+    if _is_weight_read(place):
+        return "the model reads its weight directly"
+    return None
+
+
+def _width(linear: torch.nn.Linear) -> int:
+    return int(min(linear.in_features, linear.out_features))
+
+
+def reasons_to_leave(places: Sequence[Place]) -> dict[torch.nn.Module, str | None]:
+    """For each linear layer among all of a model's modules. None is for one to quantise."""
+    holders = Counter(id(weight) for place in places for weight in place.module.parameters(recurse=False))
+    linears = [place for place in places if isinstance(place.module, torch.nn.Linear)]
+    has_halves = any(x.dtype in calls.HALVES for place in linears for x in place.module.parameters())
+    reasons = {place.module: _obstacle(place, holders, has_halves) for place in linears}
+
+    layers = [place for place in linears if not _role(place)]
+    if layers and _is_outside_blocks(layers[-1]) is None:
+        reasons[layers[-1].module] = reasons[layers[-1].module] or "it is the last layer"
+    # A narrow model was asked for in INT8 all the same, so its widest layers count as large.
+    candidates = [linear for linear, reason in reasons.items() if not reason or is_quantized(linear)]
+    narrowest = min(NARROWEST, max(map(_width, candidates), default=0))
+    return reasons | {linear: _TOO_SMALL for linear in candidates if _width(linear) < narrowest}
+
+
+def require_finite(places: Sequence[Place]) -> None:
+    """Quantising would spread one such value over its row, with no way back."""
+    for name, linear, _ in places:
+        if not all(extreme.isfinite() for extreme in linear.weight.detach().aminmax()):
+            raise ValueError(f"the weight of {name} holds NaN or infinity; mend it, or put the layer in skip")
+
+
+def quantize(places: Sequence[Place]) -> None:
+    """Each float weight is freed before the next is read."""
+    console = Console(stderr=True)
+    is_shown = bool(places) and (console.is_terminal or console.is_jupyter)
+    if places and not is_shown:
+        console.print(f"lanewise: quantising {len(places)} linear layers", highlight=False)
+    for place in track(places, f"Quantising {len(places)} linear layers", console=console, disable=not is_shown):
+        _convert(place.module)
+
+
+def _convert(linear: torch.nn.Linear) -> None:
+    """In place, so that its hooks stay and whatever refers to it still does."""
+    quantized = QuantizedLinear.from_linear(linear)
+    del linear.weight
+    linear.__class__ = QuantizedLinear
+    for name, parameter in quantized.named_parameters():
+        linear.register_parameter(name, parameter)
+    added = {name: value for name, value in vars(quantized).items() if name not in vars(linear)}
+    vars(linear).update(added | {RECORD: QUANTIZED})

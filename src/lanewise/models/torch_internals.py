@@ -1,0 +1,38 @@
+"""What patching needs of PyTorch's private names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+pytorch_attention = torch._C._nn.scaled_dot_product_attention  # whatever `F`'s name is bound to
+
+
+def is_differentiating_functionally() -> bool:
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11 the public function is true in all that Dynamo traces."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    registry = torch.nn.modules.module
+    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
+
+
+def replace_state_dicts(model: torch.nn.Module, hook: Callable[..., object]) -> None:
+    """The public kind of hook may not return another dictionary."""
+    if hook not in model._state_dict_hooks.values():
+        model._register_state_dict_hook(hook)
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """The module inside the result of `torch.compile`."""
+    return model._modules.get("_orig_mod", model)

@@ -1,0 +1,303 @@
+"""The fused Wan and Flux blocks, against diffusers' own code in f32."""
+
+import copy
+import itertools
+import re
+from collections import Counter
+
+import pytest
+import torch
+from models.zoo import (
+    BF16,
+    declined,
+    entries,
+    error,
+    flux,
+    flux_inputs,
+    paths,
+    randn,
+    wan,
+    wan_inputs,
+    widened,
+    with_lora,
+)
+
+import lanewise as lw
+
+MODELS = {"Wan": (wan, wan_inputs), "Flux": (flux, flux_inputs)}
+
+
+def run(model, inputs):
+    return model(**inputs, return_dict=False)[0]
+
+
+def exact(model, inputs):
+    return run(copy.deepcopy(model).float(), widened(inputs))
+
+
+def moved(inputs, device):
+    return {name: x.to(device) for name, x in inputs.items()}
+
+
+def assert_all_fused(model):
+    blocks = entries(model, "block")
+    assert blocks and not entries(model, "block", "left")
+    assert [(set(entry.calls), entry.declined) for entry in blocks.values()] == [({"fused"}, {})] * len(blocks)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "device"),
+    [
+        *itertools.product(MODELS, [None, "int8"], ["cpu"]),
+        pytest.param("Wan", None, "cuda", marks=pytest.mark.gpu),
+        pytest.param("Flux", "int8", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_fused_model_keeps_its_results(name, precision, device):
+    make, make_inputs = MODELS[name]
+    model, inputs = make(), make_inputs()
+    expected = exact(model, inputs)
+    own_error = error(run(model, inputs), expected)
+    lw.accelerate(model.to(device), precision)
+    found = run(model, moved(inputs, device))
+    assert found.dtype == BF16
+    assert error(found.cpu(), expected) < (0.015 if precision else 1.2 * own_error)
+    assert_all_fused(model)
+    assert paths(model) == {"exact"}
+
+
+@pytest.mark.gpu
+def test_inductor_compiles_fused_blocks():
+    model, inputs = flux(), flux_inputs()
+    expected = exact(model, inputs)
+    lw.accelerate(model.cuda(), "int8").compile_repeated_blocks(fullgraph=True)
+    assert error(run(model, moved(inputs, "cuda")).cpu(), expected) < 0.015
+    assert_all_fused(model)
+
+
+def operators(graph):
+    return Counter(re.findall(r"torch\.ops\.lanewise\.(\w+)\.default\(", graph))
+
+
+def test_wans_blocks_share_one_graph_that_quantises_each_input_once(graphs):
+    model, inputs = wan(num_layers=2), wan_inputs(batch=1)
+    expected = exact(model, inputs)
+    lw.accelerate(model, "int8").compile_repeated_blocks(fullgraph=True, backend=graphs)
+    assert error(run(model, inputs), expected) < 0.015
+    (graph,) = graphs
+    assert operators(graph) == {
+        "modulated_norm_int8": 3,
+        "quantize_int8": 2,
+        "linear": 10,
+        "rms_norm_rope": 2,
+        "scaled_dot_product_attention": 2,
+    }
+    assert_all_fused(model)
+
+
+def test_flux_compiles_whole_and_for_any_length():
+    model, inputs = flux(), flux_inputs(batch=1)
+    expected = exact(model, inputs)
+    compiled = torch.compile(lw.accelerate(model, "int8"), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert error(run(compiled, inputs), expected) < 0.015
+    assert_all_fused(model)
+
+
+def wan_with_a_timestep_for_each_token():
+    return wan(), wan_inputs(batch=1) | {"timestep": 100 * torch.arange(8).view(1, 8)}
+
+
+def wan_with_an_image():
+    context = {"encoder_hidden_states": randn(1, 512, 16), "encoder_hidden_states_image": 3 * randn(1, 3, 8)}
+    return wan(image_dim=8, added_kv_proj_dim=64), wan_inputs(batch=1) | context
+
+
+def wan_with_tables_that_do_not_repeat():
+    model = wan()
+    model.rope.freqs_cos[:, 1::2] = 9
+    model.rope.freqs_sin[:, 0::2] = 9
+    return model, wan_inputs(batch=1)
+
+
+def flux_with_controlnet():
+    samples = {
+        "controlnet_block_samples": [randn(1, 6, 64)],
+        "controlnet_single_block_samples": [randn(1, 6, 64, seed=1)],
+    }
+    return flux(), flux_inputs(batch=1) | samples
+
+
+def flux_of_an_odd_width():
+    return flux(num_attention_heads=1, num_layers=0), flux_inputs(batch=1)
+
+
+def flux_with_an_adapter():
+    return with_lora(flux(), "to_k", "to_out.0", "proj_mlp", "proj_out", "net.2", "linear"), flux_inputs(batch=1)
+
+
+def wan_with_hooks_on_linear_layers():
+    model = wan()
+    for layer in (model.blocks[0].attn1.to_v, model.blocks[0].attn2.to_out[0], model.blocks[0].ffn.net[0].proj):
+        layer.register_forward_hook(lambda module, args, result: -2 * result)
+    return model, wan_inputs(batch=1)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        wan_with_a_timestep_for_each_token,
+        wan_with_an_image,
+        wan_with_tables_that_do_not_repeat,
+        wan_with_hooks_on_linear_layers,
+        flux_with_controlnet,
+        flux_of_an_odd_width,
+        flux_with_an_adapter,
+    ],
+)
+def test_a_variant_is_fused_and_still_acts(variant):
+    model, inputs = variant()
+    expected = exact(model, inputs)
+    assert error(run(lw.accelerate(model, "int8"), inputs), expected) < 0.02
+    assert_all_fused(model)
+
+
+def test_flux_in_f16_stays_finite():
+    block = flux().single_transformer_blocks[0].half()
+    block.proj_out.bias.fill_(30000)
+    block.norm.linear.bias.fill_(4)
+    arguments = randn(1, 2, 64).half(), randn(1, 1, 64).half(), randn(1, 64).half(), (torch.ones(3, 32),) * 2
+    assert all((x == 65504).all() for x in lw.accelerate(block)(*arguments))
+    assert_all_fused(block)
+
+
+def test_a_skipped_linear_layer_is_called_as_it_is(graphs):
+    model = lw.accelerate(wan(), "int8", skip="ffn.net.2")
+    model.compile_repeated_blocks(fullgraph=True, backend=graphs)
+    run(model, wan_inputs(batch=1))
+    assert operators(graphs[0])["linear"] == 9
+    assert_all_fused(model)
+
+
+# What sends a block back to its own code. Each change is made after `accelerate`.
+
+
+def hook_a_norm(block):
+    block.norm3.register_forward_hook(lambda module, args, result: -result)
+
+
+def wrap_the_attention(block):
+    inner = block.attn1.forward
+    block.attn1.forward = lambda *args: -3 * inner(*args)
+
+
+def change_the_processor(block):
+    class Negating(type(block.attn2.processor)):
+        def __call__(self, *args):
+            return -super().__call__(*args)
+
+    block.attn2.set_processor(Negating())
+
+
+def exchange_a_norm(block):
+    block.attn1.norm_q = torch.nn.Identity()
+
+
+def fuse_the_projections(block):
+    block.attn1.fuse_projections()
+    block.attn1.to_qkv.weight.mul_(-3)
+
+
+def change_the_activation(block):
+    block.ffn.net[0].approximate = "none"
+
+
+def add_a_layer(block):
+    block.ffn.net.append(torch.nn.ReLU())
+
+
+def drop_everything(block):
+    block.ffn.net[1].train().p = 1.0
+
+
+CHANGES = {
+    hook_a_norm: "its norm3 has a hook or is wrapped",
+    wrap_the_attention: "its attn1 has a hook or is wrapped",
+    change_the_processor: "its attn2 has another processor",
+    exchange_a_norm: "its attn1.norm_q is not a plain RMSNorm",
+    fuse_the_projections: "its attn1 has fused projections",
+    change_the_activation: "its ffn.net.0 is not the tanh form",
+    add_a_layer: "its ffn has further layers",
+    drop_everything: "its ffn.net.1 is on",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_block_runs_its_own_code(change):
+    model, other, inputs = lw.accelerate(wan()), wan().float(), wan_inputs(batch=1)
+    change(model.blocks[0])
+    change(other.blocks[0])
+    assert error(run(model, inputs), run(other, widened(inputs))) < 0.01
+    assert (declined(model, "block"), paths(model)) == ({CHANGES[change]}, {"exact"})
+
+
+def test_a_mask_in_fluxs_options_acts():
+    inputs = flux_inputs(batch=1) | {"joint_attention_kwargs": {"attention_mask": torch.arange(9)[None] == 4}}
+    model = lw.accelerate(flux())
+    assert error(run(model, inputs), exact(flux(), inputs)) < 0.01
+    assert (declined(model, "block"), paths(model)) == ({"it has joint_attention_kwargs"}, {"exact"})
+
+
+def test_a_global_hook_sees_every_module():
+    model, seen = lw.accelerate(wan()), set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(module)):
+        run(model, wan_inputs(batch=1))
+    assert {model.blocks[0].norm1, model.blocks[0].attn1.to_q} <= seen
+
+
+def test_a_chosen_attention_backend_runs(monkeypatch):
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    monkeypatch.setitem(_AttentionBackendRegistry._backends, AttentionBackendName.FLEX, lambda query, **_: -query)
+    model, other, inputs = lw.accelerate(wan()), wan().float(), wan_inputs(batch=1)
+    for each in (model, other):
+        each.blocks[0].attn1.processor._attention_backend = AttentionBackendName.FLEX
+    assert error(run(model, inputs), run(other, widened(inputs))) < 0.01
+    assert declined(model) == {"it did not call F.scaled_dot_product_attention"}
+
+
+def test_training_is_the_blocks_own():
+    model, other, inputs = lw.accelerate(wan()), wan(), wan_inputs(batch=1)
+    with torch.enable_grad():
+        assert torch.equal(run(model, inputs), run(other, inputs))
+    assert declined(model, "block") == {"gradients are needed"}
+
+
+def test_code_that_is_not_known_is_not_fused(monkeypatch):
+    from diffusers.models.activations import GELU
+
+    earlier, inputs = lw.accelerate(wan()), wan_inputs(batch=1)
+    monkeypatch.setattr(GELU, "gelu", lambda self, x: -x)
+    reason = "GELU.gelu is not the code that Lanewise knows"
+    assert entries(lw.accelerate(wan()), "block", "left")["blocks.0"].detail == reason
+    assert error(run(earlier, inputs), exact(wan(), inputs)) < 0.01
+    assert declined(earlier, "block") == {reason}
+
+
+def test_a_fused_path_that_disagrees_with_the_block_is_not_used(monkeypatch):
+    from lanewise.models.blocks import fused, steps
+
+    monkeypatch.setattr(fused, "_DISAGREEMENTS", {})
+    monkeypatch.setattr(steps, "rotated", lambda norm, x, rotation: x)
+    model = wan()
+    generator_state = torch.get_rng_state()
+    lw.accelerate(model)
+    assert "differs from the block's own" in entries(model, "block", "left")["blocks.0"].detail
+    assert torch.equal(torch.get_rng_state(), generator_state)
+
+
+def test_a_block_that_is_wrapped_or_partly_skipped_is_left():
+    model = wan(num_layers=2)
+    inner = model.blocks[0].forward
+    model.blocks[0].forward = lambda *args: inner(*args)
+    left = entries(lw.accelerate(model, skip="1.attn2"), "block", "left")
+    assert "wrapped" in left["blocks.0"].detail and "in skip" in left["blocks.1"].detail
