@@ -1,8 +1,10 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from machines import built
 from ops.layers.references import ACTIVATIONS, BF16, F16, F32, half_ulp, normal, relative_error, wide
 
 import lanewise as lw
@@ -26,7 +28,9 @@ def assert_linear(y, x, weight, bias=None, activation=None, gate=None, residual=
     has_tail = activation is not None or gate is not None or residual is not None
     head_error = has_tail * half_ulp(y.dtype) * abs(head) + 2.0**-20 * (abs(values(x)) @ abs(values(weight)).T + 1)
     assert y.shape == exact.shape and y.dtype == x.dtype
-    assert (abs(wide(y) - exact) <= 1.13 * head_error * abs(wide(gate, 1)) + half_ulp(y.dtype) * abs(exact) + 1e-6).all()
+    assert (
+        abs(wide(y) - exact) <= 1.13 * head_error * abs(wide(gate, 1)) + half_ulp(y.dtype) * abs(exact) + 1e-6
+    ).all()
 
 
 def call_linear(machine, x, weight, *args, **kwargs):
@@ -56,7 +60,9 @@ def test_a_tail_that_waits_for_the_next_tile(machine, monkeypatch, format, tile,
     """On two SMs each block has several tiles. The result takes the residual's place."""
     two_sms = replace(TARGETS["sm_90a"], sm_count=2)
     launch = hopper.launch
-    monkeypatch.setattr(hopper, "choose", lambda problem, _: hopper_config.config_for(problem, two_sms, tile, (1, 1), 1))
+    monkeypatch.setattr(
+        hopper, "choose", lambda problem, _: hopper_config.config_for(problem, two_sms, tile, (1, 1), 1)
+    )
     monkeypatch.setattr(hopper, "launch", lambda args, tile, clusters, _: launch(args, tile, clusters, two_sms))
     monkeypatch.setattr(api, "flat_linear", lw.operator(api.flat_linear.__wrapped__))  # which has nothing to replay
     k = 1024 if tile == (128, 256) else 192
@@ -66,6 +72,25 @@ def test_a_tail_that_waits_for_the_next_tile(machine, monkeypatch, format, tile,
     y = residual.copy()
     call_linear(machine, x, weight, bias, activation=activation, gate=gate, residual=y, out=y)
     assert_linear(y, x, weight, bias, activation, gate, residual)
+
+
+@pytest.mark.parametrize(
+    ("device", "m", "k"), [("cpu", 9, 64), pytest.param("cuda", 2**20 + 8, 2048, marks=pytest.mark.gpu)]
+)
+def test_dependent_layers_in_place(device, m, k):
+    """On the GPU, `x` has more than 2³¹ elements."""
+    x, weight, bias, gate = (torch.randn(shape, dtype=torch.float16, device=device) for shape in [(m, k), (k, k), k, k])
+    weight = ops.quantize_weight(weight / k**0.5)
+    rows = torch.linspace(0, m - 1, min(m, 500), dtype=torch.float64, device=device).long()
+    states = [x[rows]]
+    for _ in range(2):
+        ops.linear(ops.quantize_activations(x), weight, bias, gate=gate, residual=x, out=x)
+        states.append(x[rows])
+    weight = weight._replace(codes=weight.codes.cpu().numpy(), scales=weight.scales.cpu().numpy())
+    for before, after in itertools.pairwise(states):
+        codes, scales = (part.cpu().numpy() for part in ops.quantize_activations(before)[:2])
+        after, before, own_bias, own_gate = (array.cpu().numpy() for array in (after, before, bias, gate))
+        assert_linear(after, ops.QuantizedArray(codes, scales, k, F16), weight, own_bias, None, own_gate, before)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100a", "gfx942"])
@@ -79,7 +104,14 @@ def test_other_chips(target):
 
 @pytest.mark.parametrize(
     ("rows", "n", "k", "gate", "dtype"),
-    [((), 1, 1, (), F32), ((0,), 8, 8, (8,), BF16), ((3,), 0, 8, (3, 1), BF16), ((3,), 8, 0, (3, 8), BF16), ((2, 3, 2), 24, 70, (2, 1, 1, 24), F16), ((3, 1), 24, 70, (3, 1, 24), F16)],
+    [
+        ((), 1, 1, (), F32),
+        ((0,), 8, 8, (8,), BF16),
+        ((3,), 0, 8, (3, 1), BF16),
+        ((3,), 8, 0, (3, 8), BF16),
+        ((2, 3, 2), 24, 70, (2, 1, 1, 24), F16),
+        ((3, 1), 24, 70, (3, 1, 24), F16),
+    ],
 )
 def test_any_shapes(rows, n, k, gate, dtype):
     x, weight = normal(*rows, k, dtype=dtype), ops.quantize_weight(normal(n, k))
@@ -97,7 +129,9 @@ def test_strided_arrays():
 
 def test_a_sum_too_large_for_i32(monkeypatch):
     """Constant rows stay constant when rotated, so every code is 127. The chosen tiles would not split K."""
-    monkeypatch.setattr(hopper, "choose", lambda problem, target: hopper_config.config_for(problem, target, (64, 16), (1, 1), 1))
+    monkeypatch.setattr(
+        hopper, "choose", lambda problem, target: hopper_config.config_for(problem, target, (64, 16), (1, 1), 1)
+    )
     k = 133184
     ones = ops.QuantizedArray(np.full((1, k), 127, np.int8), np.full(1, 1 / 127, F32), k, F32)
     np.testing.assert_allclose(ops.linear(ones, ones), [[k]], rtol=1e-6)
@@ -150,6 +184,21 @@ def test_gradients(format, activation):
     (head * exact["gate"] + exact["residual"]).backward(grad.double())
     for name in shapes.keys() - ({"weight"} if format else set()):
         assert relative_error(given[name].grad, exact[name].grad.numpy()) < 1e-3, name
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "tail"),
+    [(32760, 5120, ""), (32760, 5120, "gate residual"), (4608, 3072, "gate residual"), (4608, 3072, "gates residual")],
+)
+def test_nothing_spills_or_serialises(m, n, tail):
+    """Either would also be a warning, and so an error."""
+    weight = ops.QuantizedArray(np.empty((n, n), np.int8), np.empty(n, F32), n, BF16)
+    x = np.empty((m, n), BF16)
+    gate = np.empty((m, n) if "gates" in tail else n, F32)
+    options = {"gate": gate, "residual": x} if tail else {}
+    quantizer, gemm = built(lambda: ops.linear(x, weight, x[0], **options))
+    assert (quantizer.spill_bytes, gemm.spill_bytes, gemm.local_bytes) == (0, 0, 0)
+    assert gemm.assembly.count("WARPGROUP.ARRIVE") <= gemm.assembly.count("GMMA") // 4
 
 
 def test_bad_input_is_named():
