@@ -34,6 +34,12 @@ class GemmType(str, Enum):
     e4m3 = "e4m3"
 
 
+class ModelMode(str, Enum):
+    exact = "exact"
+    int8 = "int8"
+    keep = "keep"
+
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 NormRows = Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no --M or --N, standard shapes.")]
 NormColumns = Annotated[int | None, typer.Option("--N", min=1, help="Columns.")]
@@ -201,6 +207,28 @@ def attention(
         raise typer.BadParameter("it goes with neither --causal nor --mma-sync", param_hint="--keep")
     cases = [case] if sizes or case != attention.Case() else attention.STANDARD_CASES
     _report(attention.benchmark(cases, rounds).run, as_json)
+
+
+@app.command()
+def model(
+    names: Annotated[list[str] | None, typer.Argument(help="Such as wan-14b or flux; by default all.")] = None,
+    blocks: Annotated[int | None, typer.Option(min=1, help="Of each model; by default a few.")] = None,
+    mode: Annotated[
+        list[ModelMode] | None, typer.Option(help="Of accelerate; by default all. May be repeated.")
+    ] = None,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Leave out torch.compile.")] = False,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time whole models with lanewise.accelerate, beside the same models eager and compiled."""
+    harness.require_gpu()
+    from lanewise.bench import model, model_zoo
+
+    for name in names or ():
+        if name not in model_zoo.MODELS:
+            raise typer.BadParameter(f"there is no model {name}; choose from {', '.join(model_zoo.MODELS)}")
+    modes = [choice.value for choice in mode or ModelMode]
+    _report(lambda: model.run(names or list(model_zoo.MODELS), blocks, modes, not no_compile, rounds), as_json)
 
 
 @app.command()
