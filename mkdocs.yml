@@ -67,6 +67,7 @@ nav:
       - operators.md
       - matmul.md
       - attention.md
+      - accelerate.md
       - pytorch.md
       - performance.md
   - Reference:

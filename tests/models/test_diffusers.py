@@ -1,6 +1,8 @@
 """Whole pipelines of diffusers, and its offloading, adapters and compilation."""
 
+import re
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -137,3 +139,10 @@ def test_offloading(offload, order):
         assert "before offloading" in entries(model, "linear", "left")["blocks.0.attn1.to_q"].detail
     else:
         assert len(entries(model, "linear")) == 10
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[2] / "docs" / "accelerate.md").read_text("utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert "scheduled share" in entries(names["model"], "attention")["blocks.0.attn1"].detail
