@@ -66,6 +66,7 @@ nav:
   - Operators:
       - operators.md
       - matmul.md
+      - linear.md
       - attention.md
       - pytorch.md
       - performance.md

@@ -25,6 +25,12 @@ def test_the_examples_run_and_their_own_assertions_hold(page, tmp_path):
     run_examples(DOCS / page, tmp_path / "examples.py")
 
 
+def test_the_examples_of_linear_layers_run():
+    names = {}
+    exec("\n".join(blocks(DOCS / "linear.md", "python")), names)
+    assert names["x"].shape == (2, 8, 128) and names["x"].isfinite().all()
+
+
 @pytest.mark.parametrize("page", sorted(DOCS.glob("tutorials/[0-9]*.md")), ids=lambda page: page.name)
 def test_a_tutorial_runs_and_prints_what_it_shows(page, tmp_path, capsys):
     run_examples(page, tmp_path / "tutorial.py")

@@ -13,21 +13,27 @@ _VERSION = 1  # of the stored form
 _FORMAT_NUMBERS = {"int8": 1}
 
 
+def _tensors(weight: ops.QuantizedArray) -> tuple[torch.Tensor, torch.Tensor]:
+    return weight.codes, weight.scales
+
+
 def _quantized(weight: torch.Tensor, format: str) -> ops.QuantizedArray:
     """A weight on the host visits the GPU if there is one, since the simulator would take minutes over a model."""
     if weight.device.type != "cpu" or not torch.cuda.is_available():
         return ops.quantize_weight(weight, format)
     found = ops.quantize_weight(weight.detach().cuda(), format)
-    return found._replace(codes=found.codes.cpu(), scales=found.scales.cpu())
+    codes, scales = _tensors(found)
+    return found._replace(codes=codes.cpu(), scales=scales.cpu())
 
 
 def _stored(weight: ops.QuantizedArray) -> dict[str, torch.Tensor]:
     """All are integers, so that no cast of a model's floats touches them."""
     header = [_VERSION, _FORMAT_NUMBERS[weight.format], weight.columns]
+    codes, scales = _tensors(weight)
     return {
-        "weight_codes": weight.codes,
-        "weight_scales": weight.scales.view(torch.int32),
-        "weight_format": torch.tensor(header, dtype=torch.int32, device=weight.codes.device),
+        "weight_codes": codes,
+        "weight_scales": scales.view(torch.int32),
+        "weight_format": torch.tensor(header, dtype=torch.int32, device=codes.device),
     }
 
 
@@ -54,7 +60,7 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         """The name of the weight's format."""
         outline = ops.quantize_weight(torch.empty(out_features, in_features, device="meta", dtype=dtype), format)
         self._dtype = outline.dtype
-        codes, scales = (torch.zeros(x.shape, dtype=x.dtype, device=device) for x in (outline.codes, outline.scales))
+        codes, scales = (torch.zeros(x.shape, dtype=x.dtype, device=device) for x in _tensors(outline))
         self._keep(outline._replace(codes=codes, scales=scales))
         zeros = torch.nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         self.register_parameter("bias", zeros)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 import lanewise as lw
 from lanewise.ops.common.checks import FLOATS, output, require_array, require_broadcast, require_choice
@@ -89,15 +89,15 @@ def _launch_linear(
 
 
 def linear(
-    x: lw.ArrayLike | QuantizedArray,
-    weight: lw.ArrayLike | QuantizedArray,
-    bias: lw.ArrayLike | None = None,
+    x: AnyArray | QuantizedArray,
+    weight: AnyArray | QuantizedArray,
+    bias: AnyArray | None = None,
     *,
     activation: str | None = None,
-    gate: lw.ArrayLike | None = None,
-    residual: lw.ArrayLike | None = None,
-    out: lw.ArrayLike | None = None,
-) -> Any:
+    gate: AnyArray | None = None,
+    residual: AnyArray | None = None,
+    out: AnyArray | None = None,
+) -> AnyArray:
     """`activation(x @ weight.T + bias) * gate + residual`, in the type of `x`.
 
     `weight` is [N, K]: from `quantize_weight`, or an array of the 16-bit type of `x`. With a quantised weight each row
@@ -109,15 +109,15 @@ def linear(
             raise TypeError("x is quantised but weight is not; pass quantize_weight(weight), or x.dequantize()")
         return flat_linear(x, weight, bias, activation, gate, residual, None, None, None, out=out)
     require_choice("weight.format", weight.format, FORMATS)
+    codes, scales = cast("tuple[AnyArray, AnyArray]", (weight.codes, weight.scales))
     if isinstance(x, QuantizedArray):
         require_choice("x.format", x.format, FORMATS)
         _require_columns(x.columns, weight)
-        return flat_linear(
-            x.codes, weight.codes, bias, activation, gate, residual, x.scales, weight.scales, x.dtype, out=out
-        )
+        x_codes, x_scales = cast("tuple[AnyArray, AnyArray]", (x.codes, x.scales))
+        return flat_linear(x_codes, codes, bias, activation, gate, residual, x_scales, scales, x.dtype, out=out)
     if getattr(x, "ndim", 0):
         _require_columns(x.shape[-1], weight)
-    return flat_linear(x, weight.codes, bias, activation, gate, residual, None, weight.scales, None, out=out)
+    return flat_linear(x, codes, bias, activation, gate, residual, None, scales, None, out=out)
 
 
 def _require_columns(columns: int, weight: QuantizedArray) -> None:

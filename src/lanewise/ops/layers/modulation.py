@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import lanewise as lw
 from lanewise.ops.common.checks import require_broadcast, require_choice
 from lanewise.ops.common.results import AnyArray, empty
 from lanewise.ops.layers import int8
-from lanewise.ops.layers.quantized import FORMATS, QuantizedArray
+from lanewise.ops.layers.quantized import FORMATS, QuantizedArray, standing_for
 from lanewise.ops.registry import implementation, operator
 from lanewise.ops.rowwise import forward
 from lanewise.ops.rowwise.config import forward_config
@@ -128,7 +126,7 @@ def modulated_norm(
     eps: float = 1e-6,
     norm: str = "layer",
     quantize: str | None = None,
-) -> Any:
+) -> AnyArray | QuantizedArray:
     """`(norm(x) * weight + bias) * (1 + scale) + shift` along the last axis, in f32: a diffusion model's AdaLN.
 
     `norm` is "layer" or "rms". `scale` and `shift` broadcast to `x`. The result has the type of `x`, or with
@@ -137,5 +135,4 @@ def modulated_norm(
     if quantize is None:
         return plain_modulated_norm(x, scale, shift, weight, bias, eps, norm)
     require_choice("quantize", quantize, (None, *FORMATS))
-    codes, scales = modulated_norm_int8(x, scale, shift, weight, bias, eps, norm)
-    return QuantizedArray(codes, scales, x.shape[-1], x.dtype, quantize)
+    return standing_for(x, modulated_norm_int8(x, scale, shift, weight, bias, eps, norm), quantize)

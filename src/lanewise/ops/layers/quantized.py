@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import lanewise as lw
 from lanewise.ops.common.checks import FLOATS, require_array, require_choice
@@ -16,12 +16,16 @@ from lanewise.ops.rowwise.forward import Row, RowArgs
 FORMATS = ("int8",)
 
 
+class _Sliceable(lw.ArrayLike, Protocol):
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> _Sliceable: ...
+
+
 class QuantizedArray(NamedTuple):
     """Rows of floats in a quantised format: a weight, or activations that several calls of `linear` may share."""
 
-    codes: Any
+    codes: _Sliceable
     """For "int8", the rotated rows as i8, padded to a multiple of 64 columns."""
-    scales: Any
+    scales: _Sliceable
     """For "int8", an f32 for each row."""
     columns: int
     """The length of a row before it was padded."""
@@ -30,10 +34,15 @@ class QuantizedArray(NamedTuple):
     format: str = "int8"
     """The format's name."""
 
-    def dequantize(self) -> Any:
+    def dequantize(self) -> lw.ArrayLike:
         """The array that it stands for, in its old shape and type."""
         require_choice("format", self.format, FORMATS)
         return dequantize_int8(self.codes, self.scales, self.columns, self.dtype)
+
+
+def standing_for(x: lw.ArrayLike, parts: tuple[lw.ArrayLike, lw.ArrayLike], format: str) -> QuantizedArray:
+    codes, scales = cast("tuple[_Sliceable, _Sliceable]", parts)
+    return QuantizedArray(codes, scales, x.shape[-1], x.dtype, format)
 
 
 def require_rows(name: str, x: lw.ArrayLike) -> None:
@@ -94,8 +103,7 @@ def quantize_activations(x: lw.ArrayLike, format: str = "int8", *, activation: s
     `activation` is "relu", "gelu", "gelu_tanh" or "silu", and is applied in f32 in the same pass.
     """
     require_choice("format", format, FORMATS)
-    codes, scales = quantize_int8(x, activation)
-    return QuantizedArray(codes, scales, x.shape[-1], x.dtype, format)
+    return standing_for(x, quantize_int8(x, activation), format)
 
 
 def quantize_weight(weight: lw.ArrayLike, format: str = "int8") -> QuantizedArray:
@@ -109,5 +117,6 @@ def quantize_weight(weight: lw.ArrayLike, format: str = "int8") -> QuantizedArra
         raise ValueError(f"weight must have shape (N, K); found {tuple(weight.shape)}")
     if str(weight.dtype).removeprefix("torch.") not in ("float16", "bfloat16", "float32", *map(str, FLOATS)):
         raise TypeError(f"weight must be {' or '.join(map(str, FLOATS))}; found {weight.dtype}")
-    is_tracked = getattr(weight, "requires_grad", False)
-    return quantize_activations(cast(Any, weight).detach() if is_tracked else weight, format)
+    if hasattr(weight, "detach"):
+        weight = weight.detach()
+    return quantize_activations(weight, format)
