@@ -27,23 +27,27 @@ def load(name):
     return model.to(DEVICE), torch.tensor([tokens], device=DEVICE)
 
 
+def error(found, exact):
+    return float((found - exact).norm() / exact.norm())
+
+
 @torch.no_grad()
 def measure(model, ids, quantize=QuantizedLinear.from_linear):
-    """Each layer's relative error by name, and the perplexity before and after. The model is left quantised."""
+    """Each layer's relative error by name, and the model's output before and after. It is left quantised."""
     blocks = model.base_model
     layers = {name: layer for name, layer in blocks.named_modules() if isinstance(layer, torch.nn.Linear)}
     quantized = {layer: quantize(layer) for layer in layers.values()}
     errors = {}
 
     def compare(layer, inputs, exact):
-        errors[layer] = float((quantized[layer](*inputs) - exact).norm() / exact.norm())
+        errors[layer] = error(quantized[layer](*inputs), exact)
 
     for layer in layers.values():
         layer.register_forward_hook(compare)
-    before = float(model(ids, labels=ids).loss.exp())
+    before = model(ids, labels=ids)
     for name, layer in layers.items():
         blocks.set_submodule(name, quantized[layer])
-    after = float(model(ids, labels=ids).loss.exp())
+    after = model(ids, labels=ids)
     return {name: errors[layer] for name, layer in layers.items()}, before, after
 
 
@@ -54,4 +58,5 @@ if __name__ == "__main__":
         median = torch.tensor(list(errors.values())).median()
         print(f"{name}: of {len(errors)} layers, the median error is {median:.4f}")
         print(f"  the worst is {errors[worst]:.4f}, in {worst}")
-        print(f"  perplexity {before:.3f}, and {after:.3f} with INT8 layers")
+        print(f"  perplexity {before.loss.exp():.4f}, and {after.loss.exp():.4f} with INT8 layers")
+        print(f"  error of the logits: {error(after.logits, before.logits):.4f}")

@@ -40,7 +40,7 @@ def test_smollm2_keeps_its_accuracy():
 
     errors, before, after = example["measure"](model, ids, Emulated)
     assert len(errors) == 210 and statistics.median(errors.values()) <= 0.015
-    assert abs(after / before - 1) <= 0.01
+    assert 0 < abs(after.loss.exp() / before.loss.exp() - 1) <= 0.01
     for layer in checked:
         x = inputs[layer]
         emulated = Emulated(layer)(x)
