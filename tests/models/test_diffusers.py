@@ -58,9 +58,9 @@ def test_only_the_denoiser_changes():
 def test_int8_attention_and_a_schedule_act_in_a_pipeline(as_if_large, monkeypatch):
     monkeypatch.setattr("lanewise.models.sparsity.SHORTEST", 8)
     call, timesteps = wan_pipeline(), []
-    expected = call()
+    expected = call(steps=2)
     lw.accelerate(call.pipeline, "int8", keep=lambda t: timesteps.append(t) or (None if t > 800 else 0.25))
-    assert error(call(), expected) < 0.02  # its one block of keys is always kept
+    assert error(call(steps=2), expected) < 0.02  # its one block of keys is always kept
     assert timesteps == call.pipeline.scheduler.timesteps.tolist()
     attention = entries(call.pipeline, "attention")
     assert attention["transformer.blocks.0.attn1"].calls == {"INT8": 1, "INT8, sparse": 1}

@@ -89,7 +89,8 @@ def test_each_weight_is_freed_before_the_next_is_quantised(monkeypatch):
         return from_linear(linear)
 
     monkeypatch.setattr(QuantizedLinear, "from_linear", counting)
-    lw.accelerate(model, "int8")
+    with torch.enable_grad():
+        lw.accelerate(model, "int8")
     assert alive == [3, 2, 1] and weights[2]() is None
 
 

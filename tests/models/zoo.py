@@ -129,10 +129,9 @@ class Pipeline(NamedTuple):
     pipeline: object
     arguments: dict
 
-    def __call__(self, dtype=BF16):
+    def __call__(self, steps=1):
         self.pipeline.set_progress_bar_config(disable=True)
-        arguments = self.arguments if dtype == BF16 else widened(self.arguments)
-        return self.pipeline(**arguments, num_inference_steps=2, output_type="latent", return_dict=False)[0]
+        return self.pipeline(**self.arguments, num_inference_steps=steps, output_type="latent", return_dict=False)[0]
 
 
 def _video_vae(kind):

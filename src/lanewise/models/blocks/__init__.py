@@ -23,7 +23,10 @@ def is_known(module: torch.nn.Module) -> bool:
 
 def plan(block: torch.nn.Module, skipped: set[torch.nn.Module]) -> Patch | Note:
     file, name = _FUSED[type(block).__name__]
-    fused: type[FusedBlock] = getattr(importlib.import_module(f"{__name__}.{file}"), name)
+    try:
+        fused: type[FusedBlock] = getattr(importlib.import_module(f"{__name__}.{file}"), name)
+    except (ImportError, AttributeError) as error:
+        return Note("block", f"this release of diffusers lacks a part that Lanewise knows: {error}")
     earlier = record_of(block)
     is_patched = isinstance(earlier, fused) and earlier.is_installed
     if any(inner in skipped and not isinstance(inner, torch.nn.Linear) for inner in block.modules()):
