@@ -81,7 +81,7 @@ def operators(graph):
     return Counter(re.findall(r"torch\.ops\.lanewise\.(\w+)\.default\(", graph))
 
 
-def test_wans_blocks_share_one_graph_that_quantises_each_input_once(graphs):
+def test_wans_blocks_share_one_graph_until_one_is_changed(graphs):
     model, inputs = wan(num_layers=2), wan_inputs(batch=1)
     expected = exact(model, inputs)
     lw.accelerate(model, "int8").compile_repeated_blocks(fullgraph=True, backend=graphs)
@@ -95,6 +95,11 @@ def test_wans_blocks_share_one_graph_that_quantises_each_input_once(graphs):
         "scaled_dot_product_attention": 2,
     }
     assert_all_fused(model)
+
+    other = wan(num_layers=2).float()
+    for each in (model, other):
+        each.blocks[1].ffn.forward = lambda x: -x
+    assert error(run(model, inputs), run(other, widened(inputs))) < 0.015
 
 
 def test_flux_compiles_whole():

@@ -170,8 +170,8 @@ def is_wrapped(module: torch.nn.Module) -> bool:
     """Whether another library has given it a `forward`, as offloading and caching do."""
     if patch := _outermost_patch(module):
         return patch.earlier is not None
-    forward = vars(module).get("forward")
-    return forward is not None and getattr(forward, "__func__", None) is not _class_forward(module)
+    function = getattr(module.forward, "__func__", None)  # read first, or Dynamo would not watch for a later wrapper
+    return "forward" in vars(module) and function is not _class_forward(module)
 
 
 def is_bare(module: torch.nn.Module) -> bool:
