@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 from models.zoo import BF16, Attend, Plain, built, declined, entries, error, paths, randn
+from torch._subclasses import FakeTensorMode
 
 import lanewise as lw
 from lanewise.models import calls
@@ -127,6 +128,14 @@ def test_small_calls_on_a_gpu_are_the_models_own(monkeypatch):
     model = lw.accelerate(built(Plain))
     assert torch.equal(model(X), built(Plain)(X))
     assert declined(model) == declined(model, "norm") == {"the input is too small to gain"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_small"), [((2, 1024, 1280), True), ((1, 4608, 3072), False), ((1, 16384, 384), False)]
+)
+def test_wide_or_long_attention_is_not_small(shape, is_small):
+    with FakeTensorMode():
+        assert calls.is_too_small_to_attend(torch.empty(shape, device="cuda")) == is_small
 
 
 def test_a_wrapper_that_came_later_outlives_restore():

@@ -254,6 +254,15 @@ def test_a_mask_in_fluxs_options_acts():
     assert (declined(model, "block"), paths(model)) == ({"it has joint_attention_kwargs"}, {"exact"})
 
 
+def test_f32_and_autocast_are_the_blocks_own():
+    model, inputs = lw.accelerate(wan().float()), widened(wan_inputs(batch=1))
+    expected = exact(wan(), inputs)
+    assert error(run(model, inputs), expected) < 1e-5
+    with torch.autocast("cpu", BF16):
+        assert error(run(model, inputs), expected) < 0.01
+    assert declined(model, "block") == {"the hidden states are not all f16 or all bf16", "autocast decides the types"}
+
+
 def test_a_global_hook_sees_every_module():
     model, seen = lw.accelerate(wan()), set()
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(module)):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lanewise.models.torch_internals import is_differentiating_functionally, is_exporting
 
@@ -52,13 +53,13 @@ def refusal(tensors: Sequence[torch.Tensor | None]) -> str | None:
 
 
 def is_too_small(x: torch.Tensor) -> bool:
-    """Never on the host, where the point is to test the paths, nor in a compiled program, which runs no patch."""
-    return not torch.compiler.is_compiling() and bool(x.is_cuda and x.numel() < SMALLEST_ON_GPU)
+    """Never on the host, where the point is to test the paths, nor of a size that a compiled program leaves open."""
+    return bool(x.is_cuda and statically_known_true(x.numel() < SMALLEST_ON_GPU))
 
 
 def is_too_small_to_attend(x: torch.Tensor) -> bool:
     """Of hidden states shaped [..., tokens, channels]."""
-    return is_too_small(x) and x.ndim > 1 and bool(x.numel() * x.shape[-2] < _LEAST_ATTENTION)
+    return is_too_small(x) and x.ndim > 1 and bool(statically_known_true(x.numel() * x.shape[-2] < _LEAST_ATTENTION))
 
 
 def autocast_type(x: torch.Tensor) -> torch.dtype | None:

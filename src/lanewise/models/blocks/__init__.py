@@ -24,7 +24,7 @@ def is_known(module: torch.nn.Module) -> bool:
 def plan(block: torch.nn.Module, skipped: set[torch.nn.Module]) -> Patch | Note:
     file, name = _FUSED[type(block).__name__]
     try:
-        fused: type[FusedBlock] = getattr(importlib.import_module(f"{__name__}.{file}"), name)
+        fused: type[FusedBlock[object]] = getattr(importlib.import_module(f"{__name__}.{file}"), name)
     except (ImportError, AttributeError) as error:
         return Note("block", f"this release of diffusers lacks a part that Lanewise knows: {error}")
     earlier = record_of(block)

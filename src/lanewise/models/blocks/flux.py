@@ -33,11 +33,12 @@ class _Inputs(NamedTuple):
     joint_attention_kwargs: Mapping[str, object] | None = None
 
 
-class _FluxBlock(FusedBlock):
+class _FluxBlock(FusedBlock[_Inputs]):
     PROCESSOR = flux.FluxAttnProcessor
+    bind = _Inputs
 
-    def input_refusal(self, *args: object, **kwargs: object) -> str | None:
-        image, text, temb, rotation, options = _Inputs(*args, **kwargs)  # type: ignore[arg-type]
+    def input_refusal(self, inputs: _Inputs) -> str | None:
+        image, text, temb, rotation, options = inputs
         if options:
             return "it has joint_attention_kwargs"
         if rotation is None:
@@ -50,8 +51,8 @@ class _FluxBlock(FusedBlock):
             return "RoPE's tables have an unusual shape"
         return None
 
-    def fused(self, *args: object, **kwargs: object) -> tuple[torch.Tensor, torch.Tensor]:
-        image, text, temb, rotation, _ = _Inputs(*args, **kwargs)  # type: ignore[arg-type]
+    def fused(self, inputs: _Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+        image, text, temb, rotation, _ = inputs
         assert rotation is not None
         return self.advance(text, image, temb, (rotation[0].float(), rotation[1].float()))
 

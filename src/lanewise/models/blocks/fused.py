@@ -7,8 +7,8 @@ Whatever can change after `accelerate`, such as a hook or a processor, is looked
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from lanewise.models.torch_internals import has_global_hooks
 _TOLERANCE = 0.03  # of what the miniature adds to its input. Rounding to bf16 alone makes about 0.006.
 _DISAGREEMENTS: dict[type, str | None] = {}
 
+Inputs = TypeVar("Inputs")
 Results: TypeAlias = torch.Tensor | tuple[torch.Tensor, ...]
 
 
@@ -37,7 +38,7 @@ class Miniature(NamedTuple):
     arguments: tuple[object, ...]
 
 
-class FusedBlock(Patch):
+class FusedBlock(Patch, Generic[Inputs]):
     kind = "block"
     detail = "norms, modulation, RoPE, activations, gates and residuals are fused, with each other or into ops.linear"
 
@@ -45,16 +46,17 @@ class FusedBlock(Patch):
     PARTS: ClassVar[Mapping[str, type]]
     """The modules whose `forward` it skips, parents first. Linear layers see to themselves."""
     PROCESSOR: ClassVar[type]
+    bind: Callable[..., Inputs]
+    """Takes the block's own arguments."""
 
     @staticmethod
     def miniature() -> Miniature:
         raise NotImplementedError
 
-    def input_refusal(self, *args: object, **kwargs: object) -> str | None:
-        """This and `fused` take the block's own arguments."""
+    def input_refusal(self, inputs: Inputs) -> str | None:
         raise NotImplementedError
 
-    def fused(self, *args: object, **kwargs: object) -> Results:
+    def fused(self, inputs: Inputs) -> Results:
         raise NotImplementedError
 
     @classmethod
@@ -67,11 +69,12 @@ class FusedBlock(Patch):
     def __call__(self, *args: object, **kwargs: object) -> object:
         if not self.is_active:
             return self.own(*args, **kwargs)
-        if reason := _unknown_code(type(self)) or self._part_refusal() or self.input_refusal(*args, **kwargs):
+        reason = _unknown_code(type(self)) or self._part_refusal() or self.input_refusal(self.bind(*args, **kwargs))
+        if reason:
             self.tally.declined(reason)
             return self.own(*args, **kwargs)
         self.tally.ran("fused")
-        return self.fused(*args, **kwargs)
+        return self.fused(self.bind(*args, **kwargs))
 
     def _part_refusal(self) -> str | None:
         if has_global_hooks():
@@ -125,20 +128,20 @@ def _unknown_setting(part: torch.nn.Module, processor: object) -> str | None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _unknown_code(fused: type[FusedBlock]) -> str | None:
+def _unknown_code(fused: type[FusedBlock[Inputs]]) -> str | None:
     for owner, name, digest in fused.CODE:
         if code.digest(getattr(owner, name, None)) != digest:
             return f"{getattr(owner, '__name__', owner)}.{name} is not the code that Lanewise knows"
     return None
 
 
-def _disagreement_once(fused: type[FusedBlock]) -> str | None:
+def _disagreement_once(fused: type[FusedBlock[Inputs]]) -> str | None:
     if fused not in _DISAGREEMENTS:
         _DISAGREEMENTS[fused] = _disagreement(fused)
     return _DISAGREEMENTS[fused]
 
 
-def _disagreement(fused: type[FusedBlock]) -> str | None:
+def _disagreement(fused: type[FusedBlock[Inputs]]) -> str | None:
     """On the host, so that it costs the same for any model and builds no kernel for the miniature's sizes."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         torch.default_generator.manual_seed(0)
@@ -146,7 +149,8 @@ def _disagreement(fused: type[FusedBlock]) -> str | None:
         for weight in block.parameters():
             weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.7)
         block.eval().to(torch.bfloat16)
-        found = fused(block).fused(*[_cast(x, torch.bfloat16) for x in arguments])
+        patch = fused(block)
+        found = patch.fused(patch.bind(*[_cast(x, torch.bfloat16) for x in arguments]))
         expected = block.float()(*[_cast(x, torch.float32) for x in arguments])
     for ours, theirs, before in zip(_each(found), _each(expected), streams, strict=True):
         error = float((ours - theirs).norm() / (theirs - before).norm())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from diffusers.models.normalization import FP32LayerNorm
@@ -16,7 +16,16 @@ from lanewise.models.norms import FP32_LAYER_NORM
 _TEXT_TOKENS = 512  # at the end of a context that starts with an image's
 
 
-class WanBlock(FusedBlock):
+class _Inputs(NamedTuple):
+    """By diffusers' names."""
+
+    hidden_states: torch.Tensor
+    encoder_hidden_states: torch.Tensor
+    temb: torch.Tensor
+    rotary_emb: Rotation
+
+
+class WanBlock(FusedBlock[_Inputs]):
     CODE = (
         Known(wan.WanTransformerBlock, "forward", "41a42338ef04"),
         Known(wan.WanAttention, "forward", "d55930103ef2"),
@@ -34,6 +43,7 @@ class WanBlock(FusedBlock):
         **steps.feed_forward_parts("ffn"),
     }
     PROCESSOR = wan.WanAttnProcessor
+    bind = _Inputs
 
     @staticmethod
     def miniature() -> Miniature:
@@ -42,31 +52,25 @@ class WanBlock(FusedBlock):
         arguments = x, torch.randn(1, 3, 64), torch.randn(1, 6, 64) / 2, steps.random_rotation(1, 6, 1, 32)
         return Miniature(steps.with_native_attention(block), (x,), arguments)
 
-    def input_refusal(  # type: ignore[override]
-        self,
-        hidden_states: torch.Tensor,
-        encoder_hidden_states: torch.Tensor | None,
-        temb: torch.Tensor,
-        rotary_emb: Rotation | None,
-    ) -> str | None:
-        if encoder_hidden_states is None or rotary_emb is None:
+    def input_refusal(self, inputs: _Inputs) -> str | None:
+        x, context, temb, rotation = inputs
+        if context is None or rotation is None:
             return "it has no context or no RoPE"
-        if reason := self.tensor_refusal([hidden_states, encoder_hidden_states], [temb, *rotary_emb]):
+        if reason := self.tensor_refusal([x, context], [temb, *rotation]):
             return reason
-        if temb.ndim not in (3, 4) or temb.shape[0] > hidden_states.shape[0]:
+        if temb.ndim not in (3, 4) or temb.shape[0] > x.shape[0]:
             return "the modulation has an unusual shape"
-        if any(table.ndim != 4 or table.shape[2] != 1 for table in rotary_emb):
+        if any(table.ndim != 4 or table.shape[2] != 1 for table in rotation):
             return "RoPE's tables have an unusual shape"
         return None
 
-    def fused(  # type: ignore[override]
-        self, hidden_states: torch.Tensor, encoder_hidden_states: torch.Tensor, temb: torch.Tensor, rotary_emb: Rotation
-    ) -> torch.Tensor:
+    def fused(self, inputs: _Inputs) -> torch.Tensor:
+        x, context, temb, rotation = inputs
         block = self.module
         for_each_token = temb if temb.ndim == 4 else temb.unsqueeze(1)
         modulation = (block.scale_shift_table + for_each_token.float()).unbind(2)
-        x = _attend_to_self(hidden_states, block.norm1, block.attn1, modulation[:3], _paired(rotary_emb))
-        x = _attend_to_context(x, block.norm2, block.attn2, encoder_hidden_states)
+        x = _attend_to_self(x, block.norm1, block.attn1, modulation[:3], _paired(rotation))
+        x = _attend_to_context(x, block.norm2, block.attn2, context)
         return steps.feed_forward(x, block.norm3, block.ffn, modulation[3:])
 
 
