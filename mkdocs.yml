@@ -66,7 +66,9 @@ nav:
   - Operators:
       - operators.md
       - matmul.md
+      - linear.md
       - attention.md
+      - accelerate.md
       - pytorch.md
       - performance.md
   - Reference:
