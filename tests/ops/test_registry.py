@@ -66,7 +66,7 @@ SAMPLES = {
     ops.rms_norm_rope: lambda new: {"x": new(3, 2, 64), "weight": new(64), "cos": new(3, 64), "sin": new(3, 64)},
     exact_attention: exact_call,
     int8._attention: int8_call,
-    int8._attention_and_exact_heads: int8_call,
+    int8._attention_and_exact_heads: lambda new: int8_call(new) | {"keep_layout": True},
     int8._prequantize: int8_call,
     int8._from_prequantized: lambda new: ops.prequantize_int8_attention(**int8_call(new))._asdict(),
     ops.select_blocks: lambda new: {"q": new(1, 2, 5, 64), "k": new(1, 1, 130, 64)},

@@ -89,21 +89,24 @@ def attend(call: Call, settings: Settings, tally: Tally) -> torch.Tensor | None:
     sparse = "" if blocks is None else ", sparse"
     if may_lose and is_one_type and settings.is_int8 and int8_config.pays(q.shape, k.shape, is_causal, bool(sparse)):
         out, is_exact = ops.int8_attention(
-            q, k, v, scale=scale, attn_mask=mask, is_causal=is_causal, block_mask=blocks, return_exact_heads=True
+            q,
+            k,
+            v,
+            scale=scale,
+            attn_mask=mask,
+            is_causal=is_causal,
+            block_mask=blocks,
+            keep_layout=True,
+            return_exact_heads=True,
         )
         tally.ran("INT8" + sparse)
         tally.checked(is_exact)
-        return _laid_out_like(q, out)
+        return out
     if not is_one_type or q.dtype not in calls.HALVES:
         tally.declined("the inputs are not f16 or bf16")
         return None
     tally.ran("exact" + sparse)
     return ops.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale, enable_gqa, block_mask=blocks)
-
-
-def _laid_out_like(q: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """As PyTorch's result is, since a model may view it. Joining the heads would make the same copy."""
-    return out.transpose(1, 2).contiguous().transpose(1, 2) if q.stride(1) < q.stride(2) else out
 
 
 class Interception(TorchFunctionMode):  # type: ignore[misc]

@@ -171,6 +171,19 @@ def test_a_head_that_falls_back_reads_nothing_of_its_padding(attention):
     assert is_exact.all() and head_errors(found, exact(*qkv, attn_mask=is_real)) < EXACT
 
 
+def test_a_result_that_keeps_the_layout_has_the_same_bits(machine):
+    """One head passes the check, and the other falls back."""
+    qkv = inputs(140, 140, 64, heads=2, dtype=F32)
+    unattended_value([x[0, 1] for x in qkv], np.random.default_rng(0), 1000)
+    device = "cuda" if machine.is_gpu else "cpu"
+    by_token = [torch.from_numpy(x).transpose(1, 2).contiguous().to(device, torch.bfloat16) for x in qkv]
+    with configured():
+        found, is_exact = with_heads(*(x.transpose(1, 2) for x in by_token), keep_layout=True)
+        row_major = ops.int8_attention(*(x.transpose(1, 2) for x in by_token))
+    assert is_exact.tolist() == [[False, True]]
+    assert found.transpose(1, 2).is_contiguous() and row_major.is_contiguous() and torch.equal(found, row_major)
+
+
 def test_the_two_steps_keep_the_guarantee(machine):
     qkv = inputs(size=64, dtype=F32)
     unattended_value([x[0, 0] for x in qkv], np.random.default_rng(0), 1000)

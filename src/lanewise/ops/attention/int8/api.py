@@ -12,7 +12,7 @@ from lanewise.ops.attention.int8.operands import QuantizedQKV, new_operands
 from lanewise.ops.attention.launch import Inputs, attend, masks_for
 from lanewise.ops.common import copies
 from lanewise.ops.common.checks import require_array, require_finite
-from lanewise.ops.common.results import AnyArray, empty
+from lanewise.ops.common.results import AnyArray, axis_order, empty
 from lanewise.ops.registry import implementation, operator
 
 TOLERANCE = 0.04
@@ -62,7 +62,11 @@ def mark_heads(is_exact: lw.Tensor, value: bool) -> None:
         is_exact[i] = value
 
 
-@operator(name="int8_attention", autocast=_QKV, later=("tolerance", "block_mask"))
+def _new_result(q: AnyArray, keep_layout: bool) -> AnyArray:
+    return empty(q.shape, q.dtype, like=q, order=axis_order(q) if keep_layout else None)
+
+
+@operator(name="int8_attention", autocast=_QKV, later=("tolerance", "block_mask", "keep_layout"))
 def _attention(
     q: AnyArray,
     k: AnyArray,
@@ -72,9 +76,10 @@ def _attention(
     is_causal: bool,
     tolerance: float | None = TOLERANCE,
     block_mask: AnyArray | None = None,
+    keep_layout: bool = False,
 ) -> AnyArray:
     _require_attention(q, k, v, scale, (attn_mask, block_mask), tolerance)
-    return empty(q.shape, q.dtype, like=q)
+    return _new_result(q, keep_layout)
 
 
 @operator(name="int8_attention_and_exact_heads", autocast=_QKV)
@@ -87,9 +92,10 @@ def _attention_and_exact_heads(
     is_causal: bool,
     tolerance: float | None,
     block_mask: AnyArray | None,
+    keep_layout: bool,
 ) -> tuple[AnyArray, AnyArray]:
     _require_attention(q, k, v, scale, (attn_mask, block_mask), tolerance)
-    return empty(q.shape, q.dtype, like=q), empty(q.shape[:2], lw.bool_, like=q)
+    return _new_result(q, keep_layout), empty(q.shape[:2], lw.bool_, like=q)
 
 
 @implementation(_attention)
@@ -134,6 +140,7 @@ def int8_attention(
     is_causal: bool = False,
     tolerance: float | None = TOLERANCE,
     block_mask: AnyArray | None = None,
+    keep_layout: bool = False,
     return_exact_heads: bool = False,
 ) -> Any:
     """`softmax(q @ k.T * scale + attn_mask) @ v` for arrays of [B, H, L, D], in INT8 where that is good enough.
@@ -145,9 +152,10 @@ def int8_attention(
     `k` and `v` may have fewer heads, which groups of adjacent query heads share. `scale` is by default D^-0.5, and D at
     most 256. `attn_mask` broadcasts to [B, H, Lq, Lk]: a boolean one is true where a query sees a key. With `is_causal`
     query i sees no key after i. `block_mask` keeps blocks of 128 queries by 128 keys. One that sees none gives zeros.
+    The result is row-major, or with `keep_layout` has the order of axes that `q` has in memory.
     """
     attention = _attention_and_exact_heads if return_exact_heads else _attention
-    return attention(q, k, v, scale, attn_mask, is_causal, tolerance, block_mask)
+    return attention(q, k, v, scale, attn_mask, is_causal, tolerance, block_mask, keep_layout)
 
 
 @operator(name="prequantize_int8_attention", autocast=_QKV)
