@@ -231,8 +231,10 @@ def test_small_inputs_say_that_they_ran_exactly(machine):
 
 @pytest.mark.gpu
 def test_a_graph_checks_each_replay_and_gives_the_same_bits():
+    torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 32, 8192, 128, device="cuda", dtype=torch.bfloat16)
     with_heads(q, k, v)
+    errors = []
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out, is_exact = with_heads(q, k, v)
     for bad in ([], [3, 20], [7]):
@@ -240,8 +242,9 @@ def test_a_graph_checks_each_replay_and_gives_the_same_bits():
         v[0, bad, 100] *= 1000
         graph.replay()
         assert is_exact[0].nonzero().ravel().tolist() == bad and torch.equal(out, ops.int8_attention(q, k, v))
-        wanted = F.scaled_dot_product_attention(q, k, v).double()
-        assert head_errors(out.float().cpu().numpy(), wanted.cpu().numpy()).max() < 0.017
+        wanted = F.scaled_dot_product_attention(q.float(), k.float(), v.float()).double()
+        errors.append(head_errors(out.float().cpu().numpy(), wanted.cpu().numpy()).max())
+    assert max(errors) < 0.017, errors
 
 
 def check_pretrained(name, layers):
