@@ -1,4 +1,4 @@
-"""The fused Wan and Flux blocks, against diffusers' own code in f32."""
+"""The fused blocks, against diffusers' own code in f32."""
 
 import copy
 import itertools
@@ -18,6 +18,8 @@ from models.zoo import (
     flux_inputs,
     paths,
     randn,
+    unet,
+    unet_inputs,
     wan,
     wan_inputs,
     widened,
@@ -26,7 +28,7 @@ from models.zoo import (
 
 import lanewise as lw
 
-MODELS = {"Wan": (wan, wan_inputs), "Flux": (flux, flux_inputs)}
+MODELS = {"Wan": (wan, wan_inputs), "Flux": (flux, flux_inputs), "UNet": (unet, unet_inputs)}
 
 
 def run(model, inputs):
@@ -52,6 +54,8 @@ def assert_all_fused(model):
     [
         *itertools.product(MODELS, [None, "int8"], ["cpu"]),
         pytest.param("Wan", None, "cuda", marks=pytest.mark.gpu),
+        pytest.param("UNet", None, "cuda", marks=pytest.mark.gpu),
+        pytest.param("UNet", "int8", "cuda", marks=pytest.mark.gpu),
         pytest.param("Flux", "int8", "cuda", marks=pytest.mark.gpu),
     ],
 )
@@ -142,6 +146,10 @@ def flux_with_an_adapter():
     return with_lora(flux(), "to_k", "to_out.0", "proj_mlp", "proj_out", "net.2", "linear"), flux_inputs(batch=1)
 
 
+def unet_with_an_adapter():
+    return with_lora(unet(), "to_k", "to_out.0", "net.0.proj"), unet_inputs(batch=1)
+
+
 def wan_with_hooks_on_linear_layers():
     model = wan()
     for layer in (model.blocks[0].attn1.to_v, model.blocks[0].attn2.to_out[0], model.blocks[0].ffn.net[0].proj):
@@ -159,6 +167,7 @@ def wan_with_hooks_on_linear_layers():
         flux_with_controlnet,
         flux_of_an_odd_width,
         flux_with_an_adapter,
+        unet_with_an_adapter,
     ],
 )
 def test_a_variant_is_fused_and_still_acts(variant):
@@ -245,6 +254,31 @@ def test_a_changed_block_runs_its_own_code(change):
     change(other.blocks[0])
     assert error(run(model, inputs), run(other, widened(inputs))) < 0.01
     assert (declined(model, "block"), paths(model)) == ({CHANGES[change]}, {"exact"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "reason"),
+    [
+        ({}, {}, None),
+        ({"": {"only_cross_attention": True}}, {}, "it has modulation, a positional embedding or no self-attention"),
+        ({"": {"pos_embed": torch.neg}}, {}, "it has modulation, a positional embedding or no self-attention"),
+        ({"": {"_chunk_size": 1}}, {}, "its feed-forward network runs in chunks"),
+        ({"attn1": {"norm_q": torch.neg}}, {}, "its attention has norms, a residual or a factor of its own"),
+        ({"attn2": {"residual_connection": True}}, {}, "its attention has norms, a residual or a factor of its own"),
+        ({"attn2": {"rescale_output_factor": -1}}, {}, "its attention has norms, a residual or a factor of its own"),
+        ({}, {"encoder_attention_mask": torch.tensor([[[True, False, False]]])}, "it has a mask"),
+        ({}, {"cross_attention_kwargs": {"temb": None}}, "it has cross_attention_kwargs"),
+        ({}, {"encoder_hidden_states": None}, "it has no context"),
+    ],
+)
+def test_every_option_of_a_unets_block_acts(settings, arguments, reason):
+    block, other = (unet().mid_block.attentions[0].transformer_blocks[0] for _ in range(2))
+    for each in (lw.accelerate(block), other.float()):
+        for path, values in settings.items():
+            vars(each.get_submodule(path)).update(values)
+    arguments = {"hidden_states": randn(1, 6, 64), "encoder_hidden_states": randn(1, 3, 64)} | arguments
+    assert error(block(**arguments), other(**widened(arguments))) < 0.01
+    assert declined(block, "block") == {reason} - {None}
 
 
 def test_a_mask_in_fluxs_options_acts():

@@ -125,6 +125,23 @@ def flux_inputs(batch=2, tokens=6):
     }
 
 
+def unet(**changes):
+    from diffusers import UNet2DConditionModel
+
+    blocks = {"down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"), "up_block_types": ("UpBlock2D", "UpBlock2D")}
+    sizes = {"block_out_channels": (32, 64), "layers_per_block": 1, "attention_head_dim": 2, "cross_attention_dim": 64}
+    return built(UNet2DConditionModel, **blocks, **sizes, **changes, sample_size=8, use_linear_projection=True)
+
+
+def unet_inputs(batch=2):
+    text = randn(batch, 5, 64)
+    return {
+        "sample": randn(batch, 4, 4, 4),
+        "timestep": torch.tensor([900, 300][:batch]),
+        "encoder_hidden_states": text,
+    }
+
+
 class Pipeline(NamedTuple):
     pipeline: object
     arguments: dict
@@ -203,17 +220,14 @@ def hunyuan_video_pipeline():
 
 
 def sdxl_pipeline():
-    from diffusers import EulerDiscreteScheduler, StableDiffusionXLPipeline, UNet2DConditionModel
+    from diffusers import EulerDiscreteScheduler, StableDiffusionXLPipeline
 
-    blocks = {"down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"), "up_block_types": ("UpBlock2D", "UpBlock2D")}
-    sizes = {"block_out_channels": (32, 64), "layers_per_block": 1, "attention_head_dim": 2, "cross_attention_dim": 64}
     added = {
         "addition_embed_type": "text_time",
         "addition_time_embed_dim": 8,
         "projection_class_embeddings_input_dim": 64,
     }
-    unet = built(UNet2DConditionModel, **blocks, **sizes, **added, sample_size=8, use_linear_projection=True)
-    parts = {"vae": _image_vae(), "unet": unet, "scheduler": EulerDiscreteScheduler()}
+    parts = {"vae": _image_vae(), "unet": unet(**added), "scheduler": EulerDiscreteScheduler()}
     pipeline = StableDiffusionXLPipeline(**_NO_TEXT, **_NO_SECOND_TEXT, **parts)
     text = {"prompt_embeds": randn(1, 5, 64), "pooled_prompt_embeds": randn(1, 16), "guidance_scale": 1.0}
     return Pipeline(pipeline, text | {"height": 8, "width": 8, "latents": randn(1, 4, 8, 8)})

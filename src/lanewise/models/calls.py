@@ -12,6 +12,7 @@ from lanewise.models.torch_internals import is_differentiating_functionally, is_
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 NEEDS_GRADIENTS = "gradients are needed"
 TOO_SMALL = "the input is too small to gain"
 NOT_SERVED = "the device is neither the host nor an NVIDIA GPU from sm_80 on"
@@ -38,7 +39,7 @@ def refusal(tensors: Sequence[torch.Tensor | None]) -> str | None:
     for x in tensors:
         if x is None:
             continue
-        is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) or is_exporting()
+        is_plain = type(x) in _PLAIN or is_exporting()
         if not is_plain or x.is_nested or x.layout is not torch.strided:
             return "a tensor is of a subclass, nested or sparse"
         if has_gradients and x.requires_grad:

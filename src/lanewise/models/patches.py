@@ -168,10 +168,12 @@ def record_of(module: torch.nn.Module) -> Patch | Note | None:
 
 def is_wrapped(module: torch.nn.Module) -> bool:
     """Whether another library has given it a `forward`, as offloading and caching do."""
+    forward = module.forward  # read first, or Dynamo would not watch for a later wrapper
+    if "forward" not in vars(module):
+        return False
     if patch := _outermost_patch(module):
         return patch.earlier is not None
-    function = getattr(module.forward, "__func__", None)  # read first, or Dynamo would not watch for a later wrapper
-    return "forward" in vars(module) and function is not _class_forward(module)
+    return getattr(forward, "__func__", None) is not _class_forward(module)
 
 
 def is_bare(module: torch.nn.Module) -> bool:

@@ -36,3 +36,14 @@ def replace_state_dicts(model: torch.nn.Module, hook: Callable[..., object]) -> 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     """The module inside the result of `torch.compile`."""
     return model._modules.get("_orig_mod", model)
+
+
+def weights_of(module: torch.nn.Module) -> list[torch.Tensor | None]:
+    """`module.parameters()` in a fifth of the time, with the absent ones and with repeats."""
+    weights = []
+    modules = [module]
+    while modules:
+        if (part := modules.pop()) is not None:
+            weights += list(part._parameters.values())
+            modules += list(part._modules.values())
+    return weights

@@ -1,4 +1,4 @@
-"""The fused blocks: `fused` says when one may run, and `wan` and `flux` are written with `steps`."""
+"""The fused blocks: `fused` says when one may run, and each model's file is written with `steps`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _FUSED = {
     "WanTransformerBlock": ("wan", "WanBlock"),
     "FluxTransformerBlock": ("flux", "DoubleBlock"),
     "FluxSingleTransformerBlock": ("flux", "SingleBlock"),
+    "BasicTransformerBlock": ("unet", "BasicBlock"),
 }
 
 

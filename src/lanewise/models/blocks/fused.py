@@ -14,7 +14,7 @@ import torch
 
 from lanewise.models import calls, code
 from lanewise.models.patches import Patch, is_bare
-from lanewise.models.torch_internals import has_global_hooks
+from lanewise.models.torch_internals import has_global_hooks, weights_of
 
 _TOLERANCE = 0.03  # of what the miniature adds to its input. Rounding to bf16 alone makes about 0.006.
 _DISAGREEMENTS: dict[type, str | None] = {}
@@ -44,7 +44,7 @@ class FusedBlock(Patch, Generic[Inputs]):
 
     CODE: ClassVar[Sequence[Known]]
     PARTS: ClassVar[Mapping[str, type]]
-    """The modules whose `forward` it skips, parents first. Linear layers see to themselves."""
+    """The modules whose `forward` it skips, parents first, but for linear layers. Attention is named "attn..."."""
     PROCESSOR: ClassVar[type]
     bind: Callable[..., Inputs]
     """Takes the block's own arguments."""
@@ -69,8 +69,11 @@ class FusedBlock(Patch, Generic[Inputs]):
     def __call__(self, *args: object, **kwargs: object) -> object:
         if not self.is_active:
             return self.own(*args, **kwargs)
-        reason = _unknown_code(type(self)) or self._part_refusal() or self.input_refusal(self.bind(*args, **kwargs))
-        if reason:
+        if (
+            reason := _unknown_code(type(self))
+            or self._part_refusal()
+            or self.input_refusal(self.bind(*args, **kwargs))
+        ):
             self.tally.declined(reason)
             return self.own(*args, **kwargs)
         self.tally.ran("fused")
@@ -87,14 +90,15 @@ class FusedBlock(Patch, Generic[Inputs]):
                 return f"its {path} is not a plain {kind.__name__}"
             if not is_bare(part):
                 return f"its {path} has a hook or is wrapped"
-            if setting := _unknown_setting(part, self.PROCESSOR):
+            is_attention = path.startswith("attn") and "." not in path
+            if setting := _unknown_processing(part, self.PROCESSOR) if is_attention else _unknown_setting(part):
                 return f"its {path} {setting}"
         return None
 
     def tensor_refusal(self, streams: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> str | None:
         """`streams` are the hidden states, each [B, L, C]."""
         first = streams[0]
-        if reason := calls.refusal([*streams, *others, *self.module.parameters()]):
+        if reason := calls.refusal([*streams, *others, *weights_of(self.module)]):
             return reason
         if calls.autocast_type(first):
             return "autocast decides the types"
@@ -106,7 +110,15 @@ class FusedBlock(Patch, Generic[Inputs]):
         return None
 
 
-def _unknown_setting(part: torch.nn.Module, processor: object) -> str | None:
+def _unknown_processing(attention: torch.nn.Module, processor: object) -> str | None:
+    if getattr(attention.processor, "_parallel_config", None) is not None:
+        return "is context-parallel"
+    if type(attention.processor) is not processor:
+        return "has another processor"
+    return "has fused projections" if attention.fused_projections else None
+
+
+def _unknown_setting(part: torch.nn.Module) -> str | None:
     """What diffusers' and PyTorch's modules can be told to do, and no fused block does."""
     kind = type(part).__name__
     if kind == "Dropout" and part.training and part.p > 0:
@@ -117,13 +129,6 @@ def _unknown_setting(part: torch.nn.Module, processor: object) -> str | None:
         return "has further layers"
     if kind == "AdaLayerNormZero" and part.emb is not None:
         return "has an embedder"
-    if kind.endswith("Attention"):
-        if getattr(part.processor, "_parallel_config", None) is not None:
-            return "is context-parallel"
-        if type(part.processor) is not processor:
-            return "has another processor"
-        if part.fused_projections:
-            return "has fused projections"
     return None
 
 

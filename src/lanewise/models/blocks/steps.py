@@ -6,7 +6,7 @@ fused. Any other, such as one with an adapter or a hook, is called as a module, 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -26,15 +26,12 @@ from lanewise.ops.layers.int8 import GROUP
 Operand: TypeAlias = torch.Tensor | ops.QuantizedArray
 Rotation = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines
 
-FEED_FORWARD_CODE = (
-    Known(FeedForward, "forward", "ce319c1e7f26"),
-    Known(GELU, "forward", "c65a2b43a4c9"),
-    Known(GELU, "gelu", "8e7a26e12aed"),
-)
+FEED_FORWARD = Known(FeedForward, "forward", "ce319c1e7f26")
+FEED_FORWARD_CODE = FEED_FORWARD, Known(GELU, "forward", "c65a2b43a4c9"), Known(GELU, "gelu", "8e7a26e12aed")
 
 
-def feed_forward_parts(path: str) -> dict[str, type]:
-    return {path: FeedForward, f"{path}.net.0": GELU, f"{path}.net.1": torch.nn.Dropout}
+def feed_forward_parts(path: str, activation: type = GELU) -> dict[str, type]:
+    return {path: FeedForward, f"{path}.net.0": activation, f"{path}.net.1": torch.nn.Dropout}
 
 
 def _is_open(layer: torch.nn.Module) -> bool:
@@ -82,7 +79,26 @@ def project_gelu(layer: torch.nn.Module, x: Operand, reader: torch.nn.Module | N
     return F.gelu(layer(x), approximate="tanh")
 
 
-def project_onto(residual: torch.Tensor, layer: torch.nn.Module, x: Operand, gate: torch.Tensor | None) -> torch.Tensor:
+def project_geglu(layer: torch.nn.Module, x: Operand) -> torch.Tensor:
+    """The first half of its outputs times the GELU of the second, with a GEMM for each."""
+    if not _is_open(layer):
+        values, gates = layer(x).chunk(2, -1)
+        return values * F.gelu(gates)
+    value_weight, gate_weight = _halves(_weight(layer))
+    value_bias, gate_bias = (None, None) if layer.bias is None else layer.bias.chunk(2)
+    return ops.linear(x, value_weight, value_bias, gate=ops.linear(x, gate_weight, gate_bias, activation="gelu"))
+
+
+def _halves(weight: Operand) -> Sequence[Operand]:
+    if not isinstance(weight, ops.QuantizedArray):
+        return list(weight.chunk(2))
+    halves = zip(torch.chunk(weight.codes, 2), torch.chunk(weight.scales, 2), strict=True)
+    return [ops.QuantizedArray(codes, scales, weight.columns, weight.dtype, weight.format) for codes, scales in halves]
+
+
+def project_onto(
+    residual: torch.Tensor, layer: torch.nn.Module, x: Operand, gate: torch.Tensor | None = None
+) -> torch.Tensor:
     """`residual + gate * layer(x)`."""
     if _is_open(layer):
         return ops.linear(x, _weight(layer), layer.bias, gate=gate, residual=residual)
@@ -131,15 +147,20 @@ def rotated(
     return ops.rms_norm_rope(x, norm.weight, *rotation, rms_eps(norm), across_heads=across_heads, out=out)
 
 
+def intercepted(
+    attention: torch.nn.Module, function: Callable[..., torch.Tensor], *qkv: torch.Tensor, **options: object
+) -> torch.Tensor:
+    """A call that the module's own code would make."""
+    patch = record_of(attention)
+    if isinstance(patch, AttentionPatch):
+        return patch.intercept(function, *qkv, **options)
+    return function(*qkv, **options)
+
+
 def attend(attention: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """From [B, L, H, D] to [B, L, H * D]. It goes through diffusers, so a backend that the user chose still runs."""
-    patch = record_of(attention)
-    dispatch = attention_dispatch.dispatch_attention_fn
     backend = attention.processor._attention_backend
-    if isinstance(patch, AttentionPatch):
-        out: torch.Tensor = patch.intercept(dispatch, q, k, v, backend=backend)
-    else:
-        out = dispatch(q, k, v, backend=backend)
+    out = intercepted(attention, attention_dispatch.dispatch_attention_fn, q, k, v, backend=backend)
     return out.flatten(2).to(q.dtype)
 
 

@@ -117,4 +117,4 @@ def _attend_to_context(
         image_layers = attention.add_k_proj, attention.add_v_proj, attention.norm_added_k
         image_tokens = context.shape[1] - _TEXT_TOKENS
         attended = attend(context[:, :image_tokens], *image_layers) + attend(context[:, image_tokens:], *text_layers)
-    return steps.project_onto(x, attention.to_out[0], attended, None)
+    return steps.project_onto(x, attention.to_out[0], attended)

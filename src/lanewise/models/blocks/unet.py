@@ -1,0 +1,99 @@
+"""The block of Stable Diffusion's UNets: self-attention, cross-attention to text, and a GEGLU network."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.activations import GEGLU
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
+
+from lanewise.models.blocks import steps
+from lanewise.models.blocks.fused import FusedBlock, Known, Miniature
+
+
+class _Inputs(NamedTuple):
+    """By diffusers' names. A block with plain norms reads none of the last two, nor the timestep."""
+
+    hidden_states: torch.Tensor
+    attention_mask: torch.Tensor | None = None
+    encoder_hidden_states: torch.Tensor | None = None
+    encoder_attention_mask: torch.Tensor | None = None
+    timestep: torch.Tensor | None = None
+    cross_attention_kwargs: Mapping[str, object] | None = None
+    class_labels: torch.Tensor | None = None
+    added_cond_kwargs: Mapping[str, object] | None = None
+
+
+class BasicBlock(FusedBlock[_Inputs]):
+    detail = "activations, gates and residuals are fused into ops.linear, and norms with quantisation"
+
+    CODE = (
+        Known(BasicTransformerBlock, "forward", "935537818563"),
+        Known(Attention, "forward", "a7e1787d5cdc"),
+        Known(AttnProcessor2_0, "__call__", "34f76e029614"),
+        Known(GEGLU, "forward", "2749119a143f"),
+        Known(GEGLU, "gelu", "7b6b6d1916c2"),
+        steps.FEED_FORWARD,
+    )
+    PARTS: ClassVar = {
+        **dict.fromkeys(["norm1", "norm2", "norm3"], torch.nn.LayerNorm),
+        **dict.fromkeys(["attn1", "attn2"], Attention),
+        **dict.fromkeys(["attn1.to_out.1", "attn2.to_out.1"], torch.nn.Dropout),
+        **steps.feed_forward_parts("ff", GEGLU),
+    }
+    PROCESSOR = AttnProcessor2_0
+    bind = _Inputs
+
+    @staticmethod
+    def miniature() -> Miniature:
+        block = BasicTransformerBlock(dim=64, num_attention_heads=2, attention_head_dim=32, cross_attention_dim=32)
+        x = torch.randn(1, 6, 64)
+        return Miniature(block, (x,), (x, None, torch.randn(1, 3, 32)))
+
+    def input_refusal(self, inputs: _Inputs) -> str | None:
+        block = self.module
+        if block.norm_type != "layer_norm" or block.pos_embed is not None or block.only_cross_attention:
+            return "it has modulation, a positional embedding or no self-attention"
+        if block._chunk_size is not None:
+            return "its feed-forward network runs in chunks"
+        if not (_is_plain(block.attn1) and _is_plain(block.attn2)):
+            return "its attention has norms, a residual or a factor of its own"
+        if inputs.attention_mask is not None or inputs.encoder_attention_mask is not None:
+            return "it has a mask"
+        if inputs.cross_attention_kwargs:
+            return "it has cross_attention_kwargs"
+        if inputs.encoder_hidden_states is None:
+            return "it has no context"
+        return self.tensor_refusal([inputs.hidden_states, inputs.encoder_hidden_states], [])
+
+    def fused(self, inputs: _Inputs) -> torch.Tensor:
+        block = self.module
+        x = _attend(inputs.hidden_states, block.norm1, block.attn1, None)
+        x = _attend(x, block.norm2, block.attn2, inputs.encoder_hidden_states)
+        geglu, _, down = block.ff.net
+        up = geglu.proj
+        return steps.project_onto(x, down, steps.project_geglu(up, steps.normalized(block.norm3, x, None, None, [up])))
+
+
+def _is_plain(attention: torch.nn.Module) -> bool:
+    for name in ("spatial_norm", "group_norm", "norm_cross", "norm_q", "norm_k"):
+        if getattr(attention, name) is not None:
+            return False
+    return not attention.residual_connection and attention.rescale_output_factor == 1
+
+
+def _attend(
+    x: torch.Tensor, norm: torch.nn.Module, attention: torch.nn.Module, context: torch.Tensor | None
+) -> torch.Tensor:
+    to_q, to_k, to_v = attention.to_q, attention.to_k, attention.to_v
+    hidden = steps.normalized(norm, x, None, None, [to_q, to_k, to_v] if context is None else [to_q])
+    source = hidden if context is None else steps.shared(context, [to_k, to_v])
+    qkv = steps.project(to_q, hidden), steps.project(to_k, source), steps.project(to_v, source)
+    by_head = [steps.heads(each, attention.heads).transpose(1, 2) for each in qkv]
+    attended = steps.intercepted(attention, F.scaled_dot_product_attention, *by_head)
+    out, _ = attention.to_out
+    return steps.project_onto(x, out, attended.transpose(1, 2).flatten(2))
