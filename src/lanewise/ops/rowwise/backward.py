@@ -141,14 +141,14 @@ def norm_backward(args: BackwardArgs, *, CONFIG: lw.Const, FORMULA: lw.Const) ->
         total.store(row_tile(args.grad_x, rows.shape, group, j))
 
     pdl.wait_and_launch_dependents()
-    upcoming = rows.load_inputs(cluster) if CONFIG.loads_ahead else ()
+    upcoming = rows.load_inputs(cluster)
     weight = rows.load_weight()
     weight_sums = (lw.cluster.full(0, lw.f32, CONFIG.layout),) * len(args.partials)
     for turn in range(lw.cdiv(groups - cluster, clusters)):
         group = cluster + turn * clusters
         grad_total = rows.load_grad_total(group)
-        held = rows.elements(*(upcoming or rows.load_inputs(group)), weight)
-        upcoming = rows.load_inputs(group + clusters) if CONFIG.loads_ahead else ()
+        held = rows.elements(*upcoming, weight)
+        upcoming = rows.load_inputs(group + clusters)
         gradients = FORMULA.gradients(GradientRow(rows, group, turn, held))
         grad_x, terms = gradients(held)
         store_grad_x(grad_x, grad_total, group, 0)

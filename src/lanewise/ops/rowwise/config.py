@@ -26,7 +26,6 @@ class RowConfig(NamedTuple):
     rereads: bool  # the row is longer than all that; the rest is read again for each pass
     weights_in: Literal["registers", "shared", "global"] = "registers"  # while a row is reduced
     is_ragged: bool = False  # a vector may straddle the row's end
-    loads_ahead: bool = True
 
     @property
     def threads(self) -> int:
