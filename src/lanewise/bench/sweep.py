@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rich.table import Table
 
-from lanewise.bench import attention, attention_peers, decode, harness, matmul, norm, norm_backward
+from lanewise.bench import attention, attention_peers, decode, harness, linear, matmul, norm, norm_backward
 from lanewise.bench.harness import Benchmark, Contender, Report, Row, Timing
 
 _NORM_SETTINGS = norm.Settings("bf16", True, 1e-6, norm.TOLERANCES["bf16"], warmup=1, iterations=4)
@@ -32,6 +32,11 @@ def _norm_case(draws: random.Random) -> norm.Case:
 def _matmul_case(draws: random.Random) -> matmul.Case:
     n, k = (_between(draws, 512, 16384, draws.choice([16, 128])) for _ in range(2))
     return matmul.Case(_between(draws, 1, 16384), n, k, draws.choice(["bf16", "bf16", "e4m3"]))
+
+
+def _linear_case(draws: random.Random) -> linear.Case:
+    n, k = (_between(draws, 512, 16384, draws.choice([16, 128])) for _ in range(2))
+    return linear.Case(_between(draws, 64, 32768), n, k)
 
 
 def _projection(draws: random.Random) -> decode.Projection:
@@ -68,6 +73,7 @@ OPERATORS = {
     "rms_norm_backward": Swept(_norm_case, norm_backward.benchmark, ["torch.add"]),
     "rms_norm_linear": Swept(_projection, lambda cases: decode.benchmark(cases, compiles=False), ["eager PyTorch"]),
     "matmul": Swept(_matmul_case, matmul.benchmark, ["torch.matmul", "torch._scaled_mm"]),
+    "linear": Swept(_linear_case, lambda cases: linear.benchmark(cases, compiles=False), ["cuBLAS bf16"]),
     "scaled_dot_product_attention": Swept(
         lambda draws: _attention_case(draws, 200), _attention, attention_peers.BF16, ours="lanewise, exact"
     ),
