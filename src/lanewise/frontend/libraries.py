@@ -24,7 +24,8 @@ _PURE = re.compile(
 )
 _AMBIENT = re.compile(
     r"builtins\.(open|input|globals|eval|exec|__import__)"
-    r"|numpy\.(load|loadtxt|fromfile|genfromtxt|memmap)"
+    r"|_?decimal\.(get|local)context"
+    r"|numpy(\.\w+)*\.(load\w*|from(file|regex)|genfromtxt|\w*memmap|DataSource|get(err|bufsize|_printoptions))"
     r"|torch\.((get|is|are)_\w+|load|rand\w*|(accelerator|backends|cuda|distributed|random|serialization)\..*)"
 )
 

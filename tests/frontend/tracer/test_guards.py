@@ -4,6 +4,7 @@ import array
 import collections
 import contextvars
 import dataclasses
+import decimal
 import enum
 import fractions
 import functools
@@ -447,6 +448,8 @@ HOLDER = types.SimpleNamespace(table=ELSEWHERE)
         (lambda: os.getenv("LANEWISE_TEST_ROWS") is None, "os.getenv"),
         (lambda: time.time() > 0, "time.time"),
         (lambda: pathlib.Path().exists(), "pathlib"),
+        (lambda: np.get_printoptions()["precision"], "get_printoptions"),
+        (lambda: decimal.getcontext().prec, "decimal.getcontext"),
         (lambda: torch.get_default_dtype().itemsize, "torch.get_default_dtype"),
     ],
 )
@@ -454,6 +457,26 @@ def test_what_cannot_be_watched_is_refused_at_the_line_that_reads_it(read, words
     with pytest.raises(lw.CompileError, match=re.escape(words)) as caught:
         storing(read)[1, 1](np.zeros(1, np.float32))
     assert (caught.value.file, caught.value.line) == (__file__, read.__code__.co_firstlineno)
+    assert "lw.Const" in caught.value.fix
+
+
+@pytest.mark.parametrize(
+    ("read", "file"),
+    [
+        (np.load, "table.npy"),
+        (np.lib.format.open_memmap, "table.npy"),
+        (np.fromfile, "table.npy"),
+        (np.memmap, "table.npy"),
+        (np.loadtxt, "table.txt"),
+        (np.genfromtxt, "table.txt"),
+    ],
+)
+def test_numpy_may_not_read_a_file(read, file, tmp_path):
+    np.save(tmp_path / "table.npy", np.ones(2))
+    np.savetxt(tmp_path / "table.txt", np.ones(2))
+    path = str(tmp_path / file)
+    with pytest.raises(lw.CompileError, match=read.__name__) as caught:
+        storing(lambda: len(read(path)))[1, 1](np.zeros(1, np.float32))
     assert "lw.Const" in caught.value.fix
 
 
