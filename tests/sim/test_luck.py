@@ -371,6 +371,20 @@ def test_an_endless_loop_is_stopped_by_its_time_long_before_its_trips(slow_clock
     assert found.kind == "step-limit" and "max_steps" in found.message and y[0] < 1000
 
 
+@pytest.mark.parametrize(("bound", "kinds"), [(4000, []), (4001, ["step-limit"])])
+def test_a_loop_that_will_step_over_its_bound_is_stopped_before_that(slow_clock, bound, kinds):
+    @lw.kernel
+    def by_twos(y, n):
+        j = lw.i32(0)
+        while j != n:
+            y[0] += 1
+            j += 2
+
+    (y,) = zeros(1)
+    assert [found.kind for found in findings(by_twos[1, 1], y, bound)] == kinds
+    assert y[0] < 2000 if kinds else y[0] == 2000
+
+
 def test_a_long_loop_that_is_closing_in_on_its_end_runs_on(slow_clock):
     @lw.kernel
     def strided(y, n):

@@ -53,7 +53,11 @@ class Endless:
         gap = float(np.abs(a.astype(float) - b).min())
         least = self._gaps[loop].get(comparison, math.inf)
         self._gaps[loop][comparison] = min(gap, least)
-        if gap < least < math.inf and gap <= (least - gap) * self._max_steps:
+        if not gap < least < math.inf:
+            return
+        step = least - gap
+        steps_over = comparison.kind in ("eq", "ne") and gap % step != 0
+        if gap <= step * self._max_steps and not steps_over:
             del self._stalls[loop]
 
     def has_stalled(self, loop: Op) -> bool:
