@@ -31,6 +31,12 @@ def test_the_examples_of_linear_layers_run():
     assert names["x"].shape == (2, 8, 128) and names["x"].isfinite().all()
 
 
+def test_the_examples_of_attention_run():
+    names = {}
+    exec("\n".join(blocks(DOCS / "attention.md", "python")), names)
+    assert names["out"].shape == (1, 2, 300, 64)
+
+
 @pytest.mark.parametrize("page", sorted(DOCS.glob("tutorials/[0-9]*.md")), ids=lambda page: page.name)
 def test_a_tutorial_runs_and_prints_what_it_shows(page, tmp_path, capsys):
     run_examples(page, tmp_path / "tutorial.py")

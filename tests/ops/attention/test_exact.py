@@ -167,8 +167,18 @@ def test_which_keys_a_query_sees(either, queries, keys, options, wanted):
     assert either(*counting(queries, keys), **options).ravel().tolist() == wanted
 
 
+def int8_in_one_step(q, k, v, mask):
+    return ops.int8_attention(q, k, v.expand_as(k), attn_mask=mask)[..., :1]
+
+
+def int8_in_two_steps(q, k, v, mask):
+    quantized = ops.prequantize_int8_attention(q, k, v.expand_as(k), attn_mask=mask)
+    return ops.int8_attention_from_prequantized(quantized)[..., :1]
+
+
 @pytest.mark.parametrize(("bias", "wanted"), [(causal_upper_left, [0, 0.5]), (causal_lower_right, [1, 1.5])])
-def test_pytorchs_causal_biases(device, bias, wanted):
+@pytest.mark.parametrize("sdpa", [sdpa, int8_in_one_step, int8_in_two_steps])
+def test_pytorchs_causal_biases(device, sdpa, bias, wanted):
     qkv = [torch.from_numpy(x).to(device) for x in counting(2, 4)]
     found = sdpa(*qkv, bias(2, 4))
     assert type(found) is torch.Tensor and found.ravel().tolist() == wanted
@@ -176,7 +186,7 @@ def test_pytorchs_causal_biases(device, bias, wanted):
         sdpa(*qkv, bias(3, 4))
 
 
-@pytest.mark.parametrize("window", [(126, 0), (127, 1), (128, 129), (5, -1)])
+@pytest.mark.parametrize("window", [(np.int64(126), 0), (127, 1), (128, 129), (5, -1)])
 @pytest.mark.parametrize(("queries", "keys"), [(260, 390), (390, 260)])
 def test_windows_near_a_tile(either, queries, keys, window):
     check(either, inputs(queries, keys, 64), window=window)

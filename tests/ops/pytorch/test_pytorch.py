@@ -368,11 +368,9 @@ def test_jagged_tensors_elsewhere():
 
 @pytest.mark.parametrize("heads", [1, 2, 3])
 @pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
-@pytest.mark.parametrize("step", [ops.int8_attention, ops.prequantize_int8_attention])
-def test_a_lazy_causal_mask_is_not_read_as_an_array(new, step, bias, heads):
+def test_a_lazy_causal_mask_is_not_read_as_an_array(new, bias, heads):
     q = new(1, heads, 4, 64)
-    with pytest.raises(TypeError, match="attn_mask is a CausalBias, whose storage may not be its value"):
-        step(q, q, q, attn_mask=bias(4, 4))
+    assert torch.equal(ops.int8_attention(q, q, q, attn_mask=bias(4, 4)), ops.int8_attention(q, q, q, is_causal=True))
 
 
 def test_an_old_pytorch_is_refused():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import sys
-from typing import Any, cast
+from numbers import Integral
+from typing import Literal, overload
 
 import lanewise as lw
 from lanewise.ops.attention import checks
@@ -116,9 +116,43 @@ def _window_sides(window: object) -> tuple[int, int]:
     if not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(f"window must be a pair (left, right); found {window!r}")
     left, right = (-1 if side is None else side for side in window)
-    if not (isinstance(left, int) and isinstance(right, int) and left >= -1 and right >= -1):
+    if not (isinstance(left, Integral) and isinstance(right, Integral) and min(int(left), int(right)) >= -1):
         raise ValueError(f"each side of window must be a number of keys, or -1 or None for no limit; found {window!r}")
-    return left, right
+    return int(left), int(right)
+
+
+@overload
+def scaled_dot_product_attention(
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
+    attn_mask: AnyArray | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    window: tuple[int | None, int | None] | None = None,
+    block_mask: AnyArray | None = None,
+    return_lse: Literal[False] = False,
+) -> AnyArray: ...
+
+
+@overload
+def scaled_dot_product_attention(
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
+    attn_mask: AnyArray | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    window: tuple[int | None, int | None] | None = None,
+    block_mask: AnyArray | None = None,
+    return_lse: Literal[True],
+) -> tuple[AnyArray, AnyArray]: ...
 
 
 def scaled_dot_product_attention(
@@ -134,7 +168,7 @@ def scaled_dot_product_attention(
     window: tuple[int | None, int | None] | None = None,
     block_mask: AnyArray | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> AnyArray | tuple[AnyArray, AnyArray | None]:
     """`softmax(query @ key.mT * scale + attn_mask) @ value` in f16 or bf16. The first eight arguments are PyTorch's.
 
     With `window=(left, right)`, query i sees the keys from `left` before to `right` after key `i + Lk - Lq`; -1 is no
@@ -144,12 +178,8 @@ def scaled_dot_product_attention(
     if dropout_p != 0:
         raise ValueError(f"dropout_p must be 0, as scaled_dot_product_attention is for inference; found {dropout_p}")
     left, right = (-1, -1) if window is None else _window_sides(window)
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-        bias = cast(Any, attn_mask)
-        if (bias.seq_len_q, bias.seq_len_kv) != (query.shape[-2], key.shape[-2]):
-            lengths = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
-            raise ValueError(f"attn_mask is for {lengths}, but there are {query.shape[-2]} and {key.shape[-2]}")
-        if bias.variant == sys.modules["torch.nn.attention.bias"].CausalVariant.LOWER_RIGHT:
+    if (diagonal := checks.causal_diagonal(attn_mask, query, key)) is not None:
+        if diagonal:
             right = 0
         else:
             is_causal = True

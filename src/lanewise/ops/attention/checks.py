@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 import lanewise as lw
 from lanewise import nv
 from lanewise.ops.attention.masks import MASK_BLOCK
 from lanewise.ops.common.checks import FLOATS, require_array
 from lanewise.ops.common.results import round_up, surely
+
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
 
 LONGEST = 2**30  # of the queries and of the keys
 WIDEST = 256  # of a head
@@ -59,3 +64,16 @@ def mask_blocks(length: int) -> int:
 def require_chip(operator: str, q: lw.Array) -> None:
     if not (target := lw.target_of(q)).supports(nv.cp_async):
         raise ValueError(f"the query is on an {target.name} GPU, and {operator} needs sm_80 or later")
+
+
+def causal_diagonal(attn_mask: object, q: lw.ArrayLike, k: lw.ArrayLike) -> int | None:
+    """If the mask is one of PyTorch's causal biases, the last key that the first query sees."""
+    if attn_mask is None or type(attn_mask).__name__ != "CausalBias":
+        return None
+    bias = cast("CausalBias", attn_mask)
+    queries = q.shape[-2]
+    keys = k.shape[-2]
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        lengths = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
+        raise ValueError(f"attn_mask is for {lengths}, but there are {queries} and {keys}")
+    return keys - queries if bias.variant == sys.modules["torch.nn.attention.bias"].CausalVariant.LOWER_RIGHT else 0

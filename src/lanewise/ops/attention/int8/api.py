@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, cast
+import sys
+from typing import Literal, NamedTuple, cast, overload
 
 import lanewise as lw
 from lanewise.ops.attention import checks
@@ -130,6 +131,51 @@ def _launch_attention(
         launch.attend_checked(inputs, qkv, tolerance, out, is_exact or lw.empty(q.shape[:2], lw.bool_, like=q))
 
 
+def _without_causal_bias(
+    attn_mask: AnyArray | None, is_causal: bool, q: AnyArray, k: AnyArray
+) -> tuple[AnyArray | None, bool]:
+    """The mask and `is_causal` that stand for one of PyTorch's causal biases."""
+    diagonal = checks.causal_diagonal(attn_mask, q, k)
+    if diagonal is None:
+        return attn_mask, is_causal
+    if diagonal == 0:
+        return None, True
+    torch = sys.modules["torch"]
+    return torch.Tensor.new_ones(q, (q.shape[-2], k.shape[-2]), dtype=torch.bool).tril(diagonal), is_causal
+
+
+@overload
+def int8_attention(
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    *,
+    scale: float | None = None,
+    attn_mask: AnyArray | None = None,
+    is_causal: bool = False,
+    tolerance: float | None = TOLERANCE,
+    block_mask: AnyArray | None = None,
+    keep_layout: bool = False,
+    return_exact_heads: Literal[False] = False,
+) -> AnyArray: ...
+
+
+@overload
+def int8_attention(
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    *,
+    scale: float | None = None,
+    attn_mask: AnyArray | None = None,
+    is_causal: bool = False,
+    tolerance: float | None = TOLERANCE,
+    block_mask: AnyArray | None = None,
+    keep_layout: bool = False,
+    return_exact_heads: Literal[True],
+) -> tuple[AnyArray, AnyArray]: ...
+
+
 def int8_attention(
     q: AnyArray,
     k: AnyArray,
@@ -142,7 +188,7 @@ def int8_attention(
     block_mask: AnyArray | None = None,
     keep_layout: bool = False,
     return_exact_heads: bool = False,
-) -> Any:
+) -> AnyArray | tuple[AnyArray, AnyArray]:
     """`softmax(q @ k.T * scale + attn_mask) @ v` for arrays of [B, H, L, D], in INT8 where that is good enough.
 
     Each head's error is checked on the GPU, and one that would pass `tolerance` gets the exact kernel's result; None
@@ -154,6 +200,7 @@ def int8_attention(
     query i sees no key after i. `block_mask` keeps blocks of 128 queries by 128 keys. One that sees none gives zeros.
     The result is row-major, or with `keep_layout` has the order of axes that `q` has in memory.
     """
+    attn_mask, is_causal = _without_causal_bias(attn_mask, is_causal, q, k)
     attention = _attention_and_exact_heads if return_exact_heads else _attention
     return attention(q, k, v, scale, attn_mask, is_causal, tolerance, block_mask, keep_layout)
 
@@ -243,11 +290,12 @@ def prequantize_int8_attention(
     The check and the exact kernel need those, so this step does all the work unless `tolerance` is None and INT8 pays.
     Its result may hold the masks, which must stay as they are until `int8_attention_from_prequantized` has run.
     """
+    attn_mask, is_causal = _without_causal_bias(attn_mask, is_causal, q, k)
     arrays = _prequantize(q, k, v, scale, attn_mask, is_causal, tolerance, block_mask)
     return PrequantizedInt8Attention(arrays, attn_mask, block_mask, tuple(q.shape), k.shape[2], bool(is_causal))
 
 
-def int8_attention_from_prequantized(quantized: PrequantizedInt8Attention) -> Any:
+def int8_attention_from_prequantized(quantized: PrequantizedInt8Attention) -> lw.ArrayLike:
     """The second step of `int8_attention`, on the result of `prequantize_int8_attention`. It gives the same bits."""
     if not isinstance(quantized, PrequantizedInt8Attention):
         raise TypeError(f"quantized must come from prequantize_int8_attention; found a {type(quantized).__name__}")
