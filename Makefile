@@ -22,7 +22,7 @@ lint: .venv/installed-dev
 docs: .venv/installed-docs
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
-# The chart of speeds and the product's timeline, from the measurements in docs/benchmarks.
+# The chart of speeds and the GEMM's timeline, from the measurements in docs/benchmarks.
 pictures:
 	$(PYTHON) docs/pictures/draw.py
 

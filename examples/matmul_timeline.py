@@ -2,7 +2,7 @@
 
     python examples/matmul_timeline.py [trace.json]
 
-On a Hopper GPU it times a 4096³ product. Anywhere else it simulates a small one, which shows the order of the spans.
+On a Hopper GPU it times a 4096³ GEMM. Anywhere else it simulates a small one, which shows the order of the spans.
 """
 
 import argparse

@@ -68,7 +68,7 @@ COLUMNS = (
     },
     {
         "rms-norm-linear": ("RMSNorm and projection: M × N × K", "{case}".format_map),
-        "matmul": ("Matrix product: M × N × K", _product),
+        "matmul": ("GEMM: M × N × K", _product),
     },
 )
 

@@ -1,4 +1,4 @@
-"""The functions that clang has for these chips. `frontend/elementary.py` has the rest."""
+"""The functions that clang has for these chips. `frontend/scalars/elementary.py` has the rest."""
 
 from __future__ import annotations
 

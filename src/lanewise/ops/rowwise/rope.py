@@ -38,11 +38,11 @@ def _layout(heads: int, channels: int, target: lw.Target) -> Layout:
     lanes = min(next_power_of_two(lw.cdiv(channels, _VECTOR)), _MOST_LANES)
     vectors = lw.cdiv(channels, lanes * _VECTOR)  # of a thread, in each of its heads
     most_heads = _VECTORS_PER_THREAD // vectors
-    teams = min(round_up(lanes * lw.cdiv(heads, most_heads), target.warp_size), _MOST_THREADS) // lanes
-    own_heads = min(lw.cdiv(heads, teams), most_heads)
+    groups = min(round_up(lanes * lw.cdiv(heads, most_heads), target.warp_size), _MOST_THREADS) // lanes
+    own_heads = min(lw.cdiv(heads, groups), most_heads)
     return Layout(
-        ((lanes, teams), (_VECTOR, vectors, own_heads)),
-        ((_VECTOR * CHANNEL, HEAD), (CHANNEL, lanes * _VECTOR * CHANNEL, teams * HEAD)),
+        ((lanes, groups), (_VECTOR, vectors, own_heads)),
+        ((_VECTOR * CHANNEL, HEAD), (CHANNEL, lanes * _VECTOR * CHANNEL, groups * HEAD)),
     )
 
 

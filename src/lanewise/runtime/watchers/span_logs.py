@@ -1,4 +1,4 @@
-"""The host's half of `frontend/spans.py`: a log's memory, and the way from its records to times."""
+"""The host's half of `frontend/tracer/spans.py`: a log's memory, and the way from its records to times."""
 
 from __future__ import annotations
 
