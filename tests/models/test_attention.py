@@ -97,6 +97,24 @@ def test_vmap_is_pytorchs():
     assert declined(model) == {"torch.func or forward-mode differentiation is on"}
 
 
+class ValuesOnly(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return args[2].clone() if function is F.scaled_dot_product_attention else function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_another_librarys_function_mode_acts(is_compiled, graphs):
+    model, x = lw.accelerate(Attend()), randn(1, 2, 6, 32)
+    call = torch.compile(model, fullgraph=True, backend=graphs) if is_compiled else model
+    with torch.device("cpu"):
+        call(x, x, -x)
+    assert (paths(model), declined(model)) == ({"exact"}, set())
+    with ValuesOnly():
+        found = call(x / 9, x, -x)
+    assert torch.equal(found, -x)
+    assert declined(model) == {"another function mode is on"}
+
+
 def test_autocast_sets_the_type():
     model, (q, k, v) = lw.accelerate(Attend()), qkv()
     with torch.autocast("cpu", torch.float16):

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lanewise import ops
 from lanewise.models import calls, sparsity
 from lanewise.models.patches import Patch, Tally
-from lanewise.models.torch_internals import pytorch_attention
+from lanewise.models.torch_internals import function_modes, pytorch_attention
 from lanewise.ops.attention.checks import WIDEST
 from lanewise.ops.attention.int8 import config as int8_config
 
@@ -59,7 +59,14 @@ def _refusal(call: Call) -> str | None:
         return "it has both a mask and is_causal"
     if q.dtype not in calls.FLOATS or k.dtype not in calls.FLOATS or v.dtype not in calls.FLOATS:
         return "the inputs are not f16 or bf16"
+    if any(_is_foreign(mode) for mode in function_modes()):
+        return "another function mode is on"
     return None
+
+
+def _is_foreign(mode: object) -> bool:
+    """Such a mode may replace attention, as diffusers' perturbed guidance does, and would never see the call."""
+    return not (isinstance(mode, Interception) or type(mode).__module__.startswith("torch."))
 
 
 def _is_regular(call: Call) -> bool:
