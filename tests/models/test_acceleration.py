@@ -264,6 +264,17 @@ def test_a_norm_whose_result_would_change_type_is_its_own():
         assert declined(norm, "norm") == {"the weight's type is not the input's"}
 
 
+def test_a_norm_whose_class_was_exchanged_runs_the_new_code():
+    class Negating(torch.nn.LayerNorm):
+        def forward(self, x):
+            return -x
+
+    norm, x = lw.accelerate(torch.nn.LayerNorm(8, dtype=BF16)), randn(2, 8)
+    norm.__class__ = Negating
+    assert torch.equal(norm(x), -x)
+    assert declined(norm, "norm") == {"its class or its code was exchanged"}
+
+
 def test_a_norm_of_the_wrong_width_fails_as_ever():
     with pytest.raises(RuntimeError, match="normalized_shape"):
         lw.accelerate(torch.nn.LayerNorm(32, elementwise_affine=False))(X)

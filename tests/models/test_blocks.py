@@ -218,6 +218,14 @@ def exchange_a_norm(block):
     block.attn1.norm_q = torch.nn.Identity()
 
 
+def exchange_the_class(block):
+    class Negating(type(block)):
+        def forward(self, *args):
+            return -super().forward(*args)
+
+    block.__class__ = Negating
+
+
 def fuse_the_projections(block):
     block.attn1.fuse_projections()
     block.attn1.to_qkv.weight.mul_(-3)
@@ -240,6 +248,7 @@ CHANGES = {
     wrap_the_attention: "its attn1 has a hook or is wrapped",
     change_the_processor: "its attn2 has another processor",
     exchange_a_norm: "its attn1.norm_q is not a plain RMSNorm",
+    exchange_the_class: "its class was exchanged",
     fuse_the_projections: "its attn1 has fused projections",
     change_the_activation: "its ffn.net.0 is not the tanh form",
     add_a_layer: "its ffn has further layers",

@@ -55,7 +55,8 @@ class NormPatch(Patch):
         super().__init__(module)
         self._formula = formula
         self._shape = _shape_of(module)
-        self._is_one_launch = type(module).forward in _BY_FUNCTION
+        self._known_forward = type(module).forward
+        self._is_one_launch = self._known_forward in _BY_FUNCTION
         self._operator = "ops.layer_norm" if formula is _layer_norm else "ops.rms_norm"
         self.detail = f"{self._operator}, outside torch.compile"
 
@@ -74,6 +75,8 @@ class NormPatch(Patch):
     def _refusal(self, x: torch.Tensor) -> str | None:
         if self._is_one_launch and calls.is_too_small(x):
             return calls.TOO_SMALL
+        if type(self.module).forward is not self._known_forward:
+            return "its class or its code was exchanged"
         if reason := calls.refusal((x, *self.module._parameters.values())):
             return reason
         if x.dtype not in calls.FLOATS:

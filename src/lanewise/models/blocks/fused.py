@@ -80,6 +80,8 @@ class FusedBlock(Patch, Generic[Inputs]):
         return self.fused(self.bind(*args, **kwargs))
 
     def _part_refusal(self) -> str | None:
+        if type(self.module) is not self.CODE[0].owner:
+            return "its class was exchanged"
         if has_global_hooks():
             return "a hook is registered for all modules"
         for path, kind in self.PARTS.items():
