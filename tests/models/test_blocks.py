@@ -290,6 +290,24 @@ def test_every_option_of_a_unets_block_acts(settings, arguments, reason):
     assert declined(block, "block") == {reason} - {None}
 
 
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"norm_type": "ada_norm_single"},
+        {"positional_embeddings": "sinusoidal", "num_positional_embeddings": 8},
+        {"only_cross_attention": True},
+        {"cross_attention_dim": None},
+        {"activation_fn": "gelu-approximate"},
+    ],
+)
+def test_another_models_use_of_the_unets_class_is_left(design):
+    from diffusers.models.attention import BasicTransformerBlock
+
+    block = lw.accelerate(BasicTransformerBlock(64, 2, 32, **{"cross_attention_dim": 64} | design))
+    assert entries(block, "block", "left") and "forward" not in vars(block)
+    assert "attn1" in entries(block, "attention")
+
+
 def test_a_mask_in_fluxs_options_acts():
     inputs = flux_inputs(batch=1) | {"joint_attention_kwargs": {"attention_mask": torch.arange(9)[None] == 4}}
     model = lw.accelerate(flux())

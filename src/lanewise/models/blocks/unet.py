@@ -54,10 +54,18 @@ class BasicBlock(FusedBlock[_Inputs]):
         x = torch.randn(1, 6, 64)
         return Miniature(block, (x,), (x, None, torch.randn(1, 3, 32)))
 
+    @classmethod
+    def objection(cls, block: torch.nn.Module) -> str | None:
+        """DiT, PixArt and motion modules build the same class into blocks that could never be fused."""
+        if reason := super().objection(block) or _other_design(block):
+            return reason
+        activation, *_ = getattr(block.ff, "net", [None])
+        return None if block.attn2 is not None and type(activation) is GEGLU else "it lacks cross-attention or GEGLU"
+
     def input_refusal(self, inputs: _Inputs) -> str | None:
         block = self.module
-        if block.norm_type != "layer_norm" or block.pos_embed is not None or block.only_cross_attention:
-            return "it has modulation, a positional embedding or no self-attention"
+        if reason := _other_design(block):
+            return reason
         if block._chunk_size is not None:
             return "its feed-forward network runs in chunks"
         if not (_is_plain(block.attn1) and _is_plain(block.attn2)):
@@ -77,6 +85,12 @@ class BasicBlock(FusedBlock[_Inputs]):
         geglu, _, down = block.ff.net
         up = geglu.proj
         return steps.project_onto(x, down, steps.project_geglu(up, steps.normalized(block.norm3, x, None, None, [up])))
+
+
+def _other_design(block: torch.nn.Module) -> str | None:
+    if block.norm_type != "layer_norm" or block.pos_embed is not None or block.only_cross_attention:
+        return "it has modulation, a positional embedding or no self-attention"
+    return None
 
 
 def _is_plain(attention: torch.nn.Module) -> bool:
