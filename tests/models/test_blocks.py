@@ -150,6 +150,13 @@ def unet_with_an_adapter():
     return with_lora(unet(), "to_k", "to_out.0", "net.0.proj"), unet_inputs(batch=1)
 
 
+def unet_with_projections_that_were_unfused():
+    model = unet()
+    model.fuse_qkv_projections()
+    model.unfuse_qkv_projections()
+    return model, unet_inputs(batch=1)
+
+
 def wan_with_hooks_on_linear_layers():
     model = wan()
     for layer in (model.blocks[0].attn1.to_v, model.blocks[0].attn2.to_out[0], model.blocks[0].ffn.net[0].proj):
@@ -168,6 +175,7 @@ def wan_with_hooks_on_linear_layers():
         flux_of_an_odd_width,
         flux_with_an_adapter,
         unet_with_an_adapter,
+        unet_with_projections_that_were_unfused,
     ],
 )
 def test_a_variant_is_fused_and_still_acts(variant):

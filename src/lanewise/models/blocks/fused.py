@@ -46,6 +46,8 @@ class FusedBlock(Patch, Generic[Inputs]):
     PARTS: ClassVar[Mapping[str, type]]
     """The modules whose `forward` it skips, parents first, but for linear layers. Attention is named "attn..."."""
     PROCESSOR: ClassVar[type]
+    READS_FUSED_PROJECTIONS: ClassVar[bool] = True
+    """Whether that processor heeds an attention's `fused_projections`."""
     bind: Callable[..., Inputs]
     """Takes the block's own arguments."""
 
@@ -93,9 +95,16 @@ class FusedBlock(Patch, Generic[Inputs]):
             if not is_bare(part):
                 return f"its {path} has a hook or is wrapped"
             is_attention = path.startswith("attn") and "." not in path
-            if setting := _unknown_processing(part, self.PROCESSOR) if is_attention else _unknown_setting(part):
+            if setting := self._unknown_processing(part) if is_attention else _unknown_setting(part):
                 return f"its {path} {setting}"
         return None
+
+    def _unknown_processing(self, attention: torch.nn.Module) -> str | None:
+        if getattr(attention.processor, "_parallel_config", None) is not None:
+            return "is context-parallel"
+        if type(attention.processor) is not self.PROCESSOR:
+            return "has another processor"
+        return "has fused projections" if self.READS_FUSED_PROJECTIONS and attention.fused_projections else None
 
     def tensor_refusal(self, streams: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> str | None:
         """`streams` are the hidden states, each [B, L, C]."""
@@ -110,14 +119,6 @@ class FusedBlock(Patch, Generic[Inputs]):
             if x.ndim != 3 or x.shape[0] != first.shape[0] or x.numel() == 0:
                 return "the hidden states are empty, or not of one batch"
         return None
-
-
-def _unknown_processing(attention: torch.nn.Module, processor: object) -> str | None:
-    if getattr(attention.processor, "_parallel_config", None) is not None:
-        return "is context-parallel"
-    if type(attention.processor) is not processor:
-        return "has another processor"
-    return "has fused projections" if attention.fused_projections else None
 
 
 def _unknown_setting(part: torch.nn.Module) -> str | None:

@@ -46,6 +46,7 @@ class BasicBlock(FusedBlock[_Inputs]):
         **steps.feed_forward_parts("ff", GEGLU),
     }
     PROCESSOR = AttnProcessor2_0
+    READS_FUSED_PROJECTIONS = False
     bind = _Inputs
 
     @staticmethod
