@@ -72,6 +72,26 @@ def test_each_layer_that_is_left_has_its_reason():
     assert [name for name in found if expected[name] not in found[name]] == []
 
 
+class ReadsOne(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read, self.head = (torch.nn.Linear(64, 64) for _ in range(3))
+
+    def forward(self, x):
+        return self.head(F.linear(self.called(x), self.read.weight))
+
+
+class ReadsThroughAVariable(ReadsOne):
+    def forward(self, x):
+        layer = self.read
+        return self.head(F.linear(x, layer.weight))
+
+
+@pytest.mark.parametrize("kind", [ReadsOne, ReadsThroughAVariable])
+def test_a_weight_that_is_read_keeps_no_other_layer_in_floats(kind):
+    assert quantized(lw.accelerate(built(kind), "int8")) == {"called"}
+
+
 def test_a_device_with_no_kernels_keeps_its_weights(monkeypatch):
     monkeypatch.setattr("lanewise.models.calls.is_served", lambda device: False)
     model = lw.accelerate(built(Plain), "int8")

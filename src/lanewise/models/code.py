@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dis
 import functools
 import hashlib
 import inspect
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
@@ -118,6 +120,25 @@ def names_used(module: torch.nn.Module) -> set[str]:
         elif isinstance(function, FunctionType) and not _is_library(function):
             names.update(_names(function.__code__))
     return names
+
+
+def _weight_owners(code: CodeType) -> Iterator[str | None]:
+    """The `proj` of each `.proj.weight`, and None for a `.weight` of anything but an attribute."""
+    if "weight" in code.co_names:
+        instructions = (x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
+        for owner, read in itertools.pairwise(instructions):
+            if (read.opname, read.argval) == ("LOAD_ATTR", "weight"):
+                yield owner.argval if owner.opname == "LOAD_ATTR" else None
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _weight_owners(constant)
+
+
+def may_read_weight_of(module: torch.nn.Module, attribute: str) -> bool:
+    """The `weight` of a variable or an element may be that of any attribute that the module's code mentions."""
+    functions = [x for x in _reachable(module) if isinstance(x, FunctionType) and not _is_library(x)]
+    owners = {owner for function in functions for owner in _weight_owners(function.__code__)}
+    return attribute in owners or (None in owners and attribute in names_used(module))
 
 
 def may_call_attention(module: torch.nn.Module) -> bool:

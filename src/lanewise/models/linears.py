@@ -59,13 +59,13 @@ def _is_outside_blocks(place: Place) -> bool | None:
 
 
 def _is_weight_read(place: Place) -> bool:
-    """Whether code above it names both the layer and a `weight`, as `F.linear(x, self.proj.weight)` does."""
+    """Whether code above it may read its `weight`, as `F.linear(x, self.proj.weight)` does."""
     attribute = next((x for x in reversed(place.name.split(".")) if not x.isdigit()), "")
     for above in list(place.lineage())[1:]:
         if isinstance(above.module, (torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)):
             return True
         is_adapter = hasattr(above.module, "get_base_layer")  # PEFT's, which reads it only to merge
-        if not is_adapter and {attribute, "weight"} <= code.names_used(above.module):
+        if not is_adapter and code.may_read_weight_of(above.module, attribute):
             return True
     return False
 
