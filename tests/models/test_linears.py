@@ -149,6 +149,15 @@ def test_a_quantised_model_is_saved_loaded_and_copied():
     assert torch.equal(other(X), expected) and torch.equal(copy.deepcopy(model)(X), expected)
 
 
+def test_a_model_that_was_quantised_in_inference_mode_can_be_loaded():
+    model = built(Plain)
+    with torch.inference_mode():
+        lw.accelerate(model, "int8")
+    before = model(X)
+    model.load_state_dict(built(Plain).state_dict())
+    assert torch.equal(model(X), before)
+
+
 def test_quantising_is_done_once_and_cannot_be_undone():
     model = lw.accelerate(built(Plain), "int8")
     expected, codes = model(X), model.mixer.qkv.weight_codes

@@ -149,7 +149,8 @@ def quantize(places: Sequence[Place]) -> None:
 
 def _convert(linear: torch.nn.Linear) -> None:
     """In place, so that its hooks stay and whatever refers to it still does."""
-    quantized = QuantizedLinear.from_linear(linear)
+    with torch.inference_mode(False), torch.no_grad():  # an inference tensor could never be loaded into
+        quantized = QuantizedLinear.from_linear(linear)
     del linear.weight
     linear.__class__ = QuantizedLinear
     for name, parameter in quantized.named_parameters():
