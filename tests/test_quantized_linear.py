@@ -123,6 +123,12 @@ def test_copies_and_casts_keep_the_codes_and_scales(layer, x):
     assert layer.to("meta")(x.to("meta")).shape == (5, 24) and layer.weight.is_meta
 
 
+def test_the_weight_can_be_copied_out(layer):
+    values = layer.float().quantized_weight.dequantize()
+    assert layer.weight.detach().cpu().numpy().tolist() == layer.weight.tolist() == values.tolist()
+    assert torch.equal(copy.deepcopy(layer.weight), values)
+
+
 def test_the_weight_can_be_read_but_not_written(layer, x):
     values = layer.quantized_weight.dequantize()
     assert torch.equal(x @ layer.weight.T, x @ values.T) and torch.equal(layer.weight.data.clone(), values)

@@ -49,6 +49,16 @@ class WeightView(torch.Tensor):  # type: ignore[misc]
     def data_ptr(self) -> NoReturn:
         raise RuntimeError("a QuantizedLinear's weight has no memory of its own; use weight.clone()")
 
+    def numpy(self, *, force: bool = False) -> object:
+        """A copy, so that writing to it changes no view."""
+        return self.clone().numpy(force=force)
+
+    def tolist(self) -> object:
+        return self._values().tolist()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        return self.clone()
+
     def __repr__(self) -> str:
         return repr(self._values())
 
