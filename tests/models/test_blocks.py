@@ -150,6 +150,13 @@ def unet_with_an_adapter():
     return with_lora(unet(), "to_k", "to_out.0", "net.0.proj"), unet_inputs(batch=1)
 
 
+def unet_with_projections_that_were_unfused():
+    model = unet()
+    model.fuse_qkv_projections()
+    model.unfuse_qkv_projections()
+    return model, unet_inputs(batch=1)
+
+
 def wan_with_hooks_on_linear_layers():
     model = wan()
     for layer in (model.blocks[0].attn1.to_v, model.blocks[0].attn2.to_out[0], model.blocks[0].ffn.net[0].proj):
@@ -168,6 +175,7 @@ def wan_with_hooks_on_linear_layers():
         flux_of_an_odd_width,
         flux_with_an_adapter,
         unet_with_an_adapter,
+        unet_with_projections_that_were_unfused,
     ],
 )
 def test_a_variant_is_fused_and_still_acts(variant):
@@ -218,6 +226,14 @@ def exchange_a_norm(block):
     block.attn1.norm_q = torch.nn.Identity()
 
 
+def exchange_the_class(block):
+    class Negating(type(block)):
+        def forward(self, *args):
+            return -super().forward(*args)
+
+    block.__class__ = Negating
+
+
 def fuse_the_projections(block):
     block.attn1.fuse_projections()
     block.attn1.to_qkv.weight.mul_(-3)
@@ -240,6 +256,7 @@ CHANGES = {
     wrap_the_attention: "its attn1 has a hook or is wrapped",
     change_the_processor: "its attn2 has another processor",
     exchange_a_norm: "its attn1.norm_q is not a plain RMSNorm",
+    exchange_the_class: "its class was exchanged",
     fuse_the_projections: "its attn1 has fused projections",
     change_the_activation: "its ffn.net.0 is not the tanh form",
     add_a_layer: "its ffn has further layers",
@@ -279,6 +296,24 @@ def test_every_option_of_a_unets_block_acts(settings, arguments, reason):
     arguments = {"hidden_states": randn(1, 6, 64), "encoder_hidden_states": randn(1, 3, 64)} | arguments
     assert error(block(**arguments), other(**widened(arguments))) < 0.01
     assert declined(block, "block") == {reason} - {None}
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"norm_type": "ada_norm_single"},
+        {"positional_embeddings": "sinusoidal", "num_positional_embeddings": 8},
+        {"only_cross_attention": True},
+        {"cross_attention_dim": None},
+        {"activation_fn": "gelu-approximate"},
+    ],
+)
+def test_another_models_use_of_the_unets_class_is_left(design):
+    from diffusers.models.attention import BasicTransformerBlock
+
+    block = lw.accelerate(BasicTransformerBlock(64, 2, 32, **{"cross_attention_dim": 64} | design))
+    assert entries(block, "block", "left") and "forward" not in vars(block)
+    assert "attn1" in entries(block, "attention")
 
 
 def test_a_mask_in_fluxs_options_acts():

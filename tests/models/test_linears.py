@@ -72,6 +72,26 @@ def test_each_layer_that_is_left_has_its_reason():
     assert [name for name in found if expected[name] not in found[name]] == []
 
 
+class ReadsOne(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read, self.head = (torch.nn.Linear(64, 64) for _ in range(3))
+
+    def forward(self, x):
+        return self.head(F.linear(self.called(x), self.read.weight))
+
+
+class ReadsThroughAVariable(ReadsOne):
+    def forward(self, x):
+        layer = self.read
+        return self.head(F.linear(x, layer.weight))
+
+
+@pytest.mark.parametrize("kind", [ReadsOne, ReadsThroughAVariable])
+def test_a_weight_that_is_read_keeps_no_other_layer_in_floats(kind):
+    assert quantized(lw.accelerate(built(kind), "int8")) == {"called"}
+
+
 def test_a_device_with_no_kernels_keeps_its_weights(monkeypatch):
     monkeypatch.setattr("lanewise.models.calls.is_served", lambda device: False)
     model = lw.accelerate(built(Plain), "int8")
@@ -127,6 +147,15 @@ def test_a_quantised_model_is_saved_loaded_and_copied():
     lw.accelerate(other, "int8").load_state_dict(load(save(model.state_dict())))
     expected = model(X)
     assert torch.equal(other(X), expected) and torch.equal(copy.deepcopy(model)(X), expected)
+
+
+def test_a_model_that_was_quantised_in_inference_mode_can_be_loaded():
+    model = built(Plain)
+    with torch.inference_mode():
+        lw.accelerate(model, "int8")
+    before = model(X)
+    model.load_state_dict(built(Plain).state_dict())
+    assert torch.equal(model(X), before)
 
 
 def test_quantising_is_done_once_and_cannot_be_undone():
