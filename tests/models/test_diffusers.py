@@ -1,13 +1,13 @@
 """Whole pipelines of diffusers, and its offloading, adapters and compilation."""
 
 import re
-from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
 from models.zoo import (
     PIPELINES,
+    built,
     declined,
     entries,
     error,
@@ -99,16 +99,30 @@ def test_a_lora_is_loaded_scaled_and_unloaded_after_quantising():
     assert torch.equal(call(), before)
 
 
-def test_the_state_dict_holds_only_what_is_stored(tmp_path):
-    model = lw.accelerate(wan(), "int8")
-    state = model.state_dict()
-    assert "blocks.0.attn1.to_q.weight" not in state
-    with pytest.raises(KeyError):
-        state["blocks.0.attn1.weight"]
-    torch.save(state, tmp_path / "state.pt")
-    loaded = torch.load(tmp_path / "state.pt", weights_only=True)
-    assert (type(loaded), loaded._metadata) == (OrderedDict, state._metadata)
-    torch.testing.assert_close(loaded, state, rtol=0, atol=0)
+def vit():
+    from transformers import ViTConfig, ViTModel
+
+    return built(ViTModel, ViTConfig(hidden_size=64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64))
+
+
+@pytest.mark.parametrize("make", [wan, vit])
+def test_a_float_model_refuses_a_quantised_checkpoint(make, tmp_path):
+    model = lw.accelerate(make(), "int8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises((ValueError, RuntimeError), match=r"mismatch|expected shape"):
+        type(model).from_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        make().load_state_dict(model.state_dict(), strict=False)
+
+
+def test_the_file_of_save_pretrained_loads_into_a_quantised_model(tmp_path):
+    from safetensors.torch import load_file
+
+    model, other = wan(), lw.accelerate(wan(), "int8")
+    model.blocks[0].attn1.to_q.weight.neg_()
+    lw.accelerate(model, "int8").save_pretrained(tmp_path)
+    other.load_state_dict(load_file(tmp_path / "diffusion_pytorch_model.safetensors"))
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def offload_in_sequence(model):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from lanewise.models import blocks, code, linears, norms, sparsity, state_dicts, trees
+from lanewise.models import blocks, code, linears, norms, sparsity, trees
 from lanewise.models.attention import AttentionPatch, Settings
 from lanewise.models.patches import INTERFACE_TALLY, RECORD, SKIPPED, Note, Patch, Tally, record_of
 from lanewise.models.reports import Entry, Report
@@ -128,8 +128,6 @@ def accelerate(model: object, precision: object, keep: float | sparsity.ShareAt 
     _apply(plan)
     for root, (_, share) in settings.items():
         vars(root)[_ROOT] = True
-        if to_quantize:
-            state_dicts.let_loaders_find_weights(root)
         _set_schedule(root, share if isinstance(share, sparsity.Schedule) else None)
     linears.quantize(to_quantize)
     _warn_of_nothing(model, plan, precision == "int8", keep is not None)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
 pytorch_attention = torch._C._nn.scaled_dot_product_attention  # whatever `F`'s name is bound to
@@ -30,12 +28,6 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def has_global_hooks() -> bool:
     registry = torch.nn.modules.module
     return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
-
-
-def replace_state_dicts(model: torch.nn.Module, hook: Callable[..., object]) -> None:
-    """The public kind of hook may not return another dictionary."""
-    if hook not in model._state_dict_hooks.values():
-        model._register_state_dict_hook(hook)
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

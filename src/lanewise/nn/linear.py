@@ -10,6 +10,7 @@ from lanewise import ops
 from lanewise.nn.weight_view import WeightView, refuse_write
 
 _VERSION = 1  # of the stored form
+_PLACEHOLDER = (1,)  # the shape of the `weight` in a state dict
 _FORMAT_NUMBERS = {"int8": 1}
 
 
@@ -126,6 +127,11 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         self._dtype = dtype
         return self
 
+    def _save_to_state_dict(self, destination: dict[str, torch.Tensor], prefix: str, keep_vars: bool) -> None:
+        """With a `weight` that no float layer can take. Were there none, loaders would leave such a layer random."""
+        destination[prefix + "weight"] = self.weight_codes.new_zeros(_PLACEHOLDER)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
     def _problem_with(self, stored: dict[str, torch.Tensor]) -> str | None:
         """Parts of two weights would make nonsense together, so even a load that is not strict takes all or none."""
         own = {name: x for name, x in self._parameters.items() if name != "bias"}
@@ -155,8 +161,9 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         """A float weight is quantised. PyTorch has made `state_dict` a copy of the caller's."""
         stored = {name: state_dict[prefix + name] for name in self._parameters if prefix + name in state_dict}
         stored.pop("bias", None)
-        if not stored and prefix + "weight" in state_dict:
-            stored = _stored(_quantized(state_dict.pop(prefix + "weight"), self.format))
+        weight = state_dict.pop(prefix + "weight", None)
+        if weight is not None and weight.shape != _PLACEHOLDER:
+            stored = _stored(_quantized(weight, self.format))
             state_dict.update({prefix + name: tensor for name, tensor in stored.items()})
         if stored and (problem := self._problem_with(stored)):
             error_msgs.append(f"cannot load {prefix}weight: {problem}")
