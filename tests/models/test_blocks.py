@@ -243,6 +243,10 @@ def change_the_activation(block):
     block.ffn.net[0].approximate = "none"
 
 
+def replace_the_activation(block):
+    block.ffn.net[0].gelu = torch.neg
+
+
 def add_a_layer(block):
     block.ffn.net.append(torch.nn.ReLU())
 
@@ -259,6 +263,7 @@ CHANGES = {
     exchange_the_class: "its class was exchanged",
     fuse_the_projections: "its attn1 has fused projections",
     change_the_activation: "its ffn.net.0 is not the tanh form",
+    replace_the_activation: "its ffn.net.0 has a GELU of its own",
     add_a_layer: "its ffn has further layers",
     drop_everything: "its ffn.net.1 is on",
 }
@@ -366,6 +371,14 @@ def test_code_that_is_not_known_is_not_fused(monkeypatch):
     assert entries(lw.accelerate(wan()), "block", "left")["blocks.0"].detail == reason
     assert error(run(earlier, inputs), exact(wan(), inputs)) < 0.01
     assert declined(earlier, "block") == {reason}
+
+
+def test_a_patch_of_every_linear_layer_acts(monkeypatch):
+    model, inputs = lw.accelerate(wan()), wan_inputs(batch=1)
+    forward = torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: -forward(self, x))
+    assert error(run(model, inputs), exact(wan(), inputs)) < 0.01
+    assert declined(model, "block") == {"Linear.forward is not PyTorch's"}
 
 
 def test_a_release_of_diffusers_that_lacks_a_part_is_not_fused(monkeypatch):

@@ -17,6 +17,7 @@ from lanewise.models.patches import Patch, is_bare
 from lanewise.models.torch_internals import has_global_hooks, weights_of
 
 _TOLERANCE = 0.03  # of what the miniature adds to its input. Rounding to bf16 alone makes about 0.006.
+_SKIPPED_LAYERS = (torch.nn.Linear, torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.GELU, torch.nn.Dropout)
 _DISAGREEMENTS: dict[type, str | None] = {}
 
 Inputs = TypeVar("Inputs")
@@ -126,6 +127,8 @@ def _unknown_setting(part: torch.nn.Module) -> str | None:
     kind = type(part).__name__
     if kind == "Dropout" and part.training and part.p > 0:
         return "is on"
+    if "gelu" in vars(part):
+        return "has a GELU of its own"
     if kind == "GELU" and part.approximate != "tanh":
         return "is not the tanh form"
     if kind == "FeedForward" and len(part.net) != 3:
@@ -140,6 +143,9 @@ def _unknown_code(fused: type[FusedBlock[Inputs]]) -> str | None:
     for owner, name, digest in fused.CODE:
         if code.digest(getattr(owner, name, None)) != digest:
             return f"{getattr(owner, '__name__', owner)}.{name} is not the code that Lanewise knows"
+    for layer in _SKIPPED_LAYERS:
+        if getattr(layer.forward, "__globals__", {}).get("__name__") != layer.__module__:
+            return f"{layer.__name__}.forward is not PyTorch's"
     return None
 
 
