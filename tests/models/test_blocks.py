@@ -106,6 +106,15 @@ def test_wans_blocks_share_one_graph_until_one_is_changed(graphs):
     assert error(run(model, inputs), run(other, widened(inputs))) < 0.015
 
 
+@pytest.mark.parametrize(("precision", "gemms"), [(None, 0), ("int8", 11)])
+def test_a_compiled_unet_is_fused_only_in_int8(graphs, precision, gemms):
+    model, inputs = unet(), unet_inputs(batch=1)
+    expected = exact(model, inputs)
+    lw.accelerate(model, precision).compile_repeated_blocks(fullgraph=True, backend=graphs)
+    assert error(run(model, inputs), expected) < 0.02
+    assert {operators(graph)["linear"] for graph in graphs} == {gemms}
+
+
 def test_flux_compiles_whole():
     model, inputs = flux(), flux_inputs(batch=1)
     expected = exact(model, inputs)

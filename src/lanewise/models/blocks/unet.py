@@ -13,6 +13,7 @@ from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 
 from lanewise.models.blocks import steps
 from lanewise.models.blocks.fused import FusedBlock, Known, Miniature
+from lanewise.nn import QuantizedLinear
 
 
 class _Inputs(NamedTuple):
@@ -67,6 +68,8 @@ class BasicBlock(FusedBlock[_Inputs]):
         block = self.module
         if reason := _other_design(block):
             return reason
+        if torch.compiler.is_compiling() and not isinstance(block.ff.net[0].proj, QuantizedLinear):
+            return "in 16 bits, its own code compiles to less work for the host"
         if block._chunk_size is not None:
             return "its feed-forward network runs in chunks"
         if not (_is_plain(block.attn1) and _is_plain(block.attn2)):
