@@ -64,7 +64,7 @@ def _attention(row):
 COLUMNS = (
     {
         "rms-norm": ("RMSNorm: M × N", "{M} × {N}".format_map),
-        "attention": ("int8_attention: B × H, L, D (fp8 peers have over 3 times its error)", _attention),
+        "attention": ("INT8 attention: B × H, L, D (peers include fp8)", _attention),
     },
     {
         "rms-norm-linear": ("RMSNorm and projection: M × N × K", "{case}".format_map),

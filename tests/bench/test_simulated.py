@@ -213,7 +213,7 @@ def test_attention(timed):
     ours = ["lanewise", *(f"lanewise, {x}" for x in [*int8, "exact, key mask", "mma.sync", "exact, mma.sync", "exact"])]
     assert contenders_in(document) == [*ours, "FlashAttention-2"]
     assert "lanewise: cuDNN does not run H1 L40 D64 causal" in done.stderr
-    assert 0 < worst_error(document) < 0.02 and document["results"][0]["of_best_bf16"] == 5
+    assert 0 < worst_error(document) < 0.02 and document["results"][0]["of_best_bf16"] == len(ours) + 1
     assert (len(timed[0].sets), timed[0].timing) == (2, (33, 100, 2))
 
 
