@@ -56,11 +56,15 @@ def _spelled(node: object) -> str:
     return repr(node)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _with_inner_code(constant)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    return (name for each in _with_inner_code(code) for name in each.co_names)
 
 
 def _mentions(function: FunctionType, module: torch.nn.Module) -> Iterator[object]:
@@ -124,14 +128,12 @@ def names_used(module: torch.nn.Module) -> set[str]:
 
 def _weight_owners(code: CodeType) -> Iterator[str | None]:
     """The `proj` of each `.proj.weight`, and None for a `.weight` of anything but an attribute."""
-    if "weight" in code.co_names:
-        instructions = (x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
-        for owner, read in itertools.pairwise(instructions):
-            if (read.opname, read.argval) == ("LOAD_ATTR", "weight"):
-                yield owner.argval if owner.opname == "LOAD_ATTR" else None
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _weight_owners(constant)
+    for each in _with_inner_code(code):
+        if "weight" in each.co_names:
+            instructions = (x for x in dis.get_instructions(each) if x.opname != "EXTENDED_ARG")
+            for owner, read in itertools.pairwise(instructions):
+                if (read.opname, read.argval) == ("LOAD_ATTR", "weight"):
+                    yield owner.argval if owner.opname == "LOAD_ATTR" else None
 
 
 def may_read_weight_of(module: torch.nn.Module, attribute: str) -> bool:

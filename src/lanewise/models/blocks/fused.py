@@ -45,7 +45,7 @@ class FusedBlock(Patch, Generic[Inputs]):
 
     CODE: ClassVar[Sequence[Known]]
     PARTS: ClassVar[Mapping[str, type]]
-    """The modules whose `forward` it skips, parents first, but for linear layers. Attention is named "attn..."."""
+    """The modules whose `forward` it skips, parents first, but for linear layers."""
     PROCESSOR: ClassVar[type]
     READS_FUSED_PROJECTIONS: ClassVar[bool] = True
     """Whether that processor heeds an attention's `fused_projections`."""
@@ -72,11 +72,8 @@ class FusedBlock(Patch, Generic[Inputs]):
     def __call__(self, *args: object, **kwargs: object) -> object:
         if not self.is_active:
             return self.own(*args, **kwargs)
-        if (
-            reason := _unknown_code(type(self))
-            or self._part_refusal()
-            or self.input_refusal(self.bind(*args, **kwargs))
-        ):
+        reason = _unknown_code(type(self)) or self._part_refusal() or self.input_refusal(self.bind(*args, **kwargs))
+        if reason:
             self.tally.declined(reason)
             return self.own(*args, **kwargs)
         self.tally.ran("fused")
@@ -95,7 +92,7 @@ class FusedBlock(Patch, Generic[Inputs]):
                 return f"its {path} is not a plain {kind.__name__}"
             if not is_bare(part):
                 return f"its {path} has a hook or is wrapped"
-            is_attention = path.startswith("attn") and "." not in path
+            is_attention = hasattr(kind, "set_processor")
             if setting := self._unknown_processing(part) if is_attention else _unknown_setting(part):
                 return f"its {path} {setting}"
         return None
