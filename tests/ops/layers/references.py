@@ -50,3 +50,18 @@ def assert_quantized(codes, scales, exact):
 
 def relative_error(found, exact):
     return np.linalg.norm(wide(found) - exact) / np.linalg.norm(exact)
+
+
+def unpacked_int4(codes, scales):
+    """The code, zero and scale of each padded weight, by the formulas of the stored form."""
+    codes, scales = np.asarray(codes), np.asarray(scales)
+    n, k = np.indices((16 * codes.shape[0], 64 * codes.shape[1]))
+    lane = 4 * (n % 8) + k % 32 // 8
+    word = codes[n // 16, k // 64, 4 * lane + 2 * (k % 64 // 32) + n % 16 // 8]
+    entry = scales[n // 16, k * scales.shape[1] // max(k.shape[1], 1), 2 * (n % 8) + n % 16 // 8]
+    return word >> 4 * (k % 8 // 2) + 16 * (k % 2) & 15, entry & 255, wide((entry & ~255).view(F32))
+
+
+def int4_values(codes, scales, rows, columns):
+    code, zero, scale = unpacked_int4(codes, scales)
+    return ((code - zero) * scale)[:rows, :columns]

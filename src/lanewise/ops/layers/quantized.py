@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol, cast
+from typing import Literal, NamedTuple, Protocol, cast, overload
 
 import lanewise as lw
 from lanewise.ops.common.checks import FLOATS, require_array, require_choice
 from lanewise.ops.common.epilogue import ACTIVATIONS, UNGATED
 from lanewise.ops.common.results import AnyArray, empty, round_up
 from lanewise.ops.layers import int8
+from lanewise.ops.layers.int4 import Int4Weight, quantize_int4
 from lanewise.ops.registry import DTypeLike, implementation, operator
 from lanewise.ops.rowwise import forward
 from lanewise.ops.rowwise.forward import Row, RowArgs
 
-FORMATS = ("int8",)
+FORMATS = ("int8",)  # of a `QuantizedArray`
+WEIGHT_FORMATS = (*FORMATS, "int4")
+DEFAULT_GROUP = 128
 
 
 class _Sliceable(lw.ArrayLike, Protocol):
@@ -106,11 +109,35 @@ def quantize_activations(x: lw.ArrayLike, format: str = "int8", *, activation: s
     return standing_for(x, quantize_int8(x, activation), format)
 
 
-def quantize_weight(weight: lw.ArrayLike, format: str = "int8") -> QuantizedArray:
+def group_size_for(format: str, group_size: int | None) -> int | None:
+    """With its default filled in. None is for a format that has no groups."""
+    require_choice("format", format, WEIGHT_FORMATS)
+    if format != "int4":
+        if group_size is not None:
+            raise ValueError(f"group_size is for 'int4'; {format!r} has one scale for each row")
+        return None
+    if isinstance(group_size, bool) or not isinstance(group_size, int | None):
+        raise TypeError(f"group_size must be an integer; found a {type(group_size).__name__}")
+    return DEFAULT_GROUP if group_size is None else group_size
+
+
+@overload
+def quantize_weight(weight: lw.ArrayLike, format: Literal["int8"] = "int8") -> QuantizedArray: ...
+@overload
+def quantize_weight(weight: lw.ArrayLike, format: Literal["int4"], *, group_size: int | None = None) -> Int4Weight: ...
+@overload
+def quantize_weight(
+    weight: lw.ArrayLike, format: str, *, group_size: int | None = None
+) -> QuantizedArray | Int4Weight: ...
+def quantize_weight(
+    weight: lw.ArrayLike, format: str = "int8", *, group_size: int | None = None
+) -> QuantizedArray | Int4Weight:
     """A weight of [N, K], quantised for `linear`. It needs no calibration, and no gradient passes through it.
 
-    "int8" rotates each 64 input channels, and has a scale for each output channel.
+    "int8" rotates each 64 input channels, and has a scale for each output channel. "int4" has a scale and a zero for
+    each `group_size` input channels: 128 by default, any multiple of 32, or -1 for a whole row.
     """
+    group_size = group_size_for(format, group_size)
     if not hasattr(weight, "shape"):
         raise TypeError(f"weight must be an array; found a {type(weight).__name__}")
     if weight.ndim != 2:
@@ -119,4 +146,7 @@ def quantize_weight(weight: lw.ArrayLike, format: str = "int8") -> QuantizedArra
         raise TypeError(f"weight must be {' or '.join(map(str, FLOATS))}; found {weight.dtype}")
     if hasattr(weight, "detach"):
         weight = weight.detach()
-    return quantize_activations(weight, format)
+    if group_size is None:
+        return quantize_activations(weight, format)
+    codes, scales = quantize_int4(weight, group_size)
+    return Int4Weight(codes, scales, weight.shape[0], weight.shape[1], weight.dtype)
