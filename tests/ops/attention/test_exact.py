@@ -286,7 +286,7 @@ def test_what_is_not_finite_shows_in_the_result(either, bad):
 @pytest.mark.parametrize(
     ("changes", "kind", "message"),
     [
-        ({"dropout_p": 0.1}, ValueError, "dropout_p must be 0"),
+        ({"dropout_p": 0.1}, TypeError, "dropout draws from PyTorch.s generator"),
         ({"query": blank(1, 4, 8, 16, dtype=F32)}, TypeError, "query must be f16 or bf16"),
         ({"key": blank(1, 4, 8, 16, dtype=F16)}, TypeError, "key must be bf16"),
         ({"value": blank(1, 4, 8, 512)}, ValueError, "value must have a head size from 1 to 256; found 512"),

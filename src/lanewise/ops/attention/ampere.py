@@ -80,7 +80,7 @@ def attention_ampere(args: AttentionArgs, *, CONFIG: lw.Const) -> None:
         if args.mask.may_have_unseen_keys and is_masked and blocks.entry(step) & 1:
             args.mask.clear_unseen_values(v_shared, lw.block, work, first_row, blocks.block_at(step))
             lw.block.sync()
-        lw.mma(pv, dtype(weights), v_shared)
+        lw.mma(pv, dtype(args.dropped(weights, work, work.q_block, blocks, step)), v_shared)
     args.store(softmax, pv.load(), work, work.q_block)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import lanewise as lw
 from lanewise.layout import Layout, axes
+from lanewise.ops.attention.dropout import Dropout
 from lanewise.ops.attention.masks import LOG2_E, BlockMask, KeyBlocks
 from lanewise.ops.attention.schedule import Schedule, Work
 from lanewise.ops.attention.softmax import OnlineSoftmax
@@ -25,26 +26,41 @@ class Operand(NamedTuple):
         return lw.where(self.data.shape[0] > 1, work.batch, 0), self.group.divmod(work.head)[0]
 
 
+class Scale(NamedTuple):
+    """Makes logits of scores. Where it can, it waits for the multiply-add that comes before `exp2` anyway."""
+
+    value: float
+    comes_first: lw.Const  # before the mask
+
+    @classmethod
+    def of(cls, value: float, mask: BlockMask) -> Scale:
+        return cls(value, mask.is_additive or not value > 2**-100)
+
+    def before_mask(self, scores: lw.Tile) -> lw.Tile:
+        return scores * (self.value * LOG2_E) if self.comes_first else scores
+
+    @property
+    def after_mask(self) -> lw.Scalar:
+        """It is positive."""
+        return 1.0 if self.comes_first else self.value * LOG2_E
+
+
 class AttentionArgs(NamedTuple):
     q: Operand
     k: Operand
     v: Operand
-    scale: float
-    is_scale_positive: lw.Const
+    scale: Scale
     mask: BlockMask
+    dropout: Dropout | None
     out: lw.Tensor  # [batch * splits + split, head, row, channel]
     lse: lw.Tensor | None  # that, less the channels
     is_independent: lw.Const  # of the launch before, whose idle SMs it may then take
     schedule: Schedule
 
     @property
-    def _scales_first(self) -> bool:
-        return self.mask.is_additive or not self.is_scale_positive
-
-    @property
     def softmax_scale(self) -> lw.Scalar:
-        """What is still to make logits of `masked_scores`. It is positive."""
-        return 1.0 if self._scales_first else self.scale * LOG2_E
+        """What is still to make logits of `masked_scores`."""
+        return self.scale.after_mask
 
     @lw.device
     def masked_scores(
@@ -56,24 +72,38 @@ class AttentionArgs(NamedTuple):
         step: lw.Scalar,
         is_masked: lw.Scalar,
     ) -> lw.Tile:
-        if self._scales_first:
-            scores = scores * (self.scale * LOG2_E)
+        scores = self.scale.before_mask(scores)
         if is_masked:
             scores = self.mask.applied(scores, work, row_block, blocks.block_at(step))
         return scores
+
+    def dropped(
+        self, weights: lw.Tile, work: Work, row_block: lw.Scalar, blocks: KeyBlocks, step: lw.Scalar
+    ) -> lw.Tile:
+        """With zeros for what dropout leaves out. `store` scales the rest."""
+        if self.dropout is None:
+            return weights
+        rows, keys = weights.shape
+        is_kept = self.dropout.kept(weights, work.batch, work.head, row_block * rows, blocks.block_at(step) * keys)
+        return lw.where(is_kept, weights, 0.0)
 
     def store(self, softmax: OnlineSoftmax, acc: lw.Tile, work: Work, row_block: lw.Scalar) -> None:
         inverse, lse = softmax.finish(self.softmax_scale)
         splits = self.schedule.splits
         place = work.batch if splits is None else work.batch * splits.value + work.split, work.head
-        shape = acc.shape[0], _STORED_AT_ONCE
-        for j in range(acc.shape[1] // _STORED_AT_ONCE):
-            result = self.out.dtype(acc.tile(shape, (0, j)) * inverse)
-            if result.dtype.bits == 16:
-                result = _eight_adjacent(result)
-            result.store(self.out[place].tile(shape, (row_block, j)))
+        store_rows(acc, inverse if self.dropout is None else inverse * self.dropout.factor, self.out[place], row_block)
         if self.lse is not None:
             lse.store(self.lse[place].tile(lse.shape[0], row_block)[:, None])
+
+
+def store_rows(acc: lw.Tile, factor: lw.Tile | lw.Scalar, matrix: lw.Tensor, row_block: lw.Scalar) -> None:
+    """An accumulator times `factor`, from warps that each hold 16 whole rows."""
+    shape = acc.shape[0], _STORED_AT_ONCE
+    for j in range(acc.shape[1] // _STORED_AT_ONCE):
+        result = matrix.dtype(acc.tile(shape, (0, j)) * factor)
+        if result.dtype.bits == 16:
+            result = _eight_adjacent(result)
+        result.store(matrix.tile(shape, (row_block, j)))
 
 
 def _eight_adjacent(tile: lw.Tile) -> lw.Tile:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import lanewise as lw
 from lanewise import nv
@@ -17,6 +18,8 @@ _MOST_WARPS = 32
 _KEYS_PER_LANE = MASK_BLOCK // 32
 # What is found in a block of `attn_mask`, among the pairs that the band shows.
 HAS_FINITE, HAS_SEEN, HAS_BIAS, HAS_UNSEEN_KEY = (1 << i for i in range(4))
+HIDDEN, FULL, PARTIAL = range(3)  # the kinds of block
+KINDS = 4  # a listed block's *visit* is its kind, plus this times the number of lower blocks in its list
 
 
 def as_bias(given: lw.Vector) -> lw.Vector:
@@ -51,14 +54,40 @@ def _survey_block(mask: BlockMask, work: Work, block: lw.Scalar, is_full: lw.Val
     return lw.i32(sum(lw.where(warp_any(flags), bit, 0) for bit, flags in found.items())), usual_rows
 
 
+@lw.device
+def _write_list(
+    entries: lw.Tensor,
+    first: lw.Value | int,
+    end: lw.Value,
+    kind_of: Callable[[lw.Value], lw.Value],
+    visits: lw.Tensor | None = None,
+) -> None:
+    """By one warp. A block's kind may have the bit `HAS_UNSEEN_KEY` too, and past the `end` it must be `HIDDEN`."""
+    counts = lw.vector([0, 0], lw.i32)
+    earlier_lanes = (lw.u32(1) << lw.lane_idx) - 1
+    for start in range(first, end, 32):
+        block = start + lw.lane_idx
+        kind = kind_of(block)
+        is_full = kind & FULL != 0
+        ballots = lw.vector([nv.vote_sync(is_full), nv.vote_sync(kind & PARTIAL != 0)])
+        before = counts + lw.i32(lw.popcount(ballots & earlier_lanes))
+        place = lw.where(is_full, FIRST_ENTRY + before[FULL_COUNT], len(entries) - 1 - before[PARTIAL_COUNT])
+        entries.at(place).store(2 * block + lw.i32(kind & HAS_UNSEEN_KEY != 0), mask=kind != HIDDEN)
+        if visits is not None:
+            visits.at(block).store(sum(before) * KINDS + kind % KINDS, mask=kind != HIDDEN)
+        counts += lw.i32(lw.popcount(ballots))
+    entries[:FIRST_ENTRY].store(counts, mask=lw.warp.leader)
+
+
 @lw.kernel
-def list_blocks(mask: BlockMask, block_mask: lw.Tensor | None, findings: lw.Tensor | None) -> None:
-    """A block of threads fills in one of `mask.lists`."""
+def list_blocks(
+    mask: BlockMask, block_mask: lw.Tensor | None, findings: lw.Tensor | None, visits: lw.Tensor | None
+) -> None:
+    """A block of threads fills in one of `mask.lists`, and in its row of `visits` the blocks that it lists."""
     assert mask.lists is not None
     rest, q_block = divmod(lw.block_idx.x, mask.lists.entries.shape[2])
     batch, head = divmod(rest, mask.lists.entries.shape[1])
     work = Work(batch, head, q_block, 0)
-    entries = mask.lists.entries[work[:3]]
     first_query = lw.i32(q_block) * MASK_BLOCK
     first, end = mask.seen_range(first_query, MASK_BLOCK, MASK_BLOCK)
     first_full, end_full = mask.full_range(first_query, MASK_BLOCK, MASK_BLOCK)
@@ -88,23 +117,31 @@ def list_blocks(mask: BlockMask, block_mask: lw.Tensor | None, findings: lw.Tens
         lacks_usual_key = (usual_rows >> own_rows // 32 & 1 == 0) & (first_query + own_rows < mask.queries)
         needed = lw.where(warp_any(lacks_usual_key), HAS_FINITE, HAS_SEEN)
 
+    def kind_of(block: lw.Value) -> lw.Value:
+        is_listed = is_kept(block)
+        found = lw.i32(0)
+        if findings is not None:
+            found = findings[work[:3]].at(block).load(mask=is_listed)
+            is_listed &= found & needed != 0
+        is_full = is_in_band(block) & (found & HAS_BIAS == 0)
+        return lw.where(is_listed, lw.where(is_full, FULL, PARTIAL) | found & HAS_UNSEEN_KEY, HIDDEN)
+
     if lw.warp_idx == 0:
-        counts = lw.vector([0, 0], lw.i32)
-        earlier_lanes = (lw.u32(1) << lw.lane_idx) - 1
-        for start in range(first, end, 32):
-            block = start + lw.lane_idx
-            is_listed = is_kept(block)
-            found = lw.i32(0)
-            if findings is not None:
-                found = findings[work[:3]].at(block).load(mask=is_listed)
-                is_listed &= found & needed != 0
-            is_full = is_in_band(block) & (found & HAS_BIAS == 0)
-            ballots = lw.vector([nv.vote_sync(is_listed & is_full), nv.vote_sync(is_listed & ~is_full)])
-            before = counts + lw.i32(lw.popcount(ballots & earlier_lanes))
-            place = lw.where(is_full, FIRST_ENTRY + before[FULL_COUNT], len(entries) - 1 - before[PARTIAL_COUNT])
-            entries.at(place).store(2 * block + lw.i32(found & HAS_UNSEEN_KEY != 0), mask=is_listed)
-            counts += lw.i32(lw.popcount(ballots))
-        entries[:FIRST_ENTRY].store(counts, mask=lw.warp.leader)
+        _write_list(mask.lists.entries[work[:3]], first, end, kind_of, None if visits is None else visits[work[:3]])
+
+
+@lw.kernel
+def list_query_blocks(visits: lw.Tensor, entries: lw.Tensor) -> None:
+    """A warp fills in the list of one block of keys."""
+    rest, key_block = divmod(lw.block_idx.x, entries.shape[2])
+    batch, head = divmod(rest, entries.shape[1])
+    column = visits[batch, head, :, key_block]
+    pdl.wait_and_launch_dependents()
+
+    def kind_of(block: lw.Value) -> lw.Value:
+        return column.at(block).load(mask=block < len(column), fill=HIDDEN) % KINDS
+
+    _write_list(entries[batch, head, key_block], 0, lw.i32(len(column)), kind_of)
 
 
 def _own_extents(*arrays: lw.Array | None) -> list[int]:
@@ -113,25 +150,45 @@ def _own_extents(*arrays: lw.Array | None) -> list[int]:
     return [max(array.shape[axis] if array.strides[axis] else 1 for array in given) for axis in (0, 1)]
 
 
-def with_lists(mask: BlockMask, block_mask: lw.Array | None) -> BlockMask:
-    """The mask with its lists, if it has an array to give them. `block_mask` is [B, H, queries, keys] in blocks."""
+def _listed(mask: BlockMask, block_mask: lw.Array | None, keeps_visits: bool) -> tuple[BlockMask, lw.Array | None]:
     attn_mask = None if mask.attn_mask is None else on_host(mask.attn_mask)
     like = attn_mask or block_mask
     if like is None:
-        return mask
+        return mask, None
     q_blocks = lw.cdiv(mask.queries, MASK_BLOCK)
     blocks = lw.cdiv(mask.keys, MASK_BLOCK)
     shape = (*_own_extents(attn_mask, block_mask), q_blocks if varies_by_query(mask, block_mask) else 1)
     entries = lw.empty((*shape, FIRST_ENTRY + blocks), lw.i32, like=like)
     findings = attn_mask and lw.empty((*shape, blocks), lw.i32, like=like)
     unseen = attn_mask and lw.empty((*shape, blocks * MASK_BLOCK), lw.bool_, like=like)
+    visits = lw.zeros((*shape, blocks), lw.i32, like=like) if keeps_visits else None
     warps = min(blocks, _MOST_WARPS) if attn_mask else 1
     launch = pdl.launch(list_blocks, lw.target_of(like), math.prod(shape), 32 << (warps - 1).bit_length())
-    launch(mask._replace(lists=pack(BlockLists, entries=entries, unseen=unseen)), block_mask, findings)
+    launch(mask._replace(lists=pack(BlockLists, entries=entries, unseen=unseen)), block_mask, findings, visits)
     every_list = *like.shape[:2], q_blocks
     entries = entries.broadcast_to((*every_list, entries.shape[-1]))
     unseen = unseen and unseen.broadcast_to((*every_list, unseen.shape[-1]))
-    return mask._replace(lists=pack(BlockLists, entries=entries, unseen=unseen))
+    visits = visits and visits.broadcast_to((*shape[:2], q_blocks, blocks))
+    return mask._replace(lists=pack(BlockLists, entries=entries, unseen=unseen)), visits
+
+
+def with_lists(mask: BlockMask, block_mask: lw.Array | None) -> BlockMask:
+    """The mask with its lists, if it has an array to give them. `block_mask` is [B, H, queries, keys] in blocks."""
+    return _listed(mask, block_mask, keeps_visits=False)[0]
+
+
+def with_lists_of_keys(
+    mask: BlockMask, block_mask: lw.Array | None
+) -> tuple[BlockMask, BlockLists | None, lw.Array | None]:
+    """That; for each block of keys the list of its blocks of queries; and the visits, [B, H, queries, keys] in blocks."""
+    mask, visits = _listed(mask, block_mask, keeps_visits=True)
+    if visits is None or mask.lists is None:
+        return mask, None, None
+    *own_extents, q_blocks, blocks = visits.shape
+    entries = lw.empty((*own_extents, blocks, FIRST_ENTRY + q_blocks), lw.i32, like=visits)
+    pdl.launch(list_query_blocks, lw.target_of(visits), math.prod(entries.shape[:3]), 32)(visits, entries)
+    entries, visits = (x.broadcast_to((*mask.lists.entries.shape[:2], *x.shape[2:])) for x in (entries, visits))
+    return mask, pack(BlockLists, entries=entries, unseen=None), visits
 
 
 def varies_by_query(mask: BlockMask, block_mask: lw.Array | None) -> bool:

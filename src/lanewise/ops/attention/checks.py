@@ -10,7 +10,7 @@ import lanewise as lw
 from lanewise import nv
 from lanewise.ops.attention.masks import MASK_BLOCK
 from lanewise.ops.common.checks import FLOATS, require_array
-from lanewise.ops.common.results import round_up, surely
+from lanewise.ops.common.results import AnyArray, axis_order, empty, round_up, surely
 
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
@@ -39,6 +39,55 @@ def require_queries_and_keys(q: lw.ArrayLike, k: lw.ArrayLike) -> None:
     require_head_size("q", q)
     require_array("k", k, [q.dtype], (q.shape[0], *k.shape[1:3], q.shape[3]))
     require_grouped_heads("q k", q.shape[1], k.shape[1])
+
+
+def require_operands(query: lw.ArrayLike, key: lw.ArrayLike, value: lw.ArrayLike) -> None:
+    """Of exact attention, in their last two axes."""
+    require_array("query", query, (lw.f16, lw.bf16))
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        require_array(name, x, [query.dtype])
+        if x.ndim < 2 or surely(x.shape[-2] > LONGEST):
+            raise ValueError(f"{name} must be [..., length up to 2^30, head size]; found {x.shape}")
+        require_head_size(name, x)
+    require_array("key", key, [query.dtype], (*key.shape[:-1], query.shape[-1]))
+    require_array("value", value, [query.dtype], (*value.shape[:-2], key.shape[-2], value.shape[-1]))
+
+
+def require_results(
+    grad: lw.ArrayLike | None,
+    grad_lse: lw.ArrayLike | None,
+    output: lw.ArrayLike,
+    lse: lw.ArrayLike,
+    dtype: object,
+    shape: Sequence[int],
+    lse_shape: Sequence[int],
+) -> None:
+    """The results of a forward pass, and their gradients."""
+    require_array("output", output, [dtype], shape)
+    require_array("grad", grad, [dtype], shape)
+    require_array("lse", lse, [lw.f32], lse_shape)
+    require_array("grad_lse", grad_lse, [lw.f32], lse_shape)
+
+
+def require_dropout(dropout_p: float, seeds: lw.ArrayLike | None, heads: Sequence[int]) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1; found {dropout_p}")
+    if dropout_p and seeds is None:
+        raise ValueError("dropout needs seeds")
+    require_array("seeds", seeds, [lw.i64], heads)
+
+
+def any_requires_grad(query: object, key: object, value: object) -> bool:
+    return (
+        getattr(query, "requires_grad", False)
+        or getattr(key, "requires_grad", False)
+        or getattr(value, "requires_grad", False)
+    )
+
+
+def empty_as(x: AnyArray, shape: Sequence[int]) -> AnyArray:
+    """A result of the type of `x`, whose axes lie in the same order if they are as many."""
+    return empty(shape, x.dtype, like=x, order=axis_order(x) if x.ndim == len(shape) else None)
 
 
 def _require_broadcasts(name: str, mask: lw.ArrayLike, full: Sequence[int]) -> None:

@@ -176,7 +176,7 @@ class _Consumer:
         is_masked = step < task.unmasked[0] or step >= task.unmasked[1]
         scores = self.args.masked_scores(self.qk.load(), task.work, task.row_block, task.blocks, step, is_masked)
         softmax, weights, factor = softmax.step(scores, self.args.softmax_scale, is_first)
-        weights = weights.map(nv.pin)
+        weights = self.args.dropped(weights, task.work, task.row_block, task.blocks, step).map(nv.pin)
         nv.schedule_barrier()  # or the assembler waits for the PV first
         return softmax, weights, factor
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import lanewise as lw
 from lanewise.ops.attention import ampere, block_lists, hopper, split_kv
 from lanewise.ops.attention import config as attention_config
-from lanewise.ops.attention.arguments import AttentionArgs, Operand
+from lanewise.ops.attention.arguments import AttentionArgs, Operand, Scale
 from lanewise.ops.attention.config import WARPGROUP_M, AttentionConfig, Problem
+from lanewise.ops.attention.dropout import Dropout
 from lanewise.ops.attention.masks import MASK_BLOCK, BlockMask
 from lanewise.ops.attention.operands import as_operand
 from lanewise.ops.attention.schedule import Schedule
@@ -49,6 +50,7 @@ class Inputs(NamedTuple):
     scale: float
     mask: BlockMask
     block_mask: lw.Array | None
+    dropout: Dropout | None = None
 
     @classmethod
     def of(
@@ -78,6 +80,7 @@ class Attention(NamedTuple):
     shape: tuple[int, int, int, int]  # of the result
     config: AttentionConfig
     splits: int
+    dropout: Dropout | None
 
     @classmethod
     def of(cls, inputs: Inputs, q: lw.Array, mask: BlockMask, kv: tuple[Operand, Operand] | None = None) -> Attention:
@@ -98,7 +101,7 @@ class Attention(NamedTuple):
         target = lw.target_of(q)
         config = attention_config.choose(problem, target)
         splits = attention_config.splits(problem, config, target)
-        return cls(q, kv, inputs.scale, mask, (batch, heads, rows, v_dim), config, splits)
+        return cls(q, kv, inputs.scale, mask, (batch, heads, rows, v_dim), config, splits, inputs.dropout)
 
     def launch(
         self,
@@ -121,9 +124,9 @@ class Attention(NamedTuple):
             out, q_blocks, resident, splits=splits, is_causal=is_causal, is_uneven=is_uneven, chosen=chosen
         )
         q, k, v = as_operand(self.q, heads), *self.kv
-        scales = {"scale": self.scale, "is_scale_positive": self.scale > 2**-100}
+        softmax = {"scale": Scale.of(self.scale, self.mask), "mask": self.mask, "dropout": self.dropout}
         results = {"out": out, "lse": lse, "is_independent": is_independent}
-        args = pack(AttentionArgs, q=q, k=k, v=v, **scales, mask=self.mask, **results, schedule=schedule)
+        args = pack(AttentionArgs, q=q, k=k, v=v, **softmax, **results, schedule=schedule)
         if config.uses_wgmma:
             hopper.launch(args, config, resident, target)
         else:
@@ -144,7 +147,9 @@ def _by_kv_head(x: lw.Array, group: int) -> lw.Array:
 
 def _packed(inputs: Inputs, out: lw.Array, lse: lw.Array | None) -> tuple[Inputs, lw.Array, lw.Array | None] | None:
     """Pack-GQA: the few queries of the heads that share K and V become the rows of one, which reads those once."""
-    q, k, v, _, mask, block_mask = inputs
+    q, k, v, _, mask, block_mask, dropout = inputs
+    if dropout is not None or mask.ranges is not None:
+        return None
     group = q.shape[1] // math.lcm(*(x.shape[1] if x.strides[1] else 1 for x in (k, v)))
     attn_mask = mask.attn_mask and on_host(mask.attn_mask)
     masks = [x for x in (attn_mask, block_mask) if x is not None]

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import lanewise as lw
 from lanewise.ops.attention.schedule import Work
 from lanewise.ops.common.divisor import Divisor
+from lanewise.ops.common.structs import on_host, pack
 
 MASK_BLOCK = 128  # queries and keys in a block of `block_mask`, and of the lists
 LOG2_E = math.log2(math.e)
@@ -83,6 +84,7 @@ class BlockMask(NamedTuple):
     packed: Divisor | None = None  # the queries of several heads follow one another
     sample: Sample | None = None
     block_mask: lw.Tensor | None = None  # for a sample, which has no lists
+    ranges: lw.Tensor | None = None  # in place of a band, [2, query]: its first key and their end. Neither ever falls.
 
     @property
     def is_additive(self) -> bool:
@@ -100,6 +102,16 @@ class BlockMask(NamedTuple):
     def has_band(self) -> bool:
         return self.lowest is not None or self.highest is not None
 
+    def transposed(self, lists: BlockLists | None, ranges: lw.Array | None) -> BlockMask:
+        """On the host: the mask whose rows are the keys. `lists` and `ranges` are those of the keys."""
+        attn_mask = None if self.attn_mask is None else on_host(self.attn_mask)
+        if attn_mask is not None:
+            by_key = attn_mask.permute(0, 1, 3, 2) if self.has_dense_array else attn_mask[..., None]
+            attn_mask = by_key.broadcast_to((*attn_mask.shape[:2], self.keys, self.queries))
+        lowest, highest = (None if side is None else -side for side in (self.highest, self.lowest))
+        limits = {"queries": self.keys, "keys": self.queries, "lowest": lowest, "highest": highest}
+        return pack(self._replace, **limits, attn_mask=attn_mask, lists=lists, ranges=ranges)
+
     def _span(self, first_row: lw.Scalar, rows: int) -> tuple[lw.Scalar, lw.Scalar]:
         """The first and the last query that these rows may be."""
         if self.packed is None and self.sample is None:
@@ -110,15 +122,23 @@ class BlockMask(NamedTuple):
         """The query sees none from this key on."""
         return self.keys if self.highest is None else lw.minimum(self.keys, query + (self.highest + 1))
 
+    def _range_at(self, side: int, query: lw.Scalar) -> lw.Value:
+        assert self.ranges is not None
+        return lw.shuffle(self.ranges[side, lw.minimum(query, self.queries - 1)], 0)
+
     def seen_range(self, first_row: lw.Scalar, rows: int, block_n: int) -> tuple[lw.Value, lw.Value]:
         """The blocks in which the band shows any key to any of these rows."""
         first, last = self._span(first_row, rows)
+        if self.ranges is not None:
+            return self._range_at(0, first) // block_n, lw.cdiv(self._range_at(1, last), block_n)
         start = 0 if self.lowest is None else lw.maximum(first + self.lowest, 0) // block_n
         return lw.i32(start), lw.i32(lw.cdiv(lw.maximum(self.end_of_keys(last), 0), block_n))
 
     def full_range(self, first_row: lw.Scalar, rows: int, block_n: int) -> tuple[lw.Value, lw.Value]:
         """Those in which it shows every key to every row."""
         first, last = self._span(first_row, rows)
+        if self.ranges is not None:
+            return lw.cdiv(self._range_at(0, last), block_n), self._range_at(1, first) // block_n
         start = 0 if self.lowest is None else lw.cdiv(lw.maximum(last + self.lowest, 0), block_n)
         return lw.i32(start), lw.i32(lw.maximum(self.end_of_keys(first), 0) // block_n)
 
@@ -190,6 +210,9 @@ class BlockMask(NamedTuple):
         own_first = logits.coords(1).regs[0]
         key = logits.coords(1) - own_first
         origin = lw.i32(block) * block_n + own_first
+        if self.ranges is not None:
+            start, end = (self.ranges[side][lw.minimum(query, self.queries - 1)] - origin for side in range(2))
+            return lw.where((key >= start) & (key < end), logits, -math.inf)
         end = self.end_of_keys(query) - origin
         if self.block_mask is not None:
             column = self.block_mask[work.batch, work.head, :, block * block_n // MASK_BLOCK]

@@ -1,0 +1,96 @@
+"""What the backward kernels take, and the parts that they share.
+
+With the weights P = exp2(logits - lse), which each kernel makes again, and delta = rowsum(dO * O) - dLSE:
+
+    dV = P^T dO        dS = P * (dO V^T - delta)        dQ = scale * dS K        dK = scale * dS^T Q
+
+A kernel that owns a block of keys holds its scores transposed, keys by queries. It then treats the queries as the
+forward kernel treats the keys, by the same code, on the transposed mask.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import lanewise as lw
+from lanewise.ops.attention.arguments import Scale
+from lanewise.ops.attention.dropout import Dropout
+from lanewise.ops.attention.masks import BlockMask, KeyBlocks
+from lanewise.ops.attention.schedule import Work
+from lanewise.ops.common.divisor import Divisor
+
+LSE, DELTA = range(2)  # the planes of `rows`
+
+
+class ScoreTile(NamedTuple):
+    """Where some scores lie. The blocks count in the tile's own extents."""
+
+    batch: lw.Scalar
+    head: lw.Scalar  # of the queries
+    key_block: lw.Scalar
+    query_block: lw.Scalar
+
+
+class BackwardArgs(NamedTuple):
+    """Operands and gradients are [batch, head, token, channel], not empty, and have the strides that TMA takes."""
+
+    q: lw.Tensor | lw.TensorMap
+    k: lw.Tensor | lw.TensorMap
+    v: lw.Tensor | lw.TensorMap
+    grad_out: lw.Tensor | lw.TensorMap
+    out: lw.Tensor
+    lse: lw.Tensor  # [batch, head, query]
+    grad_lse: lw.Tensor | None
+    rows: lw.Tensor  # f32 [batch, head, plane, query], from `prepare`. Whole blocks of 128 queries, and one more.
+    group: Divisor  # heads of Q for each of K and V
+    scaling: Scale
+    query_mask: BlockMask  # the forward kernel's
+    key_mask: BlockMask  # that, transposed
+    visits: lw.Tensor | None  # if the masks have lists: see `block_lists.KINDS`
+    dropout: Dropout | None
+    grad_q: lw.Tensor | lw.TensorMap
+    grad_k: lw.Tensor | lw.TensorMap
+    grad_v: lw.Tensor | lw.TensorMap
+
+    @property
+    def scale(self) -> float:
+        return self.scaling.value
+
+    @property
+    def softmax_scale(self) -> lw.Scalar:
+        """What is still to make logits of `masked_logits`, in units of log2."""
+        return self.scaling.after_mask
+
+    def query_blocks(
+        self, batch: lw.Scalar, head: lw.Scalar, first_key: lw.Scalar, keys: int, block_m: int
+    ) -> KeyBlocks:
+        """The steps in which these keys go through one head's queries. There is at least one, if need be past the end."""
+        return self.key_mask.key_blocks(Work(batch, head, 0, 0), first_key, keys, block_m)
+
+    def unmasked_steps(
+        self, blocks: KeyBlocks, first_key: lw.Scalar, keys: int, block_m: int
+    ) -> tuple[lw.Value, lw.Value]:
+        """The range of the steps that need no mask for these keys, which may be fewer than those of `blocks`."""
+        first, end = self.key_mask.unmasked_steps(blocks, first_key, keys, block_m)
+        return first, lw.where(first_key + keys <= self.key_mask.queries, end, 0)
+
+    @lw.device
+    def masked_logits(self, scores: lw.Tile, place: ScoreTile, is_masked: lw.Scalar) -> lw.Tile:
+        """Of keys by queries, with -inf for what is hidden."""
+        logits = self.scaling.before_mask(scores)
+        if is_masked:
+            work = Work(place.batch, place.head, 0, 0)
+            logits = self.key_mask.applied(logits, work, place.key_block, place.query_block)
+            keys_left = self.key_mask.queries - lw.i32(place.key_block) * logits.shape[0]
+            logits = lw.where(logits.coords(0) < keys_left, logits, -math.inf)
+        return logits
+
+    def kept(self, scores: lw.Tile, place: ScoreTile) -> lw.Tile:
+        """Which of these keys by queries dropout keeps."""
+        assert self.dropout is not None
+        keys, queries = scores.shape
+        first_query = place.query_block * queries
+        return self.dropout.kept(
+            scores, place.batch, place.head, first_query, place.key_block * keys, is_transposed=True
+        )

@@ -1,0 +1,121 @@
+"""Shapes attention's backward pass for the chip's kernel, and launches it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import lanewise as lw
+from lanewise.layout import blocked
+from lanewise.ops.attention import block_lists
+from lanewise.ops.attention.arguments import Scale
+from lanewise.ops.attention.backward import ampere, prepare
+from lanewise.ops.attention.backward.arguments import BackwardArgs
+from lanewise.ops.attention.launch import Inputs
+from lanewise.ops.common import copies
+from lanewise.ops.common.divisor import Divisor
+from lanewise.ops.common.structs import pack
+from lanewise.ops.rowwise.rows import row_tile
+
+_TILE = (32, 64)
+_THREADS = 256
+
+
+class Results(NamedTuple):
+    """Of the forward pass, and their gradients. None stands for zeros."""
+
+    out: lw.Array
+    lse: lw.Array
+    grad_out: lw.Array | None
+    grad_lse: lw.Array | None
+
+
+@lw.kernel
+def copy_finite(src: lw.Tensor | None, dst: lw.Tensor) -> None:
+    """With zeros for what is not finite, or with no `src` for everything."""
+    rows, j = divmod(lw.block_idx.x, lw.cdiv(dst.shape[-1], _TILE[1]))
+    layout = blocked(_TILE, lw.block.size, vector=8)
+    values = (
+        lw.block.full(0, dst.dtype, layout) if src is None else lw.block.load(row_tile(src, _TILE, rows, j), layout)
+    )
+    lw.where(abs(lw.f32(values)) < math.inf, values, 0).store(row_tile(dst, _TILE, rows, j))
+
+
+def _copy_finite(src: lw.Array | None, dst: lw.Array) -> lw.Array:
+    *leading, rows, columns = dst.shape
+    copy_finite[math.prod(leading) * lw.cdiv(rows, _TILE[0]) * lw.cdiv(columns, _TILE[1]), _THREADS](src, dst)
+    return dst
+
+
+def clear(*gradients: lw.Array) -> None:
+    for gradient in gradients:
+        if gradient.size:
+            _copy_finite(None, gradient)
+
+
+def _new_addressable(like: lw.Array) -> lw.Array:
+    *leading, columns = like.shape
+    padding = -columns % (copies.UNIT // like.dtype.itemsize)
+    return lw.empty((*leading, columns + padding), like.dtype, like=like)[..., :columns]
+
+
+def _addressable(x: lw.Array) -> lw.Array:
+    found = copies.addressable(x) or copies.addressable(copies.padded_copy(x))
+    assert found is not None
+    return found
+
+
+def _with_heads(x: lw.Array, heads: int) -> lw.Array:
+    """Each of its heads repeated, to make so many."""
+    batch, own_heads, *matrix = x.shape
+    if own_heads in (1, heads):
+        return x.broadcast_to((batch, heads, *matrix))
+    repeated = x[:, :, None].broadcast_to((batch, own_heads, heads // own_heads, *matrix))
+    return copies.padded_copy(repeated).reshape(batch, heads, *matrix)
+
+
+def launch_kernels(args: BackwardArgs, target: lw.Target) -> None:
+    ampere.launch(args, target)
+
+
+def differentiate(
+    inputs: Inputs,
+    results: Results,
+    grad_q: lw.Array,
+    grad_k: lw.Array,
+    grad_v: lw.Array,
+    key_ranges: lw.Array | None = None,
+) -> None:
+    """`key_ranges` are each key's queries, if the mask has ranges."""
+    keys = inputs.mask.keys
+    if not keys:
+        clear(grad_q, grad_k, grad_v)
+        return
+    if keys < grad_k.shape[2]:
+        clear(grad_k[:, :, keys:], grad_v[:, :, keys:])
+    gradients = {"grad_q": grad_q, "grad_k": grad_k[:, :, :keys], "grad_v": grad_v[:, :, :keys]}
+    staged = {name: _new_addressable(x) for name, x in gradients.items() if copies.addressable(x) is None}
+
+    k, v = (_with_heads(x, grad_k.shape[1]) for x in (inputs.k, inputs.v))
+    if inputs.mask.attn_mask is not None:  # hidden keys may hold anything, and one that is seen has spoilt `results`
+        k, v = (_copy_finite(x, _new_addressable(x)) for x in (k, v))
+    grad_out = results.grad_out or _copy_finite(None, _new_addressable(results.out))
+    arrays = {"q": inputs.q, "k": k, "v": v, "out": results.out, "grad_out": grad_out} | gradients | staged
+
+    query_mask, key_lists, visits = block_lists.with_lists_of_keys(inputs.mask, inputs.block_mask)
+    args = pack(
+        BackwardArgs,
+        **{name: _addressable(x) for name, x in arrays.items()},
+        lse=results.lse,
+        grad_lse=results.grad_lse,
+        rows=prepare.new_rows(inputs.q),
+        group=Divisor.of(grad_q.shape[1] // grad_k.shape[1]),
+        scaling=Scale.of(inputs.scale, query_mask),
+        query_mask=query_mask,
+        key_mask=query_mask.transposed(key_lists, key_ranges),
+        visits=visits,
+        dropout=inputs.dropout,
+    )
+    launch_kernels(args, lw.target_of(grad_q))
+    for name, x in staged.items():
+        copies.copy(x, gradients[name])
