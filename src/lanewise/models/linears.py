@@ -16,9 +16,13 @@ from lanewise.models.trees import Place
 from lanewise.nn import QuantizedLinear
 
 NARROWEST = 512  # of a layer's two sides. Below that, quantising the input costs what the GEMM saves.
-QUANTIZED = Note("linear", "INT8 weights and activations", is_replaced=True)
+NOTES = {
+    "int8": Note("linear", "INT8 weights and activations", is_replaced=True),
+    "int4": Note("linear", "int4 weights", is_replaced=True),
+}
+QUANTIZED = NOTES["int8"]
 CAME_QUANTIZED = Note("linear", "it was a QuantizedLinear already", is_replaced=True)
-_TOO_SMALL = "it is too small to gain"
+TOO_NARROW = "it is too small to gain"
 
 # By the words of a layer's name, split at dots and underscores.
 _ROLES = {
@@ -94,7 +98,7 @@ def _obstacle(place: Place, holders: Counter[int], has_halves: bool) -> str | No
     if not _has_kernels(linear.weight):
         return calls.NOT_SERVED
     if linear.weight.numel() == 0:
-        return _TOO_SMALL
+        return TOO_NARROW
     if holders[id(linear.weight)] > 1:
         return "its weight is tied to another module's"
     if linear.weight.dtype not in calls.FLOATS:
@@ -127,7 +131,7 @@ def reasons_to_leave(places: Sequence[Place]) -> dict[torch.nn.Module, str | Non
     # A narrow model was asked for in INT8 all the same, so its widest layers count as large.
     candidates = [linear for linear, reason in reasons.items() if not reason or is_quantized(linear)]
     narrowest = min(NARROWEST, max(map(_width, candidates), default=0))
-    return reasons | {linear: _TOO_SMALL for linear in candidates if _width(linear) < narrowest}
+    return reasons | {linear: TOO_NARROW for linear in candidates if _width(linear) < narrowest}
 
 
 def require_finite(places: Sequence[Place]) -> None:
@@ -137,23 +141,23 @@ def require_finite(places: Sequence[Place]) -> None:
             raise ValueError(f"the weight of {name} holds NaN or infinity; mend it, or put the layer in skip")
 
 
-def quantize(places: Sequence[Place]) -> None:
+def quantize(places: Sequence[Place], format: str = "int8") -> None:
     """Each float weight is freed before the next is read."""
     console = Console(stderr=True)
     is_shown = bool(places) and (console.is_terminal or console.is_jupyter)
     if places and not is_shown:
         console.print(f"lanewise: quantising {len(places)} linear layers", highlight=False)
     for place in track(places, f"Quantising {len(places)} linear layers", console=console, disable=not is_shown):
-        _convert(place.module)
+        _convert(place.module, format)
 
 
-def _convert(linear: torch.nn.Linear) -> None:
+def _convert(linear: torch.nn.Linear, format: str) -> None:
     """In place, so that its hooks stay and whatever refers to it still does."""
     with torch.inference_mode(False), torch.no_grad():  # an inference tensor could never be loaded into
-        quantized = QuantizedLinear.from_linear(linear)
+        quantized = QuantizedLinear.from_linear(linear, format)
     del linear.weight
     linear.__class__ = QuantizedLinear
     for name, parameter in quantized.named_parameters():
         linear.register_parameter(name, parameter)
     added = {name: value for name, value in vars(quantized).items() if name not in vars(linear)}
-    vars(linear).update(added | {RECORD: QUANTIZED})
+    vars(linear).update(added | {RECORD: NOTES[format]})

@@ -202,7 +202,7 @@ def operator(
         def through_pytorch(*args: object, **kwargs: object) -> object:
             import lanewise.ops.pytorch as pytorch  # `torch.compile` really runs an import, so it can come first
 
-            if rows and "torch.distributed.tensor" in sys.modules:
+            if "torch.distributed.tensor" in sys.modules:
                 import lanewise.ops.pytorch.sharding  # noqa: F401
             return pytorch.OPS[op_name].call(args, kwargs)
 

@@ -37,7 +37,8 @@ def feed_forward_parts(path: str, activation: type = GELU) -> dict[str, type]:
 def _is_open(layer: torch.nn.Module) -> bool:
     record = record_of(layer)
     is_skipped = isinstance(record, Note) and record.detail == SKIPPED
-    return type(layer) in (torch.nn.Linear, QuantizedLinear) and is_bare(layer) and not is_skipped
+    is_known = type(layer) is torch.nn.Linear or (type(layer) is QuantizedLinear and layer.format == "int8")
+    return is_known and is_bare(layer) and not is_skipped
 
 
 def _take_int8(*layers: torch.nn.Module) -> bool:
