@@ -104,9 +104,9 @@ def test_each_weight_is_freed_before_the_next_is_quantised(monkeypatch):
     weights = [weakref.ref(layer.weight) for layer in (model.mixer.qkv, model.mixer.out, model.mlp[1])]
     from_linear = QuantizedLinear.from_linear
 
-    def counting(linear):
+    def counting(linear, format):
         alive.append(sum(weight() is not None for weight in weights))
-        return from_linear(linear)
+        return from_linear(linear, format)
 
     monkeypatch.setattr(QuantizedLinear, "from_linear", counting)
     with torch.enable_grad():
@@ -188,10 +188,10 @@ def test_a_weight_that_is_not_finite_changes_nothing(value):
 def test_interrupted_quantising_is_reported_and_can_be_finished(monkeypatch):
     model, from_linear = built(Plain), QuantizedLinear.from_linear
 
-    def interrupted(linear):
+    def interrupted(linear, format):
         if linear is model.mixer.out:
             raise KeyboardInterrupt
-        return from_linear(linear)
+        return from_linear(linear, format)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(QuantizedLinear, "from_linear", interrupted)
