@@ -1,0 +1,44 @@
+"""The shape of a launch of `decode_attention`, from sizes that stay the same while a sequence grows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import lanewise as lw
+from lanewise.ops.common.copies import addressable
+
+BLOCK_M = 16  # heads in an MMA
+BLOCK_N = 16  # keys in a warp's tile
+_STAGE_BYTES = 96 * 1024  # of a block, which leaves half of an H100's SM to the kernels before and after it
+_MOST_WARPS = 8
+_MOST_SPLITS = 8
+
+
+@dataclass(frozen=True)
+class DecodeAttentionConfig:
+    head_dim: int
+    group: int  # query heads for each KV head
+    rows: int  # of those, in a block
+    splits: int
+    warps: int
+    stages: int
+    is_aligned: bool  # the caches, for `cp.async`
+    loads_early: bool
+
+    @property
+    def is_swizzled(self) -> bool:
+        return self.head_dim % 64 == 0
+
+
+def choose(q: lw.Array, caches: tuple[lw.Array, lw.Array], loads_early: bool, target: lw.Target) -> DecodeAttentionConfig:
+    batch, heads, head_dim = q.shape
+    group = heads // caches[0].shape[1]
+    rows = max(n for n in range(1, BLOCK_M + 1) if group % n == 0)
+    room = max(target.sm_count // (batch * heads // rows), 1)
+    splits = min(1 << room.bit_length() - 1, _MOST_SPLITS)
+    tile_bytes = 2 * BLOCK_N * head_dim * q.dtype.itemsize
+    tiles = min(_STAGE_BYTES, target.shared_bytes // 2) // tile_bytes
+    warps = min(tiles, _MOST_WARPS)
+    stages = min(tiles // warps, 4)
+    is_aligned = all(addressable(cache) for cache in caches)
+    return DecodeAttentionConfig(head_dim, group, rows, splits, warps, stages, is_aligned, loads_early)

@@ -1,0 +1,219 @@
+"""The choice of a token from one row of logits, by one cluster, with no sort.
+
+Greedy choice is an argmax. So is a draw, of the scores plus Gumbel noise, over the tokens that are kept. Top-k finds its
+threshold by a radix select. Top-p needs none: if the winner lies outside the nucleus, so does all that ranks below it,
+and the tokens above it race again with the same noise. That takes at most `1 + ln(1 / p)` races on average.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import lanewise as lw
+from lanewise import nv
+from lanewise.layout import blocked
+from lanewise.ops.common.reduce import total
+from lanewise.ops.decode.sampling_reduce import AllReduce
+
+VECTOR = 8
+_DIGIT_BITS = 8
+_BINS = 1 << _DIGIT_BITS
+_SIGN = 1 << 31
+_ALL_BITS = 2**32 - 1
+_STEP_SHIFT = 40  # in a random number's offset, above the row and the token
+_LEADING_BITS = {lw.bf16: 16, lw.f16: 19, lw.f32: 32}  # that tell a type's values apart as f32
+
+State = TypeVar("State")
+
+
+class Settings(NamedTuple):
+    """What is None is not applied, and costs nothing."""
+
+    logits: lw.Tensor
+    steps: lw.Tensor | None
+    seen: lw.Tensor | None
+    penalty: float
+    suppressed: lw.Tensor | None
+    suppress_until: lw.Tensor | None
+    seed: lw.Tensor | None
+    noise: lw.Tensor | None
+    inverse_temperature: float
+    top_k: int | None
+    top_p: float | None
+    chunk: lw.Const  # tokens that a cluster's registers hold
+    has_more_chunks: lw.Const
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.seed is None and self.noise is None
+
+
+class Chunk(NamedTuple):
+    """A thread's tokens. Those past the vocabulary score -inf."""
+
+    tokens: lw.Vector
+    scores: lw.Vector  # before the temperature, which keeps their order
+    raced: lw.Vector  # what the winner has most of
+
+
+def _ordered(value: lw.Vector | lw.Value) -> lw.Value:
+    """A u32 in the order of the floats."""
+    bits = value.view(lw.u32)
+    return bits ^ ((bits.view(lw.i32) >> 31).view(lw.u32) | _SIGN)
+
+
+def _unordered(key: lw.Value) -> lw.Value:
+    return lw.where(key >= _SIGN, key ^ _SIGN, ~key).view(lw.f32)
+
+
+def _exponential(bits: lw.Vector) -> lw.Vector:
+    """Winners have small numbers, where a fast logarithm is too coarse and the series is not."""
+    u = lw.minimum((lw.f32(bits) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return lw.where(u < 1 / 64, u * (1 + u * (0.5 + u * (1 / 3))), -lw.log(1 - u, fast=True))
+
+
+@lw.device
+def _penalised(score: lw.Value, is_seen: lw.Value, penalty: lw.Scalar) -> lw.Value:
+    if is_seen:  # seldom, and an exact division is long
+        return lw.where(score < 0, score * penalty, score / penalty)
+    return score
+
+
+class Row:
+    """A row's scores. The first chunk stays in registers, and each pass over the row makes any others anew."""
+
+    def __init__(self, settings: Settings, row: lw.Scalar) -> None:
+        self._settings = settings
+        self._row = row
+        if settings.suppressed is not None:
+            nv.prefetch(settings.suppressed, level="L1")
+        self.step = None if settings.steps is None else settings.steps[row]
+        self._until = None if settings.suppress_until is None else settings.suppress_until[row]
+        self._seed = None if settings.seed is None else settings.seed[0]
+        self._held = self._chunk(0)
+
+    @lw.device
+    def _chunk(self, i: lw.Scalar) -> Chunk:
+        settings = self._settings
+        layout = blocked(settings.chunk, lw.cluster.size, vector=VECTOR)
+
+        def load(tensor: lw.Tensor, fill: float) -> lw.Tile:
+            return lw.cluster.load(tensor[self._row].tile(settings.chunk, i), layout, fill=fill)
+
+        logits = load(settings.logits, -math.inf)
+        seen = None if settings.seen is None else load(settings.seen, 0).regs
+        noise = None if settings.noise is None else load(settings.noise, 1).regs
+        tokens = logits.coords(0).regs + i * settings.chunk
+        if self._seed is not None:
+            row_start = lw.u64(self._row) * lw.u64(lw.cdiv(settings.logits.shape[1], VECTOR)) * VECTOR
+            offsets = (lw.u64(self.step) << _STEP_SHIFT) + row_start + lw.u64(tokens)
+            noise = _exponential(lw.random.bits(self._seed, offsets))
+        scores = lw.f32(logits.regs)
+        if seen is not None:
+            pairs = zip(scores, seen, strict=True)
+            scores = lw.vector(_penalised(score, is_seen != 0, settings.penalty) for score, is_seen in pairs)
+        if settings.suppressed is not None and (self._until is None or self.step < self._until):
+            for j in range(len(settings.suppressed)):
+                token = lw.i32(lw.clamp(settings.suppressed[j], -1, lw.i32.highest))
+                scores = lw.where(tokens == token, -math.inf, scores)
+        raced = scores if noise is None else scores * settings.inverse_temperature - lw.log(noise, fast=True)
+        return Chunk(tokens, scores, raced)
+
+    @lw.device
+    def fold(self, take: Callable[[State, Chunk], State], state: State) -> State:
+        state = take(state, self._held)
+        if self._settings.has_more_chunks:
+            for i in range(1, lw.cdiv(self._settings.logits.shape[1], self._settings.chunk)):
+                state = take(state, self._chunk(i))
+        return state
+
+
+@lw.device
+def _kth_largest(row: Row, k: lw.Scalar, bits: int) -> lw.Value:
+    """Or a lower number with no score in between. Only the leading `bits` of the scores differ."""
+    turns = lw.cdiv(bits, _DIGIT_BITS)
+    own_counts = lw.shared(lw.i32, (turns, _BINS))
+    all_counts = lw.shared(lw.i32, _BINS)
+    lw.block.full(0, lw.i32, own_counts.shape).store(own_counts)
+    lw.block.sync()
+    prefix = lw.u32(0)
+    for turn in range(turns):
+        shift = lw.u32(32 - _DIGIT_BITS * (turn + 1))
+
+        def count(_: None, chunk: Chunk) -> None:
+            for digit in (_ordered(chunk.scores) - prefix) >> shift:
+                lw.atomic_add(own_counts[turn], lw.i32(digit), 1, mask=digit < _BINS, scope="cta")
+
+        row.fold(count, None)
+        lw.cluster.sync()
+        if lw.block.rank < _BINS:
+            cell = own_counts[turn].at(lw.block.rank)
+            cells = [nv.mapa(cell, block) for block in lw.unroll(lw.cluster.blocks)] if lw.cluster.blocks > 1 else [cell]
+            all_counts[lw.block.rank] = total(each.load() for each in cells)
+        lw.block.sync()
+        counts = lw.warp.load(all_counts)
+        from_top = counts.cumsum(reverse=True)
+        prefix += lw.u32((from_top >= k).sum() - 1) << shift
+        if (from_top == k).max():
+            break
+        k -= lw.where(from_top < k, counts, 0).sum()
+    return _unordered(prefix)
+
+
+def _winner(a: lw.Vector, b: lw.Vector) -> lw.Vector:
+    """Of two entrants: u32 words that hold the token's complement, its ordered `raced`, and perhaps its score."""
+    return lw.where(a[:2].view(lw.u64)[0] > b[:2].view(lw.u64)[0], a, b)
+
+
+@lw.device
+def _entrant(chunk: Chunk, is_out: lw.Vector | None) -> lw.Vector:
+    """The thread's best. NaN is above all, as in `torch.argmax`."""
+    raced = chunk.raced if is_out is None else lw.where(is_out, -math.inf, chunk.raced)
+    best = max(raced)
+    token, score = chunk.tokens[0], chunk.scores[0]
+    for i in reversed(lw.unroll(len(raced))):
+        is_best = (raced[i] == best) | lw.isnan(raced[i])
+        token = lw.where(is_best, chunk.tokens[i], token)
+        score = lw.where(is_best, chunk.scores[i], score)
+    key = lw.where(lw.isnan(best), _ALL_BITS, _ordered(lw.where(best == 0, 0.0, best)))
+    return lw.vector([~lw.u32(token), key, score.view(lw.u32)])
+
+
+@lw.device
+def choose_token(settings: Settings, row: Row, all_reduce: AllReduce) -> lw.Value:
+    lowest = None
+    if settings.top_k is not None:
+        lowest = _kth_largest(row, settings.top_k, _LEADING_BITS[settings.logits.dtype if settings.seen is None else lw.f32])
+
+    def race(is_out: Callable[[Chunk], lw.Vector | None], words: int) -> lw.Vector:
+        own = row.fold(lambda best, chunk: _winner(best, _entrant(chunk, is_out(chunk))[:words]), lw.vector([0] * words, lw.u32))
+        return all_reduce(own, _winner)
+
+    def is_below_k(chunk: Chunk) -> lw.Vector | None:
+        return None if lowest is None else chunk.scores < lowest
+
+    if settings.top_p is None:
+        return lw.i32(~race(is_below_k, 2)[0])
+
+    winner = race(is_below_k, 3)
+    while True:
+        token, score = lw.i32(~winner[0]), winner[2].view(lw.f32)
+
+        def is_above(chunk: Chunk) -> lw.Vector:
+            """Transformers drops tokens in the order of a stable ascending sort, so among equals the lowest first."""
+            return (chunk.scores > score) | (chunk.scores == score) & (chunk.tokens > token)
+
+        def weigh(masses: lw.Vector, chunk: Chunk) -> lw.Vector:
+            weights = lw.exp((chunk.scores - score) * settings.inverse_temperature, fast=True)
+            if lowest is not None:
+                weights = lw.where(is_below_k(chunk), 0, weights)
+            return masses + lw.vector([sum(lw.where(is_above(chunk), weights, 0)), sum(weights)])
+
+        above, whole = all_reduce(row.fold(weigh, lw.vector([0, 0], lw.f32)), operator.add)
+        is_outside = above > 0 and above >= settings.top_p * whole
+        if not is_outside or _unordered(winner[1]) == -math.inf:  # then nobody won, and a new race would be no smaller
+            return token
+        winner = race(lambda chunk: ~is_above(chunk), 3)
