@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import lanewise as lw
 from lanewise.ops.common.copies import addressable
 
-BLOCK_M = 16  # heads in an MMA
+BLOCK_M = 8  # heads in an MMA
 BLOCK_N = 16  # keys in a warp's tile
+PADDING = 8  # elements after a row in shared memory, against bank conflicts
 _STAGE_BYTES = 96 * 1024  # of a block, which leaves half of an H100's SM to the kernels before and after it
 _MOST_WARPS = 8
 _MOST_SPLITS = 8
@@ -24,10 +25,7 @@ class DecodeAttentionConfig:
     stages: int
     is_aligned: bool  # the caches, for `cp.async`
     loads_early: bool
-
-    @property
-    def is_swizzled(self) -> bool:
-        return self.head_dim % 64 == 0
+    prefetched: int = 0
 
 
 def choose(q: lw.Array, caches: tuple[lw.Array, lw.Array], loads_early: bool, target: lw.Target) -> DecodeAttentionConfig:
@@ -36,7 +34,7 @@ def choose(q: lw.Array, caches: tuple[lw.Array, lw.Array], loads_early: bool, ta
     rows = max(n for n in range(1, BLOCK_M + 1) if group % n == 0)
     room = max(target.sm_count // (batch * heads // rows), 1)
     splits = min(1 << room.bit_length() - 1, _MOST_SPLITS)
-    tile_bytes = 2 * BLOCK_N * head_dim * q.dtype.itemsize
+    tile_bytes = 2 * BLOCK_N * (head_dim + PADDING) * q.dtype.itemsize
     tiles = min(_STAGE_BYTES, target.shared_bytes // 2) // tile_bytes
     warps = min(tiles, _MOST_WARPS)
     stages = min(tiles // warps, 4)

@@ -1,7 +1,7 @@
 """Attention for one new token, made to add little to a chain of dependent launches.
 
 Keys are counted by their *age*, back from the new one, and cut into tiles of 16. The tiles are dealt out to the warps
-of the blocks that share a KV head, and each warp runs its own `cp.async` pipeline with the queries as its MMA's rows.
+of the blocks that share a KV head, and each warp runs its own `cp.async` pipeline with the queries as its MMA's columns.
 So the new key is always the first row of the first warp's first stage. All else can be on its way before the kernel
 waits for the projection, and only the oldest tile needs a mask.
 """
@@ -14,13 +14,13 @@ from typing import NamedTuple
 import lanewise as lw
 from lanewise import nv
 from lanewise.ops.common import pdl
-from lanewise.ops.decode.attention_config import BLOCK_M, BLOCK_N, DecodeAttentionConfig
+from lanewise.ops.decode.attention_config import BLOCK_M, BLOCK_N, PADDING, DecodeAttentionConfig
 from lanewise.ops.decode.attention_inputs import HeadShare, Inputs
 from lanewise.ops.decode.attention_merge import PAIR, PART, Inbox, merged, store_result
 
 _NO_LOGIT = -3e38
 _VECTOR = 8
-_PADDING = 8  # elements after a row in shared memory, against bank conflicts
+_LINE = 64  # elements in a line of L2
 
 
 class DecodeAttentionArgs(NamedTuple):
@@ -39,12 +39,18 @@ class KeyPipeline:
         self._slot = slot
         self._count = count
         self._config = config
-        shape = config.warps, config.stages, len(caches), BLOCK_N, config.head_dim
-        if config.is_swizzled:
-            self.memory = lw.shared(caches[0].dtype, shape, swizzle=128)
-        else:
-            self.memory = lw.shared(caches[0].dtype, (*shape[:-1], config.head_dim + _PADDING))
+        shape = config.warps, config.stages, len(caches), BLOCK_N, config.head_dim + PADDING
+        self.memory = lw.shared(caches[0].dtype, shape)
         self.stages = self.memory[..., : config.head_dim]
+
+    @lw.device
+    def prefetch(self, first_age: lw.Value) -> None:
+        """Into L2. A lane takes a row of K or of V."""
+        age = first_age + lw.lane_idx % BLOCK_N
+        if age < self._count:
+            row = lw.pick([cache[self._slot - age] for cache in self._caches], lw.lane_idx // BLOCK_N)
+            for start in lw.unroll(0, self._config.head_dim, _LINE):
+                nv.prefetch(row.at(start))
 
     @lw.device
     def fetch(self, stage: lw.Scalar, first_age: lw.Value, may_have_new: bool = False) -> None:
@@ -100,7 +106,11 @@ def decode_attention_kernel(args: DecodeAttentionArgs, *, CONFIG: lw.Const) -> N
     share = HeadShare(inputs, batch, slot)
     for stage in range(CONFIG.stages):
         pipeline.fetch(stage, own_age + stage * stride, may_have_new=True)
-    q_shared = lw.shared(dtype, (rows + 1, head_dim + _PADDING))
+    for i in range(CONFIG.stages, CONFIG.stages + CONFIG.prefetched):
+        pipeline.prefetch(own_age + i * stride)
+    q_shared = lw.shared(dtype, (BLOCK_M, head_dim + PADDING))
+    if rows < BLOCK_M:
+        lw.block.full(0, dtype, q_shared[rows:].shape).store(q_shared[rows:])
     if lw.cluster.blocks > 1:
         inbox.open()
     if CONFIG.loads_early:
@@ -121,41 +131,38 @@ def decode_attention_kernel(args: DecodeAttentionArgs, *, CONFIG: lw.Const) -> N
                 share.store(new, caches[i][slot], is_key and has_slot and place_in_group == 0)
     lw.block.sync()
 
-    scores = lw.Accumulator(lw.warp, lw.f32, (BLOCK_M, BLOCK_N), using=nv.mma_sync, inputs=dtype)
-    acc = lw.Accumulator(lw.warp, lw.f32, (BLOCK_M, head_dim), using=nv.mma_sync, inputs=dtype)
-    words = lw.vector(
-        nv.ldmatrix(q_shared[lw.minimum(lw.lane_idx % BLOCK_M, rows - 1)].tile(_VECTOR, i + lw.lane_idx // BLOCK_M), 4)
-        for i in lw.unroll(0, head_dim // _VECTOR, 2)
-    )
-    queries = lw.Tile(words.view(dtype), scores.a_layout(head_dim), lw.warp)
+    scores = lw.Accumulator(lw.warp, lw.f32, (BLOCK_N, BLOCK_M), using=nv.mma_sync, inputs=dtype)
+    acc = lw.Accumulator(lw.warp, lw.f32, (head_dim, BLOCK_M), using=nv.mma_sync, inputs=dtype)
+    queries = lw.warp.load(q_shared[:, :head_dim].T, scores.b_layout(head_dim))
     scale = lw.where(has_slot, args.scale, math.nan)
-    row_max = lw.warp.full(_NO_LOGIT, lw.f32, lw.warp.full(0, lw.f32, scores.layout).max(1, keepdims=True))
-    row_sum = lw.warp.full(0, lw.f32, row_max)
+    head_max = lw.warp.full(_NO_LOGIT, lw.f32, lw.warp.full(0, lw.f32, scores.layout).max(0, keepdims=True))
+    head_sum = lw.warp.full(0, lw.f32, head_max)
     acc.store(0)
     stage = 0
     for age in range(own_age, count, stride):
         pipeline.wait()
         keys, values = pipeline.stages[lw.warp_idx, stage]
-        lw.mma(scores, queries, keys.T, accumulate=False)
+        lw.mma(scores, keys, queries, accumulate=False)
         logits = scores.load() * scale
-        logits = lw.where(logits.coords(1) < count - age, logits, -math.inf)
-        new_max = lw.maximum(row_max, logits.max(1, keepdims=True))
+        logits = lw.where(logits.coords(0) < count - age, logits, -math.inf)
+        new_max = lw.maximum(head_max, logits.max(0, keepdims=True))
         weights = lw.exp2(logits - new_max, fast=True)
-        factor = lw.exp2(row_max - new_max, fast=True)
-        row_max, row_sum = new_max, row_sum * factor + weights.sum(1, keepdims=True)
+        factor = lw.exp2(head_max - new_max, fast=True)
+        head_max, head_sum = new_max, head_sum * factor + weights.sum(0, keepdims=True)
         acc.store(acc.load() * factor)
-        lw.mma(acc, dtype(weights), values)
+        lw.mma(acc, values.T, lw.convert_layout(dtype(weights), acc.b_layout(BLOCK_N)))
         lw.warp.sync()
         pipeline.fetch(stage, age + CONFIG.stages * stride)
+        if CONFIG.prefetched:
+            pipeline.prefetch(age + (CONFIG.stages + CONFIG.prefetched) * stride)
         stage = lw.where(stage == CONFIG.stages - 1, 0, stage + 1)
 
-    nv.cp_async_wait_group(0)
-    lw.block.sync()
-    sums = lw.shared(lw.f32, (CONFIG.warps, rows, head_dim + _PADDING), reuses=pipeline.memory)[..., :head_dim]
-    statistics = lw.shared(lw.f32, (CONFIG.warps, rows, 2))
-    acc.load()[:rows].store(sums[lw.warp_idx])
-    row_max[:rows].store(statistics[lw.warp_idx, :, :1])
-    row_sum[:rows].store(statistics[lw.warp_idx, :, 1:])
+    floats = pipeline.memory.reshape(CONFIG.warps, -1).view(lw.f32)  # each warp is done with its own stages
+    results = floats[:, : BLOCK_M * (head_dim + 4)].reshape(CONFIG.warps, BLOCK_M, -1)
+    sums, statistics = results[..., :head_dim], results[..., head_dim : head_dim + 2]
+    acc.load().T.store(sums[lw.warp_idx])
+    head_max.T.store(statistics[lw.warp_idx, :, :1])
+    head_sum.T.store(statistics[lw.warp_idx, :, 1:])
     lw.block.sync()
     out = args.out[batch, first_head : first_head + rows]
     for number in range(lw.block.rank, rows * pairs, lw.block.size):
