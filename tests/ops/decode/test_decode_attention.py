@@ -3,7 +3,6 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 import pytest
-from machines import built
 
 import lanewise as lw
 from lanewise.ir.targets import TARGETS

@@ -1,13 +1,9 @@
-import dataclasses
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 import transformers
 
-import lanewise as lw
-from lanewise.ir.targets import TARGETS
 from lanewise.ops.decode.sampling import sample, sample_and_append
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)

@@ -46,7 +46,7 @@ def decode_attention(
     i32. A slot that the cache lacks writes nothing, and gives NaN.
 
     First each head of `q` and `k` gets an RMSNorm, if their weights of [D] are given. Then, if `cos` and `sin` of
-    [positions, D] are, its halves `(a, b)` become `(a, b) * cos + (-b, a) * sin`, by the row of the slot less the first.
+    [positions, D] are, its halves `(a, b)` become `(a, b) * cos + (-b, a) * sin`, by the row `slot - first_slot`.
 
     `constant_cache` promises that no kernel that may still be running writes any input but `q`, `k` and `v`. The others
     are then loaded while the kernels ahead in the stream finish.

@@ -28,7 +28,9 @@ class DecodeAttentionConfig:
     prefetched: int = 0
 
 
-def choose(q: lw.Array, caches: tuple[lw.Array, lw.Array], loads_early: bool, target: lw.Target) -> DecodeAttentionConfig:
+def choose(
+    q: lw.Array, caches: tuple[lw.Array, lw.Array], loads_early: bool, target: lw.Target
+) -> DecodeAttentionConfig:
     batch, heads, head_dim = q.shape
     group = heads // caches[0].shape[1]
     rows = max(n for n in range(1, BLOCK_M + 1) if group % n == 0)

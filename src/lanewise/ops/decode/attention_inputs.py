@@ -1,6 +1,6 @@
 """What lies between a decoder's QKV projection and its attention: the norms of Q and K, RoPE, and the cache's append.
 
-A few adjacent lanes take a head. Each holds the same four channels of both its halves, which RoPE turns into each other.
+A few adjacent lanes take a head. Each holds the same four channels of both halves, which RoPE turns into each other.
 """
 
 from __future__ import annotations
@@ -149,7 +149,7 @@ def rope_and_cache_kernel(inputs: Inputs, out: lw.Tensor) -> None:
         head = first + share.head
         kv_head = head - len(q)
         is_query = kv_head < 0
-        is_key = not is_query and kv_head < len(k)
+        is_key = (kv_head >= 0) & (kv_head < len(k))
         value = share.load(v[kv_head], is_key)
         rotated = share.rotated(lw.where(is_key, share.load(k[kv_head], is_key), share.load(q[head], is_query)), is_key)
         share.store(rotated, out[batch, token, head], is_query)

@@ -1,7 +1,7 @@
 """Attention for one new token, made to add little to a chain of dependent launches.
 
 Keys are counted by their *age*, back from the new one, and cut into tiles of 16. The tiles are dealt out to the warps
-of the blocks that share a KV head, and each warp runs its own `cp.async` pipeline with the queries as its MMA's columns.
+of the blocks that share a KV head, and each warp runs its own `cp.async` pipeline with the queries as the MMA's N.
 So the new key is always the first row of the first warp's first stage. All else can be on its way before the kernel
 waits for the projection, and only the oldest tile needs a mask.
 """

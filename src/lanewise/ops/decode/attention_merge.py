@@ -46,11 +46,11 @@ class Inbox:
             self._full.arrive(expect_tx=self._parts.nbytes)
         cluster_sync_relaxed()
 
-    def send(self, part: lw.Vector, number: lw.Value) -> None:
+    def send(self, part: lw.Vector, number: lw.Scalar) -> None:
         owner, place = divmod(number, self.share)
         nv.st_async(nv.mapa(self._parts[lw.cluster_rank, place], owner), part, nv.mapa(self._full.cell, owner))
 
-    def receive(self, place: lw.Value) -> lw.Vector:
+    def receive(self, place: lw.Scalar) -> lw.Vector:
         self._full.wait(0)
         return merged([self._parts[block, place].load() for block in range(lw.cluster.blocks)])
 

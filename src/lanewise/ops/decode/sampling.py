@@ -113,6 +113,7 @@ def _prepare(
     top_k: int | None,
     top_p: float,
     penalty: float,
+    /,
     *,
     seed: lw.Array | None,
     noise: lw.Array | None,
@@ -161,8 +162,8 @@ def sample(
 ) -> AnyArray:
     """An i64 token for each row of `logits` of [B, V], after transformers' processors of the same names, in its order.
 
-    With neither `seed` nor `noise` it is the lowest of the likeliest tokens. A draw depends on the i64 `seed` of [1], the
-    row, and its i32 `steps[b]`; or it takes f32 `noise` of [B, V] from Exp(1), and is the largest `probability / noise`.
+    With neither `seed` nor `noise` it is the lowest of the likeliest tokens. A draw depends on the i64 `seed` of [1],
+    the row, and its i32 `steps[b]`. Or it is the largest `probability / noise`, for f32 `noise` of [B, V] from Exp(1).
 
     The penalty applies where the flags `seen` of [B, V] are set. The i64 ids `suppressed` are never chosen, or with
     `suppress_until` only once `steps[b]` has reached `suppress_until[b]`.

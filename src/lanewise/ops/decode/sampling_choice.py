@@ -1,12 +1,13 @@
 """The choice of a token from one row of logits, by one cluster, with no sort.
 
-Greedy choice is an argmax. So is a draw, of the scores plus Gumbel noise, over the tokens that are kept. Top-k finds its
-threshold by a radix select. Top-p needs none: if the winner lies outside the nucleus, so does all that ranks below it,
-and the tokens above it race again with the same noise. That takes at most `1 + ln(1 / p)` races on average.
+Greedy choice is an argmax. So is a draw, of the scores plus Gumbel noise, over the tokens that are kept. Top-k finds
+its threshold by a radix select. Top-p needs none: if the winner lies outside the nucleus, so does all that ranks below
+it, and the tokens above it race again with the same noise. That takes about `1 + ln(1 / p)` races on average.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -46,10 +47,6 @@ class Settings(NamedTuple):
     chunk: lw.Const  # tokens that a cluster's registers hold
     has_more_chunks: lw.Const
 
-    @property
-    def is_greedy(self) -> bool:
-        return self.seed is None and self.noise is None
-
 
 class Chunk(NamedTuple):
     """A thread's tokens. Those past the vocabulary score -inf."""
@@ -59,7 +56,7 @@ class Chunk(NamedTuple):
     raced: lw.Vector  # what the winner has most of
 
 
-def _ordered(value: lw.Vector | lw.Value) -> lw.Value:
+def _ordered(value: lw.Value) -> lw.Value:
     """A u32 in the order of the floats."""
     bits = value.view(lw.u32)
     return bits ^ ((bits.view(lw.i32) >> 31).view(lw.u32) | _SIGN)
@@ -90,7 +87,7 @@ class Row:
         self._row = row
         if settings.suppressed is not None:
             nv.prefetch(settings.suppressed, level="L1")
-        self.step = None if settings.steps is None else settings.steps[row]
+        self.step = lw.i32(0) if settings.steps is None else settings.steps[row]
         self._until = None if settings.suppress_until is None else settings.suppress_until[row]
         self._seed = None if settings.seed is None else settings.seed[0]
         self._held = self._chunk(0)
@@ -131,6 +128,13 @@ class Row:
         return state
 
 
+def _count_digits(counts: lw.Tensor, prefix: lw.Value, shift: lw.Value, _: None, chunk: Chunk) -> None:
+    """Of the scores that start with the prefix."""
+    for score in chunk.scores:
+        digit = (_ordered(score) - prefix) >> shift
+        lw.atomic_add(counts, lw.i32(digit), 1, mask=digit < _BINS, scope="cta")
+
+
 @lw.device
 def _kth_largest(row: Row, k: lw.Scalar, bits: int) -> lw.Value:
     """Or a lower number with no score in between. Only the leading `bits` of the scores differ."""
@@ -142,16 +146,13 @@ def _kth_largest(row: Row, k: lw.Scalar, bits: int) -> lw.Value:
     prefix = lw.u32(0)
     for turn in range(turns):
         shift = lw.u32(32 - _DIGIT_BITS * (turn + 1))
-
-        def count(_: None, chunk: Chunk) -> None:
-            for digit in (_ordered(chunk.scores) - prefix) >> shift:
-                lw.atomic_add(own_counts[turn], lw.i32(digit), 1, mask=digit < _BINS, scope="cta")
-
-        row.fold(count, None)
+        row.fold(functools.partial(_count_digits, own_counts[turn], prefix, shift), None)
         lw.cluster.sync()
         if lw.block.rank < _BINS:
             cell = own_counts[turn].at(lw.block.rank)
-            cells = [nv.mapa(cell, block) for block in lw.unroll(lw.cluster.blocks)] if lw.cluster.blocks > 1 else [cell]
+            cells = (
+                [nv.mapa(cell, block) for block in lw.unroll(lw.cluster.blocks)] if lw.cluster.blocks > 1 else [cell]
+            )
             all_counts[lw.block.rank] = total(each.load() for each in cells)
         lw.block.sync()
         counts = lw.warp.load(all_counts)
@@ -163,15 +164,15 @@ def _kth_largest(row: Row, k: lw.Scalar, bits: int) -> lw.Value:
     return _unordered(prefix)
 
 
-def _winner(a: lw.Vector, b: lw.Vector) -> lw.Vector:
+def _better(a: lw.Vector, b: lw.Vector) -> lw.Vector:
     """Of two entrants: u32 words that hold the token's complement, its ordered `raced`, and perhaps its score."""
     return lw.where(a[:2].view(lw.u64)[0] > b[:2].view(lw.u64)[0], a, b)
 
 
 @lw.device
-def _entrant(chunk: Chunk, is_out: lw.Vector | None) -> lw.Vector:
+def _entrant(chunk: Chunk) -> lw.Vector:
     """The thread's best. NaN is above all, as in `torch.argmax`."""
-    raced = chunk.raced if is_out is None else lw.where(is_out, -math.inf, chunk.raced)
+    raced = chunk.raced
     best = max(raced)
     token, score = chunk.tokens[0], chunk.scores[0]
     for i in reversed(lw.unroll(len(raced))):
@@ -182,38 +183,62 @@ def _entrant(chunk: Chunk, is_out: lw.Vector | None) -> lw.Vector:
     return lw.vector([~lw.u32(token), key, score.view(lw.u32)])
 
 
-@lw.device
-def choose_token(settings: Settings, row: Row, all_reduce: AllReduce) -> lw.Value:
-    lowest = None
-    if settings.top_k is not None:
-        lowest = _kth_largest(row, settings.top_k, _LEADING_BITS[settings.logits.dtype if settings.seen is None else lw.f32])
+class Winner(NamedTuple):
+    token: lw.Value
+    raced: lw.Value
+    score: lw.Value
 
-    def race(is_out: Callable[[Chunk], lw.Vector | None], words: int) -> lw.Vector:
-        own = row.fold(lambda best, chunk: _winner(best, _entrant(chunk, is_out(chunk))[:words]), lw.vector([0] * words, lw.u32))
-        return all_reduce(own, _winner)
+    def is_below(self, chunk: Chunk) -> lw.Vector:
+        """Transformers drops tokens in the order of a stable ascending sort, so among equals the lowest first."""
+        return (chunk.scores > self.score) | (chunk.scores == self.score) & (chunk.tokens > self.token)
 
-    def is_below_k(chunk: Chunk) -> lw.Vector | None:
-        return None if lowest is None else chunk.scores < lowest
 
-    if settings.top_p is None:
-        return lw.i32(~race(is_below_k, 2)[0])
+class Races:
+    """Among a row's tokens that top-k keeps."""
 
-    winner = race(is_below_k, 3)
-    while True:
-        token, score = lw.i32(~winner[0]), winner[2].view(lw.f32)
+    def __init__(self, settings: Settings, row: Row, all_reduce: AllReduce) -> None:
+        self._settings = settings
+        self._row = row
+        self._all_reduce = all_reduce
+        self._lowest = None
+        if settings.top_k is not None:
+            bits = _LEADING_BITS[settings.logits.dtype if settings.seen is None else lw.f32]
+            self._lowest = _kth_largest(row, settings.top_k, bits)
 
-        def is_above(chunk: Chunk) -> lw.Vector:
-            """Transformers drops tokens in the order of a stable ascending sort, so among equals the lowest first."""
-            return (chunk.scores > score) | (chunk.scores == score) & (chunk.tokens > token)
+    def _kept(self, chunk: Chunk, values: lw.Vector, otherwise: float) -> lw.Vector:
+        return values if self._lowest is None else lw.where(chunk.scores < self._lowest, otherwise, values)
+
+    def run(self, last: Winner | None = None) -> Winner:
+        """Among them all, or those that rank above the `last` winner."""
+        words = 2 if self._settings.top_p is None else 3
+
+        def enter(best: lw.Vector, chunk: Chunk) -> lw.Vector:
+            if last is None:
+                raced = self._kept(chunk, chunk.raced, -math.inf)
+            else:
+                raced = lw.where(last.is_below(chunk), chunk.raced, -math.inf)
+            return _better(best, _entrant(chunk._replace(raced=raced))[:words])
+
+        best = self._all_reduce(self._row.fold(enter, lw.vector([0] * words, lw.u32)), _better)
+        return Winner(lw.i32(~best[0]), _unordered(best[1]), best[-1].view(lw.f32))
+
+    def is_outside(self, winner: Winner, top_p: float) -> lw.Value:
+        """Of the nucleus. With `raced` of -inf nobody won, and a new race would be no smaller."""
 
         def weigh(masses: lw.Vector, chunk: Chunk) -> lw.Vector:
-            weights = lw.exp((chunk.scores - score) * settings.inverse_temperature, fast=True)
-            if lowest is not None:
-                weights = lw.where(is_below_k(chunk), 0, weights)
-            return masses + lw.vector([sum(lw.where(is_above(chunk), weights, 0)), sum(weights)])
+            weights = lw.exp((chunk.scores - winner.score) * self._settings.inverse_temperature, fast=True)
+            above = lw.where(winner.is_below(chunk), weights, 0)
+            return masses + lw.vector([total(above), total(self._kept(chunk, weights, 0))])
 
-        above, whole = all_reduce(row.fold(weigh, lw.vector([0, 0], lw.f32)), operator.add)
-        is_outside = above > 0 and above >= settings.top_p * whole
-        if not is_outside or _unordered(winner[1]) == -math.inf:  # then nobody won, and a new race would be no smaller
-            return token
-        winner = race(lambda chunk: ~is_above(chunk), 3)
+        above, whole = self._all_reduce(self._row.fold(weigh, lw.vector([0, 0], lw.f32)), operator.add)
+        return (above > 0) & (above >= top_p * whole) & (winner.raced > -math.inf)
+
+
+@lw.device
+def choose_token(settings: Settings, row: Row, all_reduce: AllReduce) -> lw.Value:
+    races = Races(settings, row, all_reduce)
+    winner = races.run()
+    if settings.top_p is not None:
+        while races.is_outside(winner, settings.top_p):
+            winner = races.run(winner)
+    return winner.token
