@@ -81,6 +81,8 @@ class Gpu:
         def move(view):
             if isinstance(view, lw.TensorMap):
                 return _remapped(view, move(view._source))
+            if isinstance(view, tuple):
+                return getattr(type(view), "_make", tuple)(map(move, view))
             if not isinstance(view, np.ndarray):
                 return view
             owner = _owner(view)

@@ -17,6 +17,7 @@ from lanewise.ops.layers.api import flat_linear
 from lanewise.ops.pytorch import OPS
 from lanewise.ops.pytorch.op import Op, schema
 from lanewise.ops.registry import OPERATORS, Kind
+from lanewise.ops.decode import projection
 from lanewise.ops.rowwise.layer_norm import layer_norm_backward
 
 
@@ -44,6 +45,11 @@ def linear_call(new):
     return arrays | {"activation": "silu", "x_scales": None, "weight_scales": None, "dtype": None}
 
 
+def projection_call(new):
+    arrays = {"x": new(2, 64), "gamma": new(64), "residual": new(2, 8)}
+    return arrays | {"eps": 0.1, "activation": "swiglu", "constant_weights": False}
+
+
 SAMPLES = {
     ops.rms_norm: lambda new: {"x": new(3, 64), "weight": new(64)},
     ops.add_rms_norm: lambda new: {"x": new(3, 64), "residual": new(3, 64)},
@@ -53,8 +59,9 @@ SAMPLES = {
         {"grad": new(3, 64), "x": new(3, 64), "weight": None, "bias": new(64), "eps": 0.1, "frozen_weight": False}
     ),
     ops.matmul: lambda new: {"a": new(2, 8, 16), "b": new(16, 8), "activation": "relu", "out_dtype": torch.float32},
-    ops.rms_norm_linear: lambda new: (
-        {"x": new(2, 64), "gamma": new(64), "weight": new(16, 64), "residual": new(2, 8), "activation": "swiglu"}
+    projection.single_projection: lambda new: projection_call(new) | {"weight": new(16, 64)},
+    projection.stacked_projection: lambda new: (
+        projection_call(new) | {"weights": (new(8, 64), new(8, 64)), "scales": (), "rows": (8, 8), "biases": ()}
     ),
     flat_linear: linear_call,
     quantized.quantize_int8: lambda new: {"x": new(3, 60), "activation": "silu"},

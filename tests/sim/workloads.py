@@ -128,12 +128,12 @@ WORKLOADS = {
     "projection of constant weights": (
         HOPPER,
         lambda: ops.rms_norm_linear(normal(1, 4096), None, normal(64, 4096), constant_weights=True),
-        ("args.weight",),
+        ("args.parts",),
     ),
     "projection from registers": (AMPERE, lambda: ops.rms_norm_linear(normal(2, 256), normal(256), normal(96, 256))),
     "projection of many rows": (
         HOPPER,
-        lambda: ops.rms_norm_linear(normal(16, 64), None, normal(64, 64), residual=normal(16, 64)),
+        lambda: ops.rms_norm_linear(normal(17, 64), None, normal(64, 64), residual=normal(17, 64)),
     ),
     "conversions on one scratch": (AMPERE, lambda: transpose_tiles[1, 128](normal(2, 32, 32), normal(2, 32, 32))),
     "two allocations": (

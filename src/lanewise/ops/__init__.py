@@ -8,9 +8,10 @@ from lanewise.ops.attention.int8.api import (
     prequantize_int8_attention,
 )
 from lanewise.ops.attention.sparsity import select_blocks
-from lanewise.ops.decode.api import rms_norm_linear
+from lanewise.ops.decode.projection import rms_norm_linear
 from lanewise.ops.gemm.api import matmul
 from lanewise.ops.layers.api import linear
+from lanewise.ops.layers.int4 import Int4Weight
 from lanewise.ops.layers.modulation import modulated_norm
 from lanewise.ops.layers.quantized import QuantizedArray, quantize_activations, quantize_weight
 from lanewise.ops.rowwise.layer_norm import layer_norm
@@ -18,6 +19,7 @@ from lanewise.ops.rowwise.rms_norm import add_rms_norm, rms_norm, rms_norm_backw
 from lanewise.ops.rowwise.rope import rms_norm_rope
 
 __all__ = [
+    "Int4Weight",
     "PrequantizedInt8Attention",
     "QuantizedArray",
     "add_rms_norm",

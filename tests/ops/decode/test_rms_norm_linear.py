@@ -66,7 +66,7 @@ def test_any_depth(machine, k):
     check(machine.call, *problem(1, 19, k), constant_weights=True)
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (5, BF16), (9, BF16), (11, F32)])
+@pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (5, BF16), (9, BF16), (17, BF16), (11, F32)])
 @pytest.mark.parametrize("has_norm", [False, True])
 def test_the_gate_and_the_residual(machine, rows, dtype, has_norm):
     x, gamma, weight = problem(rows, 2 * 37, 320, dtype, dtype if has_norm else None)

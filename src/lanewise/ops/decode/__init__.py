@@ -1,1 +1,1 @@
-"""Projections of the few rows that token-by-token decoding has."""
+"""The operators of token-by-token decoding."""

@@ -1,0 +1,209 @@
+"""How the GEMV is tiled. The numbers were measured on an H100."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import lanewise as lw
+from lanewise import nv
+from lanewise.layout import Layout
+from lanewise.ops.common import pdl
+from lanewise.ops.common.structs import on_host
+from lanewise.ops.gemm.api import can_multiply
+from lanewise.ops.gemv.operands import GemvArgs
+from lanewise.ops.rowwise.config import COL, ROW, next_power_of_two
+
+MOST_ROWS = 16  # of x in a block
+MMA_ROWS = 8  # the short side of an MMA
+INT4_ROWS = 16  # of the weight in a row of int4's codes: the long side
+INT4_COLUMNS = 128  # to which those are padded
+QUAD = 4  # lanes that share one of an MMA's rows
+PADDING = 64  # bytes after a row in shared memory, so that two rows cover all the banks
+KIB = 1024
+_MOST_LOAD_BYTES = 80  # of weights, for a thread in a block of K
+_MOST_STAGES = 16
+_MANY_TILES = 32  # for each block that fits. Past that, short blocks even out the SMs' speeds for little more cost.
+
+
+class Stream(NamedTuple):
+    """One of a `Matrix`'s arrays. A stage of the pipeline holds a *run* from each of its rows that a tile has."""
+
+    field: str
+    length: int  # of a run
+    padding: int  # after it
+    layout: Layout  # of the threads along it
+
+
+class GemvConfig(NamedTuple):
+    """The order of each sum depends only on the first five, and those only on K and the weight's format."""
+
+    format: str  # "float", "int8" or "int4"
+    warps: int
+    vectors_per_thread: int  # in a block of K
+    vector: int  # adjacent columns in one access
+    group_size: int  # of int4
+    runs: int  # of each stream in a tile
+    projections: int  # 2 with a gate
+    block_m: int  # rows of x
+    staged_k: int  # the length of those rows in shared memory, or 0 to read them where they are
+    uses_mma: bool
+    loads_early: bool  # the weights are constant, and so need not wait for the previous kernel
+    stages: int = 0  # of the pipeline; with none, the weights go straight to registers
+    in_flight: int = 0  # the most stages, if limited: a longer queue delays the previous kernel's end
+    prefetch_bytes: int = 0  # of each of a block's first rows, which go to L2 ahead of the previous kernel's end
+
+    @property
+    def tile_rows(self) -> int:
+        """Of the weights, over all projections."""
+        return self.runs * INT4_ROWS if self.format == "int4" else self.runs
+
+    @property
+    def block_n(self) -> int:
+        """Results of one tile, for each row of x."""
+        return self.tile_rows // self.projections
+
+    @property
+    def warp_k(self) -> int:
+        return self.vectors_per_thread * QUAD * self.vector
+
+    @property
+    def block_k(self) -> int:
+        return self.warps * self.warp_k
+
+    @property
+    def threads(self) -> int:
+        """A pipeline has one more warp, its producer."""
+        return 32 * (self.warps + 1 if self.stages else self.warps)
+
+    @property
+    def streams(self) -> list[Stream]:
+        if self.format != "int4":
+            along_k = Layout(
+                ((QUAD, MMA_ROWS, self.warps), (self.vector, self.vectors_per_thread)),
+                ((self.vector, 0, self.warp_k), (1, QUAD * self.vector)),
+            )
+            return [Stream("values", self.block_k, PADDING // 16 * self.vector, along_k)]
+        words = self.warp_k * INT4_ROWS // 8
+        codes = Layout(((32, self.warps), (4, words // 128)), ((4, words), (1, 128)))
+        groups = self.warp_k // self.group_size
+        entries = Layout(((QUAD, MMA_ROWS, self.warps), (2, groups)), ((0, 2, groups * INT4_ROWS), (1, INT4_ROWS)))
+        return [
+            Stream("values", self.warps * words, 0, codes),
+            Stream("groups", self.warps * groups * INT4_ROWS, 0, entries),
+        ]
+
+    @property
+    def partials_shape(self) -> tuple[int, int, int]:
+        """Of each warp's sums. int4's rows are padded against bank conflicts."""
+        return self.warps, self.block_m, self.tile_rows + (4 if self.format == "int4" else 0)
+
+    def x_layout(self, rows: int) -> Layout:
+        """Each quad reads one row of [rows, block_k]. With fewer than eight, the other quads repeat them."""
+        return Layout(
+            ((QUAD, rows, MMA_ROWS // rows, self.warps), (self.vector, self.vectors_per_thread)),
+            ((self.vector * COL, ROW, 0, self.warp_k * COL), (COL, QUAD * self.vector * COL)),
+        )
+
+    def row_layout(self, vector: int) -> Layout:
+        """For one row of x, on its way to shared memory."""
+        threads = 32 * self.warps
+        vectors = lw.cdiv(self.staged_k or 1, threads * vector)
+        return Layout((threads, (vector, vectors)), (vector, (1, threads * vector)))
+
+
+def has_mma(dtype: lw.DType, target: lw.Target) -> bool:
+    return dtype in (lw.f16, lw.bf16) and can_multiply(dtype, target) and not target.is_amd
+
+
+def can_stage_rows(x: lw.Array) -> bool:
+    """Whether a block can normalise a row, which it holds in registers and then in shared memory."""
+    return 0 < x.shape[-1] * x.dtype.itemsize <= 32 * KIB
+
+
+def _streamed(args: GemvArgs) -> list[lw.Array]:
+    matrices = [matrix for part in args.parts for matrix in part.projections]
+    return [on_host(array) for matrix in matrices for array in (matrix.values, matrix.groups) if array is not None]
+
+
+def _can_bulk_copy(array: lw.Array, target: lw.Target) -> bool:
+    """Its rows must be adjacent elements in aligned units of 16 bytes."""
+    sizes = [n * array.dtype.itemsize for n in (array.strides[0], array.shape[1])]
+    is_aligned = array.strides[1] == 1 and not any(n % 16 for n in (array.address, *sizes))
+    return target.supports(nv.cp_async_bulk) and array.size > 0 and is_aligned
+
+
+def _divide_k(k: int, vector: int, most_vectors: int) -> tuple[int, int]:
+    """The warps, and the vectors that a thread takes in each block of K."""
+    quad_loads = max(lw.cdiv(k, QUAD * vector), 1)
+    warps = 8 if quad_loads > 20 else 4
+    fewest = lw.cdiv(quad_loads, warps * most_vectors)
+    k_blocks = min(fewest, fewest + 1, key=lambda n: n * lw.cdiv(quad_loads, warps * n))  # whichever overhangs less
+    return warps, lw.cdiv(quad_loads, warps * k_blocks)
+
+
+def tiling(args: GemvArgs, is_constant: bool, target: lw.Target) -> GemvConfig:
+    """All but the pipeline, and with no rows staged."""
+    x = on_host(args.x)
+    projections = args.parts[0].projections
+    values, groups, scales, _ = projections[0]
+    if groups is not None:
+        group_size = values.shape[1] * 8 // groups.shape[1]
+        warps = min(lw.cdiv(values.shape[1], 2 * INT4_COLUMNS), 8)
+        shape = "int4", warps, INT4_COLUMNS // (QUAD * 8), 8, group_size, 2
+    else:
+        vector = min(16 // values.dtype.itemsize, 8)
+        warps, vectors = _divide_k(values.shape[1], vector, _MOST_LOAD_BYTES // (vector * values.dtype.itemsize))
+        shape = "float" if scales is None else "int8", warps, vectors, vector, 0, MMA_ROWS
+    uses_mma = has_mma(x.dtype, target) and (values.dtype is x.dtype or not values.dtype.is_float)
+    block_m = min(next_power_of_two(x.shape[-2]), MOST_ROWS if uses_mma else MMA_ROWS)
+    return GemvConfig(*shape, len(projections), block_m, 0, uses_mma, is_constant and pdl.is_supported(target))
+
+
+def with_staged_rows(config: GemvConfig, args: GemvArgs, target: lw.Target) -> GemvConfig:
+    """A norm needs them, and so takes fewer rows at a time if need be."""
+    x = on_host(args.x)
+    staged_k = lw.cdiv(x.shape[-1] or 1, config.block_k) * config.block_k
+    fitting_rows = target.shared_bytes * 3 // 5 // (staged_k * x.dtype.itemsize)
+    if args.gamma is not None:
+        block_m = min(config.block_m, next_power_of_two(max(fitting_rows, 1) + 1) // 2)
+        return config._replace(block_m=block_m, staged_k=staged_k)
+    return config._replace(staged_k=staged_k) if fitting_rows >= config.block_m and can_stage_rows(x) else config
+
+
+def stage_bytes(config: GemvConfig, args: GemvArgs) -> int:
+    itemsize = args.parts[0].projections[0].values.dtype.itemsize
+    return config.runs * sum(stream.length + stream.padding for stream in config.streams) * itemsize
+
+
+def other_bytes(config: GemvConfig, args: GemvArgs) -> int:
+    """Of a block's shared memory, with the system's share."""
+    rows = config.block_m * (config.staged_k * args.x.dtype.itemsize + PADDING + 4 * config.warps)
+    return rows + 4 * math.prod(config.partials_shape) + KIB + 768
+
+
+def choose(args: GemvArgs, is_constant: bool, target: lw.Target) -> tuple[GemvConfig, tuple[int, int]]:
+    """It also gives the grid: groups of rows of x, and the blocks that share out the weight's tiles for each."""
+    config = with_staged_rows(tiling(args, is_constant, target), args, target)
+    row_groups = math.prod(args.x.shape[:-2]) * lw.cdiv(args.x.shape[-2], config.block_m)
+    tiles = sum(args.tile_counts(config.block_n))
+    blocks_per_sm = 2
+    tiles_per_block = 1 if config.block_m == 1 else None  # None if the blocks are persistent
+    if all(_can_bulk_copy(array, target) for array in _streamed(args)):
+        # The pipelines fill the SM, which spreads the blocks evenly, and lets each of the next kernel's in as one ends.
+        stage = stage_bytes(config, args)
+        others = other_bytes(config, args)
+        sm_bytes = target.shared_bytes + KIB
+        blocks_per_sm = 2 if sm_bytes // 2 - others >= 64 * KIB else 1
+        stages = min((sm_bytes // blocks_per_sm - others) // stage, _MOST_STAGES)
+        in_flight = lw.cdiv(32 * KIB, stage) + (1 if blocks_per_sm == 1 else 0)
+        is_throttled = (is_constant or blocks_per_sm == 1) and in_flight < stages
+        has_many_tiles = config.block_m == 1 and tiles > _MANY_TILES * blocks_per_sm * target.sm_count
+        tiles_per_block = 2 if has_many_tiles else None
+        prefetch_bytes = 0 if has_many_tiles or is_constant else 8 * KIB // blocks_per_sm
+        config = config._replace(
+            stages=stages, in_flight=in_flight if is_throttled else 0, prefetch_bytes=prefetch_bytes
+        )
+    persistent_blocks = lw.cdiv(blocks_per_sm * target.sm_count, row_groups)
+    blocks = lw.cdiv(tiles, tiles_per_block) if tiles_per_block else persistent_blocks
+    return config, (row_groups, min(blocks, tiles, target.max_grid[1]))

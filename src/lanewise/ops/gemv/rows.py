@@ -1,0 +1,93 @@
+"""Two ways for a block to read its rows of x, a block of K at a time: from a copy in shared memory, or where they are."""
+
+from __future__ import annotations
+
+import lanewise as lw
+from lanewise.ops.common import rotation
+from lanewise.ops.common.reduce import total, warp_sum
+from lanewise.ops.gemv.config import KIB, MMA_ROWS, PADDING, GemvConfig
+from lanewise.ops.gemv.operands import GemvArgs
+from lanewise.ops.rowwise.rows import row_tile
+
+_REGISTER_BYTES = 32 * KIB  # of x that a block holds at a time
+
+
+def rotated(x: lw.Tile) -> lw.Tile:
+    """The rotation of INT8 weights over `GAIN`, so that no element grows out of f16."""
+    return rotation.rotate(lw.f32(x)) * (1 / rotation.GAIN**2)
+
+
+def _own_part(group: lw.Group, x: lw.Tensor, config: GemvConfig) -> lw.Vector:
+    """Of [block_m, block_k]."""
+    rows = min(config.block_m, MMA_ROWS) if config.uses_mma else 1
+    layout = config.x_layout(rows)
+    return lw.vector(group.load(x[i : i + rows], layout).regs for i in range(0, config.block_m, rows))
+
+
+class StagedRows:
+    """They are normalised if there is a `gamma`, and rotated for INT8. No row's sum depends on their number."""
+
+    def __init__(self, args: GemvArgs, group: lw.Group, config: GemvConfig) -> None:
+        self.args = args
+        self.group = group
+        self.config = config
+        dtype = args.x.dtype
+        self.layout = config.row_layout(16 // dtype.itemsize)
+        self.gamma = None if args.gamma is None else group.load(args.gamma.tile(config.staged_k, 0), self.layout)
+        self.shared = lw.shared(dtype, (config.block_m, config.staged_k + PADDING // dtype.itemsize))
+
+    def _normalized(self, rows: list[lw.Tile], squares: lw.Tensor, gamma: lw.Tile) -> list[lw.Tile]:
+        x = self.args.x
+        warp_totals = warp_sum(lw.vector(total((lw.f32(row) ** 2).regs) for row in rows))
+        squares[:, self.group.rank // lw.warp.size].store(warp_totals, mask=lw.warp.leader)
+        self.group.sync()
+        inverse_length = lw.divide(1.0, lw.f32(x.shape[-1]), fast=True)
+        inv_rms = [lw.rsqrt(total(squares[i].load()) * inverse_length + self.args.eps) for i in range(len(rows))]
+        rounded = [x.dtype(lw.f32(row) * inv_rms[i]) for i, row in enumerate(rows)]  # before the weight, as in Llama
+        return [x.dtype(lw.f32(row) * lw.f32(gamma)) for row in rounded]
+
+    @lw.device
+    def start(self) -> None:
+        config = self.config
+        source = row_tile(self.args.x, (config.block_m, config.staged_k), lw.block_idx.x, 0)
+        squares = lw.shared(lw.f32, (config.block_m, self.group.size // lw.warp.size))
+        count = config.block_m
+        while count > 1 and count * source[0].nbytes > _REGISTER_BYTES * (2 if self.gamma is None else 1):
+            count //= 2
+        for first in range(0, config.block_m, count):
+            rows = [self.group.load(source[first + i], self.layout) for i in lw.unroll(count)]
+            if self.gamma is not None:
+                rows = self._normalized(rows, squares[first : first + count], self.gamma)
+            for i, row in enumerate(rows):
+                (rotated(row) if config.format == "int8" else row).store(self.shared[first + i, : config.staged_k])
+        self.group.sync()
+
+    def take(self, k_block: lw.Scalar, k_blocks: lw.Scalar) -> lw.Vector:
+        shape = self.config.block_m, self.config.block_k
+        return _own_part(self.group, self.shared[:, : self.config.staged_k].tile(shape, (0, k_block)), self.config)
+
+
+class GlobalRows:
+    """For an MMA they are loaded one block of K ahead. Multiply-adds need every row in every thread, which is too many."""
+
+    def __init__(self, args: GemvArgs, group: lw.Group, config: GemvConfig) -> None:
+        self.args = args
+        self.group = group
+        self.config = config
+
+    def _load(self, k_block: lw.Scalar) -> lw.Vector:
+        shape = self.config.block_m, self.config.block_k
+        return _own_part(self.group, row_tile(self.args.x, shape, lw.block_idx.x, k_block), self.config)
+
+    def start(self) -> None:
+        if self.config.uses_mma:
+            first = self._load(0)
+            self.held = lw.local(first.dtype, len(first))
+            self.held.store(first)
+
+    def take(self, k_block: lw.Scalar, k_blocks: lw.Scalar) -> lw.Vector:
+        if not self.config.uses_mma:
+            return self._load(k_block)
+        current = self.held.load()
+        self.held.store(self._load(lw.where(k_block + 1 < k_blocks, k_block + 1, 0)))
+        return current
