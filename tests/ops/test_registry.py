@@ -12,12 +12,12 @@ from lanewise.ops import registry
 from lanewise.ops.attention.api import exact_attention
 from lanewise.ops.attention.int8 import api as int8
 from lanewise.ops.common.results import AnyArray
+from lanewise.ops.decode import projection
 from lanewise.ops.layers import modulation, quantized
 from lanewise.ops.layers.api import flat_linear
 from lanewise.ops.pytorch import OPS
 from lanewise.ops.pytorch.op import Op, schema
 from lanewise.ops.registry import OPERATORS, Kind
-from lanewise.ops.decode import projection
 from lanewise.ops.rowwise.layer_norm import layer_norm_backward
 
 

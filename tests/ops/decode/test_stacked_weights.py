@@ -88,7 +88,11 @@ def test_many_rows_are_the_norm_and_then_linear_layers(machine, format, activati
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize(
     ("sizes", "k", "options"),
-    [((4096, 1024, 1024), 4096, {}), ((3000, 3000), 2048, {"activation": "swiglu"}), ((1000,), 14336, {"has_norm": False})],
+    [
+        ((4096, 1024, 1024), 4096, {}),
+        ((3000, 3000), 2048, {"activation": "swiglu"}),
+        ((1000,), 14336, {"has_norm": False}),
+    ],
 )
 def test_the_layers_of_large_models(format, rows, sizes, k, options):
     check(Gpu().call, format, rows, sizes, k, **options)

@@ -50,7 +50,9 @@ def _normalized(x: lw.Array, gamma: lw.Array | None, eps: float) -> lw.Array:
     return x if gamma is None else rms_norm(x, gamma, eps, round_before_weight=True)
 
 
-@operator(name="rms_norm_linear", in_place="residual", autocast=("x", "weight"), promises={"weight": "constant_weights"})
+@operator(
+    name="rms_norm_linear", in_place="residual", autocast=("x", "weight"), promises={"weight": "constant_weights"}
+)
 def single_projection(
     x: AnyArray,
     gamma: AnyArray | None,
@@ -118,7 +120,9 @@ def _launch_single(
         return
     n = result.shape[-1]
     weights = [Weight(weight[i * n : (i + 1) * n], None, n) for i in range(_PROJECTIONS[activation])]
-    project(x, weights, result, gamma=gamma, eps=eps, activation=activation, residual=residual, is_constant=constant_weights)
+    project(
+        x, weights, result, gamma=gamma, eps=eps, activation=activation, residual=residual, is_constant=constant_weights
+    )
 
 
 @operator(in_place="residual")
@@ -213,19 +217,29 @@ def _launch_stacked(
     if _suits_gemm(x, stack[0]):
         _by_linear(_normalized(x, gamma, eps), stack, biases, residual, activation, result)
         return
-    project(x, stack, result, gamma=gamma, eps=eps, biases=biases, activation=activation, residual=residual, is_constant=constant_weights)
+    project(
+        x,
+        stack,
+        result,
+        gamma=gamma,
+        eps=eps,
+        biases=biases,
+        activation=activation,
+        residual=residual,
+        is_constant=constant_weights,
+    )
 
 
-def _flattened(weight: object, columns: int) -> tuple[AnyArray, AnyArray | None, int]:
+def _flattened(weight: object, columns: int) -> tuple[lw.ArrayLike, lw.ArrayLike | None, int]:
     """Its array, its scales and its N."""
     if isinstance(weight, (QuantizedArray, Int4Weight)):
         if weight.columns != columns:
             raise ValueError(f"x has {columns} columns but weight has {weight.columns}")
         rows = weight.rows if isinstance(weight, Int4Weight) else weight.codes.shape[0]
-        return cast("tuple[AnyArray, AnyArray, int]", (weight.codes, weight.scales, rows))
+        return weight.codes, weight.scales, rows
     if not getattr(weight, "ndim", 0):
         raise TypeError(f"weight must be an array of [N, K], or quantised; found a {type(weight).__name__}")
-    array = cast("AnyArray", weight)
+    array = cast("lw.ArrayLike", weight)
     return array, None, array.shape[0]
 
 
@@ -261,9 +275,11 @@ def rms_norm_linear(
     if not all(hasattr(array, "shape") for array in biases):
         raise TypeError("bias must be an array, or a tuple with an array for each weight")
     parts = [_flattened(matrix, x.shape[-1]) for matrix in stack]
-    arrays = tuple(array for array, _, _ in parts)
-    scales = tuple(array for _, array, _ in parts if array is not None)
+    arrays = tuple(cast("AnyArray", array) for array, _, _ in parts)
+    scales = tuple(cast("AnyArray", array) for _, array, _ in parts if array is not None)
     rows = tuple(n for _, _, n in parts)
     if scales and len(scales) != len(arrays):
         raise TypeError("the weights must have one format, but only some are quantised")
-    return stacked_projection(x, gamma, arrays, scales, rows, biases, eps, residual, activation, constant_weights, out=out)
+    return stacked_projection(
+        x, gamma, arrays, scales, rows, biases, eps, residual, activation, constant_weights, out=out
+    )

@@ -22,7 +22,7 @@ from lanewise.ops.rowwise.rows import row_tile
 class Output:
     """One element of a tile's result. Making it loads what its epilogue will need."""
 
-    def __init__(self, args: GemvArgs, tile: lw.Scalar, index: lw.Scalar, config: GemvConfig) -> None:
+    def __init__(self, args: GemvArgs, tile: lw.Scalar, index: lw.Value, config: GemvConfig) -> None:
         self.epilogue = args.epilogue
         self.config = config
         self.row, self.column = divmod(index, config.block_n)

@@ -32,7 +32,7 @@ class GemvArgs(NamedTuple):
     epilogue: Epilogue
     eps: float
 
-    def tile_counts(self, block_n: int) -> list[lw.Scalar]:
+    def tile_counts(self, block_n: int) -> list[int]:
         return [lw.cdiv(part.y.shape[-1], block_n) for part in self.parts]
 
     @lw.device

@@ -1,4 +1,4 @@
-"""Two ways for a block to read its rows of x, a block of K at a time: from a copy in shared memory, or where they are."""
+"""Two ways for a block to read its rows of x, a block of K at a time: from shared memory, or where they are."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class StagedRows:
 
 
 class GlobalRows:
-    """For an MMA they are loaded one block of K ahead. Multiply-adds need every row in every thread, which is too many."""
+    """For an MMA they are loaded one block of K ahead. Multiply-adds have no registers for that."""
 
     def __init__(self, args: GemvArgs, group: lw.Group, config: GemvConfig) -> None:
         self.args = args

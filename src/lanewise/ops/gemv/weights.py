@@ -110,7 +110,9 @@ class InPipeline(Weights):
 
     def take(self, k_block: lw.Scalar) -> list[lw.Vector]:
         stage = self.pipeline.wait()
-        filled = [x[stage, :, : self._length(stream, k_block)] for stream, x in zip(self.streams, self.buffers, strict=True)]
+        filled = [
+            x[stage, :, : self._length(stream, k_block)] for stream, x in zip(self.streams, self.buffers, strict=True)
+        ]
         return [
             lw.vector(self.own_part(stream, runs[run], 0) for run in self.own_runs())
             for stream, runs in zip(self.streams, filled, strict=True)
