@@ -3,6 +3,7 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 import pytest
+from machines import Gpu, aligned, built
 
 import lanewise as lw
 from lanewise.ir.targets import TARGETS
@@ -122,3 +123,83 @@ def test_a_prompt_is_rotated_and_cached(machine):
 def test_other_chips_and_many_laps_of_the_pipeline(target):
     with lw.simulate(target):
         check(directly, problem([1100], 1, 4, 64, norm=False), constant_cache=True)
+
+
+def test_neither_norm_nor_rope_and_a_group_of_two_blocks(machine):
+    check(machine.call, problem([20, 3], 1, 12, 48, F16, norm=False, rope=False), scale=0.05)
+
+
+def test_logits_far_beyond_the_range_of_exp(machine):
+    check(machine.call, problem([40], 1, 2, 16, norm=False, rope=False), scale=-1e12)
+
+
+def test_any_strides(machine):
+    inputs = problem([19, 4], 2, 2, 16, F16, first_slots=[2, 0])
+    for name, array in inputs.items():
+        inputs[name] = np.zeros((*array.shape, 3), array.dtype)[..., ::-1, 1]
+        inputs[name][...] = array
+    check(machine.call, inputs)
+
+
+def test_a_position_out_of_range_gives_nan_and_harms_nothing(machine):
+    inputs = problem([5, 5, 5, 5], 1, 2, 16, F16)
+    inputs["positions"][:] = -1, 8, 2**31 - 1, 4
+    before = inputs["v_cache"].copy()
+    found = machine.call(decode_attention, **inputs)
+    assert np.isnan(found[:3]).all() and np.isfinite(found[3]).all()
+    np.testing.assert_array_equal(inputs["v_cache"][:3], before[:3])
+    inputs["cos"], inputs["sin"] = inputs["cos"][:4], inputs["sin"][:4]
+    assert np.isnan(machine.call(decode_attention, **inputs)).all()
+
+
+def test_an_empty_batch_or_prompt(machine):
+    inputs = problem([3], 1, 2, 16, F16, norm=False, rope=False)
+    assert machine.call(decode_attention, **{name: x[:0] for name, x in inputs.items()}).shape == (0, 2, 16)
+    no_tokens = {name: inputs[name][:, None][:, :0] for name in "qkv"}
+    assert machine.call(rope_and_cache, **inputs | no_tokens).shape == (1, 0, 2, 16)
+
+
+def test_no_length_is_compiled_in():
+    def source(function, slot, **options):
+        inputs = {name: aligned(array) for name, array in problem([slot], 2, 2, 16, **options).items()}
+        return [kernel.source for kernel in built(lambda: function(**inputs))]
+
+    assert source(decode_attention, 0) == source(decode_attention, 5000)
+    assert source(rope_and_cache, 0, tokens=(2,)) == source(rope_and_cache, 10, tokens=(333,))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: {"q": x["q"][..., :8]}, "head size must be a multiple of 16"),
+        (lambda x: {"q": x["q"][:, :3]}, "heads of q must be a multiple"),
+        (lambda x: {"q": x["q"][0]}, r"q must have shape \(B, H, D\)"),
+        (lambda x: {"v": x["v"].astype(F16)}, "v must be bf16"),
+        (lambda x: {"v_cache": x["v_cache"][:, :, 1:]}, "v_cache must have shape"),
+        (lambda x: {"v_cache": x["k_cache"]}, "k_cache is written, but overlaps v_cache"),
+        (lambda x: {"positions": x["positions"].astype(np.int64)}, "positions must be i32"),
+        (lambda x: {"sin": None}, "cos and sin must be given together"),
+        (lambda x: {"sin": x["sin"][1:]}, "sin must have shape"),
+        (lambda x: {"k_weight": None}, "q_weight and k_weight must be given together"),
+        (lambda x: {"window": 0}, "window must be at least 1"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    inputs = problem([3], 2, 2, 16)
+    with pytest.raises((TypeError, ValueError), match=message):
+        decode_attention(**inputs | change(inputs))
+
+
+def test_a_chip_that_is_too_old_is_named():
+    with lw.simulate("sm_75"), pytest.raises(lw.UnavailableError, match="from sm_80 on; found sm_75"):
+        decode_attention(**problem([3], 1, 2, 16, F16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("slots", "kv_heads", "group", "dim"),
+    [([8200], 8, 4, 64), ([3000], 4, 7, 128), ([37 * i for i in range(16)], 8, 2, 128), ([700, 2100, 9], 3, 3, 64)],
+)
+def test_the_shapes_of_real_models(slots, kv_heads, group, dim):
+    check(Gpu().call, problem(slots, kv_heads, group, dim), constant_cache=True)
+    check(Gpu().call, problem(slots, kv_heads, group, dim), window=500, constant_cache=True)

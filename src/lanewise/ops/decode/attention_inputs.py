@@ -18,6 +18,7 @@ from lanewise.ops.registry import implementation, operator
 
 HEAD_UNIT = 16  # channels
 _LARGEST_HEAD = 256
+_MOST_SLOTS = 2**29
 _VECTOR = 4
 _MOST_THREADS = 256
 
@@ -41,8 +42,12 @@ class Inputs(NamedTuple):
     eps: float
     head_dim: lw.Const
 
+    def position(self, batch: lw.Scalar) -> lw.Value:
+        """Kept far enough from the ends of i32 that sums of slots do not wrap."""
+        return lw.clamp(self.positions[batch], -_MOST_SLOTS, _MOST_SLOTS)
+
     def first_slot(self, batch: lw.Scalar) -> lw.Scalar:
-        return 0 if self.first_slots is None else lw.maximum(self.first_slots[batch], 0)
+        return 0 if self.first_slots is None else lw.clamp(self.first_slots[batch], 0, _MOST_SLOTS)
 
     def has_slot(self, slot: lw.Value) -> lw.Value:
         return (slot >= 0) & (slot < self.k_cache.shape[2])
@@ -111,6 +116,8 @@ def require_inputs(
     if k_cache.ndim != 4:
         raise ValueError(f"k_cache must have shape (B, Hkv, capacity, D); found {k_cache.shape}")
     _, kv_heads, capacity, _ = k_cache.shape
+    if surely(capacity > _MOST_SLOTS):
+        raise ValueError(f"a cache may have at most 2^29 slots; found {capacity}")
     if surely(kv_heads == 0) or surely(heads == 0) or surely(heads % kv_heads != 0):
         raise ValueError(f"the heads of q must be a multiple of those of k_cache; found {heads} and {kv_heads}")
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
@@ -143,7 +150,7 @@ def rope_and_cache_kernel(inputs: Inputs, out: lw.Tensor) -> None:
     batch, token = divmod(lw.block_idx.x, out.shape[1])
     q, k, v = (tensor[batch, token] for tensor in (inputs.q, inputs.k, inputs.v))
     pdl.wait_and_launch_dependents()
-    slot = inputs.positions[batch] + lw.i32(token)
+    slot = inputs.position(batch) + lw.i32(token)
     share = HeadShare(inputs, batch, slot)
     for first in range(0, len(q) + len(k), share.heads_at_once):
         head = first + share.head

@@ -96,7 +96,7 @@ def decode_attention_kernel(args: DecodeAttentionArgs, *, CONFIG: lw.Const) -> N
         pdl.wait()
     pdl.launch_dependents()
 
-    slot = inputs.positions[batch]
+    slot = inputs.position(batch)
     has_slot = inputs.has_slot(slot)
     count = lw.where(has_slot, lw.clamp(slot + 1 - inputs.first_slot(batch), 1, args.window), 1)
     caches = [inputs.k_cache[batch, kv_head], inputs.v_cache[batch, kv_head]]
