@@ -49,6 +49,7 @@ class GemvConfig(NamedTuple):
     staged_k: int  # the length of those rows in shared memory, or 0 to read them where they are
     uses_mma: bool
     loads_early: bool  # the weights are constant, and so need not wait for the previous kernel
+    min_blocks: int = 1  # that must fit in an SM's registers
     stages: int = 0  # of the pipeline; with none, the weights go straight to registers
     in_flight: int = 0  # the most stages, if limited: a longer queue delays the previous kernel's end
     prefetch_bytes: int = 0  # of each of a block's first rows, which go to L2 ahead of the previous kernel's end
@@ -194,7 +195,8 @@ def choose(args: GemvArgs, is_constant: bool, target: lw.Target) -> tuple[GemvCo
         stage = stage_bytes(config, args)
         others = other_bytes(config, args)
         sm_bytes = target.shared_bytes + KIB
-        blocks_per_sm = 2 if sm_bytes // 2 - others >= 64 * KIB else 1
+        has_few_registers = config.uses_mma and (config.staged_k or config.block_m <= MMA_ROWS)
+        blocks_per_sm = 2 if has_few_registers and sm_bytes // 2 - others >= 64 * KIB else 1
         stages = min((sm_bytes // blocks_per_sm - others) // stage, _MOST_STAGES)
         in_flight = lw.cdiv(32 * KIB, stage) + (1 if blocks_per_sm == 1 else 0)
         is_throttled = (is_constant or blocks_per_sm == 1) and in_flight < stages
@@ -202,7 +204,7 @@ def choose(args: GemvArgs, is_constant: bool, target: lw.Target) -> tuple[GemvCo
         tiles_per_block = 2 if has_many_tiles else None
         prefetch_bytes = 0 if has_many_tiles or is_constant else 8 * KIB // blocks_per_sm
         config = config._replace(
-            stages=stages, in_flight=in_flight if is_throttled else 0, prefetch_bytes=prefetch_bytes
+            min_blocks=blocks_per_sm, stages=stages, in_flight=in_flight if is_throttled else 0, prefetch_bytes=prefetch_bytes
         )
     persistent_blocks = lw.cdiv(blocks_per_sm * target.sm_count, row_groups)
     blocks = lw.cdiv(tiles, tiles_per_block) if tiles_per_block else persistent_blocks

@@ -53,7 +53,6 @@ class Output:
             self.y.store(self.epilogue.tail(self.y.dtype, *heads, residual=self.residual))
 
 
-@lw.kernel(min_blocks=1)  # or the assembler saves registers by loading one row of x at a time
 def norm_gemv(args: GemvArgs, *, CONFIG: lw.Const) -> None:
     """The grid's x counts groups of rows of `x`, and its y shares out the weight's tiles."""
     consumers = lw.warps(0, CONFIG.warps) if CONFIG.stages else lw.block
@@ -87,3 +86,7 @@ def norm_gemv(args: GemvArgs, *, CONFIG: lw.Const) -> None:
         consumers.sync()
         for output in outputs:
             output.store(partials)
+
+
+# By the blocks that an SM must hold. With no such bound, the assembler saves registers by loading one row at a time.
+KERNELS = {blocks: lw.kernel(min_blocks=blocks)(norm_gemv) for blocks in (1, 2)}

@@ -13,7 +13,7 @@ from lanewise.ops.common.epilogue import Epilogue
 from lanewise.ops.common.results import round_up
 from lanewise.ops.common.structs import on_host, pack
 from lanewise.ops.gemv.config import can_stage_rows, choose, has_mma
-from lanewise.ops.gemv.kernel import norm_gemv
+from lanewise.ops.gemv.kernel import KERNELS
 from lanewise.ops.gemv.operands import GemvArgs, Matrix, Part
 from lanewise.ops.gemv.rows import rotated
 from lanewise.ops.rowwise.rms_norm import rms_norm
@@ -108,5 +108,6 @@ def project(
     if config.format == "int8" and not config.staged_k:
         args = pack(args._replace, x=_rotated_copy(on_host(args.x)))
     constant_args = ["args.gamma", *(f"args.parts[{i}].projections" for i in range(len(args.parts)))]
-    launch = pdl.launch(norm_gemv, target, grid, config.threads, constant_args=constant_args if is_constant else ())
+    kernel = KERNELS[config.min_blocks]
+    launch = pdl.launch(kernel, target, grid, config.threads, constant_args=constant_args if is_constant else ())
     launch(args, CONFIG=config)

@@ -7,6 +7,7 @@ from lanewise.ops.common import rotation
 from lanewise.ops.common.reduce import total, warp_sum
 from lanewise.ops.gemv.config import KIB, MMA_ROWS, PADDING, GemvConfig
 from lanewise.ops.gemv.operands import GemvArgs
+from lanewise.ops.rowwise.forward import _pinned as pinned
 from lanewise.ops.rowwise.rows import row_tile
 
 _REGISTER_BYTES = 32 * KIB  # of x that a block holds at a time
@@ -41,6 +42,7 @@ class StagedRows:
         warp_totals = warp_sum(lw.vector(total((lw.f32(row) ** 2).regs) for row in rows))
         squares[:, self.group.rank // lw.warp.size].store(warp_totals, mask=lw.warp.leader)
         self.group.sync()
+        rows = [pinned(row) for row in rows]
         inverse_length = lw.divide(1.0, lw.f32(x.shape[-1]), fast=True)
         inv_rms = [lw.rsqrt(total(squares[i].load()) * inverse_length + self.args.eps) for i in range(len(rows))]
         rounded = [x.dtype(lw.f32(row) * inv_rms[i]) for i, row in enumerate(rows)]  # before the weight, as in Llama
