@@ -14,12 +14,12 @@ import pytest
 import torch
 from sim.expectations import how_many
 from sim.mutation import deleted, recorded, spelled
-from sim.workloads import HOPPER, WORKLOADS, normal
+from sim.workloads import WORKLOADS, normal
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.ops.decode import config as decode_config
-from lanewise.runtime.arrays.array import describe
+from lanewise.ops.gemv import config as gemv_config
+from lanewise.ops.gemv import launch as gemv_launch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 THROTTLE = (
@@ -71,11 +71,12 @@ def test_every_deletion_is_flagged(launches):
     assert not survivors, f"delete these lines, or add a workload that needs them: {list(map(spelled, survivors))}"
 
 
-def test_the_throttle_orders_nothing_but_holds_the_queue_to_its_limit():
+def test_the_throttle_orders_nothing_but_holds_the_queue_to_its_limit(monkeypatch):
+    choices = []
+    monkeypatch.setattr(gemv_launch, "choose", lambda *args: choices.append(gemv_config.choose(*args)) or choices[-1])
     (launch,) = recorded(*WORKLOADS["projection of constant weights"])
     (waits,) = [ops for site, ops in launch.sites().items() if spelled(site) == THROTTLE]
-    x, weight = (describe("", normal(*shape)) for shape in ((1, 4096), (1, 64, 4096)))
-    config, _ = decode_config.choose(x, weight, False, True, HOPPER)
+    config, _ = choices[-1]
     assert launch.most_in_flight() == config.in_flight < config.stages
     with deleted(waits):
         assert launch.most_in_flight() == config.stages

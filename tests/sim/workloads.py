@@ -130,6 +130,10 @@ WORKLOADS = {
         lambda: ops.rms_norm_linear(normal(1, 4096), None, normal(64, 4096), constant_weights=True),
         ("args.parts",),
     ),
+    "projection of long rows by INT8": (
+        HOPPER,
+        lambda: ops.rms_norm_linear(normal(16, 4500), None, ops.quantize_weight(normal(8, 4500))),
+    ),
     "projection from registers": (AMPERE, lambda: ops.rms_norm_linear(normal(2, 256), normal(256), normal(96, 256))),
     "projection of many rows": (
         HOPPER,
