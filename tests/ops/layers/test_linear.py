@@ -5,17 +5,20 @@ import numpy as np
 import pytest
 import torch
 from machines import built
-from ops.layers.references import ACTIVATIONS, BF16, F16, F32, half_ulp, normal, relative_error, wide
+from ops.layers.references import ACTIVATIONS, BF16, F16, F32, half_ulp, int4_values, normal, relative_error, wide
 
 import lanewise as lw
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
 from lanewise.ops.gemm import hopper, hopper_config
-from lanewise.ops.layers import api
+from lanewise.ops.layers import api, int4_linear
+from lanewise.ops.layers.int4 import Int4Weight
 
 
 def values(x):
     """Of a quantised array they are still rotated, which a product does not notice."""
+    if isinstance(x, Int4Weight):
+        return int4_values(*x[:4])
     return x.codes * wide(x.scales)[..., None] if isinstance(x, ops.QuantizedArray) else wide(x)
 
 
@@ -35,7 +38,7 @@ def assert_linear(y, x, weight, bias=None, activation=None, gate=None, residual=
 
 def call_linear(machine, x, weight, *args, **kwargs):
     """A machine moves only loose arrays."""
-    if not isinstance(weight, ops.QuantizedArray):
+    if isinstance(weight, np.ndarray):
         return machine.call(ops.linear, x, weight, *args, **kwargs)
 
     def run(x, codes, scales, *args, **kwargs):
@@ -93,6 +96,14 @@ def test_dependent_layers_in_place(device, m, k):
         assert_linear(after, ops.QuantizedArray(codes, scales, k, F16), weight, own_bias, None, own_gate, before)
 
 
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("rows", [3, 70])
+def test_int4_weights_on_other_chips(target, rows):
+    x, weight = normal(rows, 100, dtype=F16), int4_weight(24, 100)
+    with lw.simulate(replace(TARGETS[target], sm_count=2)):
+        assert_linear(ops.linear(x, weight), x, weight)
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_100a", "gfx942"])
 def test_other_chips(target):
     x, weight = normal(2, 9, 100), ops.quantize_weight(normal(40, 100))
@@ -117,6 +128,63 @@ def test_any_shapes(rows, n, k, gate, dtype):
     x, weight = normal(*rows, k, dtype=dtype), ops.quantize_weight(normal(n, k))
     options = {"bias": normal(n), "gate": np.asarray(normal(*gate)), "residual": normal(*rows, n, dtype=F32)}
     assert_linear(ops.linear(x, weight, **options), x, weight, **options)
+
+
+def int4_weight(n, k, group_size=128):
+    """With scales that are powers of two, so that dequantising it to 16 bits rounds nothing."""
+    weight = ops.quantize_weight(normal(n, k) / BF16(8), "int4", group_size=group_size)
+    return weight._replace(scales=weight.scales & ~0x7FFF00)
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "group_size", "dtype"),
+    [
+        ((), 1, 1, 128, F16),
+        ((0,), 8, 8, 128, BF16),
+        ((3,), 0, 8, 128, BF16),
+        ((3,), 8, 0, 128, BF16),
+        ((2, 8), 40, 301, 32, BF16),
+        ((17,), 40, 192, 64, F16),
+        ((2, 50), 24, 200, -1, BF16),
+    ],
+)
+def test_int4_weights(machine, rows, n, k, group_size, dtype):
+    x, weight = normal(*rows, k, dtype=dtype), int4_weight(n, k, group_size)
+    options = {"bias": normal(n, dtype=F32), "activation": "gelu", "residual": normal(*rows, n, dtype=dtype)}
+    y = options["residual"].copy()
+    call_linear(machine, x, weight, **options | {"residual": y}, out=y)
+    assert_linear(y, x, weight, **options)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_int4_weights_with_strided_arrays_and_f32_rows(machine, rows):
+    x, weight = normal(rows, 2, 140).astype(F32).swapaxes(0, 1)[..., ::2], int4_weight(9, 70)
+    options = {"bias": normal(18)[::-2], "residual": normal(9, rows, 2).T}
+    out = np.zeros((rows, 2, 12), F32).swapaxes(0, 1)[..., 1:10]
+    call_linear(machine, x, weight, **options, out=out)
+    assert_linear(out, x, weight, **options)
+
+
+@pytest.mark.parametrize("gate", [(3, 1), (300,)])
+def test_an_int4_weight_in_slabs(machine, monkeypatch, gate):
+    monkeypatch.setattr(int4_linear, "_SLAB_BYTES", 2**16)
+    x, weight = normal(3, 64), int4_weight(300, 64)
+    options = {"bias": normal(300), "gate": normal(*gate), "residual": normal(3, 300)}
+    assert_linear(call_linear(machine, x, weight, **options), x, weight, **options)
+
+
+@pytest.mark.parametrize("rows", [5, 70])
+def test_unusual_rows_touch_no_others_with_an_int4_weight(machine, rows):
+    x, plain, bias = normal(rows, 200), normal(24, 200), normal(24)
+    plain[5] = 0
+    weight = ops.quantize_weight(plain, "int4")
+    before = call_linear(machine, x, weight, bias)
+    x[0] = 0
+    x[1:3, 7] = 60000, np.nan
+    y = call_linear(machine, x, weight, bias)
+    assert (y[0] == bias).all() and (before[:, 5] == bias[5]).all() and np.isnan(wide(y[2])).all()
+    assert relative_error(y[1], wide(x[1]) @ values(weight).T) < 0.005
+    assert y[3:].tobytes() == before[3:].tobytes()
 
 
 def test_strided_arrays():
@@ -164,8 +232,9 @@ def test_activations_that_were_quantised_once_give_the_same_bits():
     assert ops.linear(ops.quantize_activations(x), weight, bias).tobytes() == ops.linear(x, weight, bias).tobytes()
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize(
+    ("format", "activation"), [*itertools.product([None, "int8"], ACTIVATIONS), ("int4", None), ("int4", "silu")]
+)
 def test_gradients(format, activation):
     shapes = {"x": (2, 5, 64), "weight": (16, 64), "bias": (16,), "gate": (2, 1, 16), "residual": (2, 5, 16)}
     given = {name: torch.from_numpy(normal(*shape, dtype=F16) / 3).requires_grad_() for name, shape in shapes.items()}
@@ -175,6 +244,7 @@ def test_gradients(format, activation):
     if format:
         given["weight"] = ops.quantize_weight(given["weight"], format)
         weight = given["weight"].dequantize().double()
+    if format == "int8":
         x = x + (ops.quantize_activations(given["x"].detach()).dequantize() - x).detach()
     ops.linear(**given, activation=activation).backward(grad)
     head = x @ weight.T + exact["bias"]
@@ -211,6 +281,8 @@ def test_bad_input_is_named():
         ((ops.quantize_activations(x), plain), {}, TypeError, "x is quantised but weight is not"),
         ((x.astype(F32), plain), {}, TypeError, "x must be f16 or bf16 unless"),
         ((x, weight._replace(format="fp4")), {}, ValueError, "weight.format must be"),
+        ((normal(3, 61), ops.quantize_weight(plain, "int4")), {}, ValueError, "x has 61 columns but weight has 60"),
+        ((ops.quantize_activations(x), ops.quantize_weight(plain, "int4")), {}, TypeError, "int4 weight takes floats"),
         ((x, weight, normal(9)), {}, ValueError, "bias must have shape"),
         ((x, weight), {"gate": normal(2, 8)}, ValueError, "gate must broadcast"),
         ((x, weight), {"activation": "swiglu"}, ValueError, "activation must be"),

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import cast
 
 import lanewise as lw
-from lanewise.ops.common.checks import FLOATS, output, require_array, require_broadcast, require_choice
-from lanewise.ops.common.epilogue import UNGATED, Epilogue
-from lanewise.ops.common.results import AnyArray, surely
-from lanewise.ops.common.structs import pack
+from lanewise.ops.common.checks import FLOATS, output, require_array, require_choice
+from lanewise.ops.common.results import AnyArray
 from lanewise.ops.gemm.api import require_mma
-from lanewise.ops.gemm.launch import LONGEST, gemm
+from lanewise.ops.gemm.launch import gemm
 from lanewise.ops.layers import int8
+from lanewise.ops.layers.int4 import Int4Weight
+from lanewise.ops.layers.int4_linear import linear_int4
 from lanewise.ops.layers.quantized import FORMATS, QuantizedArray, launch_quantize, require_int8, require_rows
+from lanewise.ops.layers.tail import Tail, require_tail
 from lanewise.ops.registry import DTypeLike, implementation, operator
 
 
@@ -20,7 +22,7 @@ def _require_weight(weight: lw.ArrayLike, weight_scales: lw.ArrayLike | None, x:
     if weight.ndim != 2:
         raise ValueError(f"weight must have shape (N, K); found {weight.shape}")
     if weight_scales is not None:
-        require_int8(("weight", "weight_scales"), weight, weight_scales, columns)
+        require_int8(("weight", "weight_scales"), weight, weight_scales, columns, (lw.f32, lw.i32))
         return
     if x.dtype not in (lw.f16, lw.bf16):
         raise TypeError(f"x must be f16 or bf16 unless the weight is quantised; found {x.dtype}")
@@ -41,7 +43,10 @@ def flat_linear(
     *,
     out: AnyArray | None = None,
 ) -> AnyArray:
-    """An operand that has scales is INT8 codes. `dtype` is the result's, by default that of `x`."""
+    """An operand that has scales is INT8 codes. `dtype` is the result's, by default that of `x`.
+
+    `weight_scales` may be the i32 bits that a `QuantizedLinear` stores, which saves it a view at each call.
+    """
     if x_scales is None:
         require_rows("x", x)
         if dtype not in (None, x.dtype):
@@ -51,13 +56,7 @@ def flat_linear(
         if dtype not in FLOATS:
             raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}; found {dtype}")
     _require_weight(weight, weight_scales, x, x.shape[-1])
-    shape = (*x.shape[:-1], weight.shape[0])
-    if any(surely(n > LONGEST) for n in (*x.shape, *weight.shape)):
-        raise ValueError(f"no axis may be longer than {LONGEST}; x has {x.shape} and weight has {weight.shape}")
-    require_array("bias", bias, FLOATS, shape[-1:])
-    require_choice("activation", activation, UNGATED)
-    require_broadcast("gate", gate, shape)
-    require_array("residual", residual, FLOATS, shape)
+    shape = require_tail(x, weight.shape[0], bias, activation, gate, residual)
     return output(out, shape, dtype or x.dtype, like=x)
 
 
@@ -76,13 +75,12 @@ def _launch_linear(
     require_mma("weight", weight)
     if not result.size:
         return
+    weight_scales = weight_scales and dataclasses.replace(weight_scales, dtype=lw.f32)
     if weight_scales is not None and x_scales is None:
         codes, x_scales = int8.new_rows(x)
         launch_quantize(x, None, (codes, x_scales))
         x = codes
-    tail = {"activation": activation, "gate": gate, "residual": residual}
-    scales = {"scale_a": x_scales and x_scales.unsqueeze(-1), "scale_b": weight_scales}
-    epilogue = pack(Epilogue, bias=bias, rounds_head=any(tail.values()), **scales, **tail)
+    epilogue = Tail(bias, activation, gate, residual).epilogue(x_scales and x_scales.unsqueeze(-1), weight_scales)
     if x.ndim == 1:
         x, result = x.unsqueeze(0), result.unsqueeze(0)
     gemm(x, weight, result, epilogue)
@@ -90,7 +88,7 @@ def _launch_linear(
 
 def linear(
     x: AnyArray | QuantizedArray,
-    weight: AnyArray | QuantizedArray,
+    weight: AnyArray | QuantizedArray | Int4Weight,
     bias: AnyArray | None = None,
     *,
     activation: str | None = None,
@@ -100,10 +98,15 @@ def linear(
 ) -> AnyArray:
     """`activation(x @ weight.T + bias) * gate + residual`, in the type of `x`.
 
-    `weight` is [N, K]: from `quantize_weight`, or an array of the 16-bit type of `x`. With a quantised weight each row
-    of `x` is quantised too, unless it is a `QuantizedArray` already. `activation` is "relu", "gelu", "gelu_tanh" or
-    "silu". `gate` broadcasts to the result, and `out` may be `residual`.
+    `weight` is [N, K]: from `quantize_weight`, or an array of the 16-bit type of `x`. With an INT8 weight each row of
+    `x` is quantised too, unless it is a `QuantizedArray` already. With an int4 weight `x` stays in 16 bits.
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". `gate` broadcasts to the result, and `out` may be `residual`.
     """
+    if isinstance(weight, Int4Weight):
+        if isinstance(x, QuantizedArray):
+            raise TypeError("x is quantised, but an int4 weight takes floats; pass x.dequantize()")
+        codes, scales = cast("tuple[AnyArray, AnyArray]", (weight.codes, weight.scales))
+        return linear_int4(x, codes, scales, weight.rows, weight.columns, bias, activation, gate, residual, out=out)
     if not isinstance(weight, QuantizedArray):
         if isinstance(x, QuantizedArray):
             raise TypeError("x is quantised but weight is not; pass quantize_weight(weight), or x.dequantize()")

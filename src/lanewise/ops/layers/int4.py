@@ -17,6 +17,7 @@ import math
 from typing import NamedTuple
 
 import lanewise as lw
+from lanewise.ops.common import pdl
 from lanewise.ops.common.checks import FLOATS, require_array
 from lanewise.ops.common.results import AnyArray, empty, round_up, surely
 from lanewise.ops.registry import DTypeLike, implementation, operator
@@ -29,7 +30,7 @@ WHOLE_ROW = -1  # as a group size
 NIBBLE_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 ZERO_BITS = 0xFF
 _RUN, _LONGEST_GROUP = STORED_GROUPS[0], STORED_GROUPS[-1]
-_PER_WORD = 8
+PER_WORD = 8
 _HIGHEST = 15
 _THREADS = 128
 
@@ -53,6 +54,11 @@ class Int4Weight(NamedTuple):
         """The format's name."""
         return "int4"
 
+    @property
+    def group(self) -> int:
+        """The columns that each entry of `scales` serves: 32, 64 or 128."""
+        return _group_of(self.codes, self.scales)
+
     def dequantize(self) -> lw.ArrayLike:
         """The weight that it stands for, in its old shape and type."""
         return dequantize_int4(self.codes, self.scales, self.rows, self.columns, self.dtype)
@@ -69,6 +75,10 @@ def stored_group(group_size: int, columns: int) -> int:
     if group_size <= 0 or group_size % _RUN:
         raise ValueError(f"group_size must be a multiple of {_RUN}, or {WHOLE_ROW} for a whole row; found {group_size}")
     return next(size for size in reversed(STORED_GROUPS) if group_size % size == 0)
+
+
+def _group_of(codes: lw.ArrayLike, scales: lw.ArrayLike) -> int:
+    return codes.shape[1] * TILE_COLUMNS // scales.shape[1] if scales.shape[1] else _LONGEST_GROUP
 
 
 def stored_shapes(rows: int, columns: int, group: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
@@ -133,8 +143,8 @@ def quantize_groups(weight: lw.Tensor, codes: lw.Tensor, scales: lw.Tensor, grou
 
     for run in range(first_run, end_run):
         nibbles = lw.u32(_nearest_codes(lw.f32(row.tile(_RUN, run).load()), entry))
-        words = sum(nibbles[column::_PER_WORD] << 4 * nibble for nibble, column in enumerate(NIBBLE_ORDER))
-        for q in lw.unroll(_RUN // _PER_WORD):
+        words = sum(nibbles[column::PER_WORD] << 4 * nibble for nibble, column in enumerate(NIBBLE_ORDER))
+        for q in lw.unroll(_RUN // PER_WORD):
             codes[tile, run // 2, 16 * r + 4 * q + 2 * (run % 2) + h] = words[q].view(lw.i32)
         scales[tile, run // (runs // scales.shape[1]), place] = entry
 
@@ -165,6 +175,7 @@ def dequantize_tiles(codes: lw.Tensor, scales: lw.Tensor, weight: lw.Tensor, *, 
     """A thread takes four words."""
     rest, lane = divmod(lw.block_idx.x * _THREADS + lw.thread_idx.x, TILE_WORDS // 4)
     tile, c = divmod(rest, codes.shape[1])
+    pdl.wait_and_launch_dependents()
     if tile >= len(codes):
         return
     r, q = divmod(lane, 4)
@@ -175,8 +186,8 @@ def dequantize_tiles(codes: lw.Tensor, scales: lw.Tensor, weight: lw.Tensor, *, 
         for h in lw.unroll(2):
             scale, zero = _scale_and_zero(entries[h])
             word = words[2 * half + h]
-            nibbles = lw.vector(word >> 4 * NIBBLE_ORDER.index(i) & _HIGHEST for i in range(_PER_WORD))
-            window = weight.tile((1, _PER_WORD), (tile * TILE_ROWS + 8 * h + r, column // _PER_WORD + q))
+            nibbles = lw.vector(word >> 4 * NIBBLE_ORDER.index(i) & _HIGHEST for i in range(PER_WORD))
+            window = weight.tile((1, PER_WORD), (tile * TILE_ROWS + 8 * h + r, column // PER_WORD + q))
             window.store(lw.small_to_f32(nibbles - zero) * scale)
 
 
@@ -192,5 +203,7 @@ def dequantize_int4(codes: AnyArray, scales: AnyArray, rows: int, columns: int, 
 def launch_dequantize(codes: lw.Array, scales: lw.Array, result: lw.Array) -> None:
     if not result.size:
         return
-    group = codes.shape[1] * TILE_COLUMNS // scales.shape[1]
-    dequantize_tiles[lw.cdiv(codes.size // 4, _THREADS), _THREADS](codes, scales, result, GROUP=group)
+    grid = lw.cdiv(codes.size // 4, _THREADS)
+    pdl.launch(dequantize_tiles, lw.target_of(codes), grid, _THREADS)(
+        codes, scales, result, GROUP=_group_of(codes, scales)
+    )

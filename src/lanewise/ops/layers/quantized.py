@@ -54,9 +54,15 @@ def require_rows(name: str, x: lw.ArrayLike) -> None:
         raise ValueError(f"{name} must have at least one axis")
 
 
-def require_int8(names: tuple[str, str], codes: lw.ArrayLike, scales: lw.ArrayLike, columns: int) -> None:
+def require_int8(
+    names: tuple[str, str],
+    codes: lw.ArrayLike,
+    scales: lw.ArrayLike,
+    columns: int,
+    scale_dtypes: tuple[lw.DType, ...] = (lw.f32,),
+) -> None:
     require_array(names[0], codes, [lw.i8], (*codes.shape[:-1], round_up(columns, int8.GROUP)))
-    require_array(names[1], scales, [lw.f32], codes.shape[:-1])
+    require_array(names[1], scales, scale_dtypes, codes.shape[:-1])
 
 
 @lw.kernel
