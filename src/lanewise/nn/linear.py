@@ -3,38 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping
+from typing import TypeAlias
 
 import torch
 
 from lanewise import ops
 from lanewise.nn.weight_view import WeightView, refuse_write
+from lanewise.ops.layers.api import flat_linear
+from lanewise.ops.layers.int4 import Int4Weight
+from lanewise.ops.layers.quantized import group_size_for
+
+Weight: TypeAlias = ops.QuantizedArray | Int4Weight
 
 _VERSION = 1  # of the stored form
 _PLACEHOLDER = (1,)  # the shape of the `weight` in a state dict
-_FORMAT_NUMBERS = {"int8": 1}
+_FORMAT_NUMBERS = {"int8": 1, "int4": 2}
 
 
-def _tensors(weight: ops.QuantizedArray) -> tuple[torch.Tensor, torch.Tensor]:
+def _tensors(weight: Weight) -> tuple[torch.Tensor, torch.Tensor]:
     return weight.codes, weight.scales
 
 
-def _quantized(weight: torch.Tensor, format: str) -> ops.QuantizedArray:
+def _quantized(weight: torch.Tensor, format: str, group_size: int | None) -> Weight:
     """A weight on the host visits the GPU if there is one, since the simulator would take minutes over a model."""
     if weight.device.type != "cpu" or not torch.cuda.is_available():
-        return ops.quantize_weight(weight, format)
-    found = ops.quantize_weight(weight.detach().cuda(), format)
+        return ops.quantize_weight(weight, format, group_size=group_size)
+    found = ops.quantize_weight(weight.detach().cuda(), format, group_size=group_size)
     codes, scales = _tensors(found)
     return found._replace(codes=codes.cpu(), scales=scales.cpu())
 
 
-def _stored(weight: ops.QuantizedArray) -> dict[str, torch.Tensor]:
-    """All are integers, so that no cast of a model's floats touches them."""
+def _header(weight: Weight) -> list[int]:
     header = [_VERSION, _FORMAT_NUMBERS[weight.format], weight.columns]
+    return [*header, weight.rows, weight.group] if isinstance(weight, Int4Weight) else header
+
+
+def stored_format(header: torch.Tensor) -> tuple[str, int | None]:
+    """The format and group size of a layer that can load a state dict with this `weight_format`."""
+    numbers = header.flatten().tolist()
+    for format, number in _FORMAT_NUMBERS.items():
+        if numbers[:2] == [_VERSION, number]:
+            return format, numbers[-1] if format == "int4" else None
+    raise ValueError(f"its version and format are {numbers[:2]}, which this release of Lanewise does not know")
+
+
+def _stored(weight: Weight) -> dict[str, torch.Tensor]:
+    """All are integers, so that no cast of a model's floats touches them."""
     codes, scales = _tensors(weight)
     return {
         "weight_codes": codes,
         "weight_scales": scales.view(torch.int32),
-        "weight_format": torch.tensor(header, dtype=torch.int32, device=codes.device),
+        "weight_format": torch.tensor(_header(weight), dtype=torch.int32, device=codes.device),
     }
 
 
@@ -43,6 +62,8 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
 
     Make one with `from_linear`, or construct one, whose weight and bias are zeros, and load a state dict.
     """
+
+    group_size: int | None = None  # of a layer that was pickled before there were groups
 
     def __init__(
         self,
@@ -53,13 +74,17 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         dtype: torch.dtype | None = None,
         *,
         format: str = "int8",
+        group_size: int | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)  # that of `Linear` would make the float weight
         self.in_features = in_features
         self.out_features = out_features
         self.format = format
         """The name of the weight's format."""
-        outline = ops.quantize_weight(torch.empty(out_features, in_features, device="meta", dtype=dtype), format)
+        self.group_size = group_size_for(format, group_size)
+        """For "int4", the input features that share a scale, or -1 for all of them. For "int8" it is None."""
+        unset = torch.empty(out_features, in_features, device="meta", dtype=dtype)
+        outline = ops.quantize_weight(unset, format, group_size=group_size)
         self._dtype = outline.dtype
         codes, scales = (torch.zeros(x.shape, dtype=x.dtype, device=device) for x in _tensors(outline))
         self._keep(outline._replace(codes=codes, scales=scales))
@@ -67,26 +92,38 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         self.register_parameter("bias", zeros)
 
     @classmethod
-    def from_linear(cls, linear: torch.nn.Linear, format: str = "int8") -> QuantizedLinear:
+    def from_linear(
+        cls, linear: torch.nn.Linear, format: str = "int8", *, group_size: int | None = None
+    ) -> QuantizedLinear:
         """A quantised copy of a layer, on its device. The two share the bias; hooks are not copied."""
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear; found a {type(linear).__name__}")
-        weight = linear.weight
-        layer = cls(linear.in_features, linear.out_features, False, "meta", weight.dtype, format=format)
-        is_quantized = isinstance(linear, QuantizedLinear) and linear.format == format
-        layer._keep(linear.quantized_weight if is_quantized else _quantized(weight, format))
+        if isinstance(linear, QuantizedLinear) and linear.format == format and group_size in (None, linear.group_size):
+            layer = cls._holding(linear.quantized_weight, linear.group_size)
+        else:
+            layer = cls._holding(_quantized(linear.weight, format, group_size), group_size)
         layer.bias = linear.bias
         layer.train(linear.training)
         return layer
 
-    def _keep(self, weight: ops.QuantizedArray) -> None:
+    @classmethod
+    def _holding(cls, weight: Weight, group_size: int | None) -> QuantizedLinear:
+        """With no bias."""
+        rows = weight.rows if isinstance(weight, Int4Weight) else weight.codes.shape[0]
+        layer = cls(weight.columns, rows, False, "meta", weight.dtype, format=weight.format, group_size=group_size)
+        layer._keep(weight)
+        return layer
+
+    def _keep(self, weight: Weight) -> None:
         """As parameters, since offloading may leave buffers on the GPU."""
         for name, tensor in _stored(weight).items():
             self.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
 
     @property
-    def quantized_weight(self) -> ops.QuantizedArray:
+    def quantized_weight(self) -> Weight:
         """The weight for `ops.linear`. Ask for it at each call, since offloading replaces its tensors."""
+        if self.format == "int4":
+            return Int4Weight(self.weight_codes, self.weight_scales, self.out_features, self.in_features, self._dtype)
         scales = self.weight_scales.view(torch.float32)
         return ops.QuantizedArray(self.weight_codes, scales, self.in_features, self._dtype, self.format)
 
@@ -104,19 +141,22 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         super().__setattr__(name, value)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        """`input @ weight.T + bias`, with both operands quantised, in the type of `input`."""
+        """`input @ weight.T + bias`, in the type of `input`."""
+        if self.format == "int8" and isinstance(input, torch.Tensor) and input.shape[-1:] == (self.in_features,):
+            # The host's time counts in small layers, and `quantized_weight` takes as much as half a launch.
+            return flat_linear(input, self.weight_codes, self.bias, None, None, None, None, self.weight_scales, None)
         return ops.linear(input, self.quantized_weight, self.bias)
 
     def reset_parameters(self) -> None:
         """Set the weight and bias to zeros, as the constructor does."""
-        fresh = QuantizedLinear(
-            self.in_features, self.out_features, self.bias is not None, self.weight_codes.device, format=self.format
-        )
+        arguments = self.in_features, self.out_features, self.bias is not None, self.weight_codes.device
+        fresh = QuantizedLinear(*arguments, format=self.format, group_size=self.group_size)
         self.load_state_dict(fresh.state_dict())
 
     def extra_repr(self) -> str:
         """With the format."""
-        return f"{super().extra_repr()}, format={self.format!r}"
+        groups = "" if self.group_size is None else f", group_size={self.group_size}"
+        return f"{super().extra_repr()}, format={self.format!r}{groups}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> QuantizedLinear:
         """`weight` follows a cast of the model, as a float weight would."""
@@ -137,9 +177,10 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         own = {name: x for name, x in self._parameters.items() if name != "bias"}
         if "weight_format" in stored and not stored["weight_format"].is_meta:
             header = stored["weight_format"].flatten().tolist()
-            wanted = [_VERSION, _FORMAT_NUMBERS[self.format], self.in_features]
+            wanted = _header(self.quantized_weight)
             if header != wanted:
-                return f"its version, format and input features are {header}, but this layer reads {wanted}"
+                sizes = "input features" if self.format == "int8" else "input features, output features and group"
+                return f"its version, format and {sizes} are {header}, but this layer reads {wanted}"
         for name, tensor in own.items():
             if name not in stored:
                 return f"it lacks {name}"
@@ -163,7 +204,7 @@ class QuantizedLinear(torch.nn.Linear):  # type: ignore[misc]
         stored.pop("bias", None)
         weight = state_dict.pop(prefix + "weight", None)
         if weight is not None and weight.shape != _PLACEHOLDER:
-            stored = _stored(_quantized(weight, self.format))
+            stored = _stored(_quantized(weight, self.format, self.group_size))
             state_dict.update({prefix + name: tensor for name, tensor in stored.items()})
         if stored and (problem := self._problem_with(stored)):
             error_msgs.append(f"cannot load {prefix}weight: {problem}")
