@@ -1,0 +1,187 @@
+import json
+
+import pytest
+import torch
+import transformers
+from calibrated import CONFIGS, random_weight, tensors_of
+from safetensors.torch import load_file, save_file
+
+from lanewise.models import checkpoints, compressed
+from lanewise.nn import QuantizedLinear
+
+IDS = torch.tensor([[3, 1, 4]])
+
+
+def load_quantized(folder, **options):
+    return checkpoints.load(folder, "cpu", options.get("dtype"), None)
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def tiny_model():
+    """Qwen2 has biases on some layers. The head is tied."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.Qwen2Config(vocab_size=40, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+    model.model.layers[0].self_attn.q_proj.bias.normal_()
+    model.generation_config.eos_token_id = [38, 39]
+    return model
+
+
+def linears(model):
+    return {name: x for name, x in model.model.named_modules(prefix="model") if isinstance(x, torch.nn.Linear)}
+
+
+def assert_same_logits(model, wanted):
+    found, wanted = model(IDS).logits.float(), wanted(IDS).logits.float()
+    assert (found - wanted).norm() < 3e-3 * wanted.norm()
+
+
+def assert_same_weights(model, wanted):
+    for (name, layer), exact in zip(linears(model).items(), linears(wanted).values(), strict=True):
+        assert type(layer) is QuantizedLinear and layer.format == "int4", name
+        assert torch.equal(layer.weight, exact.weight) and (layer.bias is None) == (exact.bias is None), name
+
+
+def rewrite(folder, change_tensors=lambda tensors: None, change_config=lambda config: None):
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    config = json.loads((folder / "config.json").read_text())
+    change_tensors(tensors)
+    change_config(config)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def write(folder, kind, is_shuffled=False):
+    """Gives the float model that the checkpoint stands for. As in AutoGPTQ's files, every layer has a bias."""
+    model = tiny_model()
+    model.save_pretrained(folder)
+
+    def quantize(tensors):
+        for seed, (name, layer) in enumerate(linears(model).items()):
+            weight = random_weight(*tensors.pop(f"{name}.weight").shape, 32, seed, is_shuffled)
+            layer.weight.copy_(weight.values())
+            tensors.update({f"{name}.{key}": x for key, x in tensors_of(weight, kind).items()})
+            tensors.setdefault(f"{name}.bias", torch.zeros(layer.out_features))
+
+    settings = CONFIGS[kind] | {"group_size": 32, "desc_act": is_shuffled}
+    rewrite(folder, quantize, lambda config: config.update(quantization_config=settings))
+    return model
+
+
+def write_compressed(folder, **weights):
+    """By the library itself. Gives the model that it loads and expands."""
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    model = tiny_model()
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 32} | weights}
+    apply_quantization_config(model, QuantizationConfig(config_groups={"all": group}, ignore=["lm_head"]))
+    for layer in linears(model).values():
+        layer.weight_scale.uniform_(0.004, 0.008)
+        layer.weight_zero_point.random_(-8, 8).mul_(not weights.get("symmetric", True))
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    expanded = by_transformers(folder)
+    expanded(IDS)
+    return expanded
+
+
+def by_transformers(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq"])
+def test_a_checkpoint_loads_without_its_library(tmp_path, kind):
+    wanted = write(tmp_path, kind)
+    model = load_quantized(tmp_path)
+    assert_same_weights(model, wanted)
+    assert_same_logits(model, wanted)
+    assert model.lm_head.weight is model.model.embed_tokens.weight and not model.training
+    assert model.generation_config.eos_token_id == [38, 39]
+
+
+def test_each_layer_has_its_own_shuffled_groups_and_is_saved_with_them(tmp_path):
+    wanted = write(tmp_path, "gptq", is_shuffled=True)
+    load_quantized(tmp_path).save_pretrained(tmp_path / "again")
+    assert_same_logits(load_quantized(tmp_path / "again"), wanted)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_what_lanewise_quantised_is_saved_in_shards_and_loaded(tmp_path, format):
+    model = tiny_model()
+    for name, layer in linears(model).items():
+        model.set_submodule(name, QuantizedLinear.from_linear(layer, format))
+    model.save_pretrained(tmp_path, max_shard_size="12KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    torch.testing.assert_close(load_quantized(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("weights", [{}, {"symmetric": False}, {"strategy": "channel", "group_size": None}], ids=str)
+def test_compressed_tensors_gives_the_weights_that_its_library_does(tmp_path, weights):
+    wanted = write_compressed(tmp_path, **weights)
+    assert_same_weights(load_quantized(tmp_path), wanted)
+    for has_run in (False, True):
+        model = by_transformers(tmp_path)
+        if has_run:
+            model(IDS)
+        compressed.adopt(model)
+        assert_same_weights(model, wanted)
+        assert not any("forward" in vars(module) for module in model.modules())
+        assert not model._forward_pre_hooks and not hasattr(model.config, "quantization_config")
+    model.save_pretrained(tmp_path / "again")
+    assert_same_logits(load_quantized(tmp_path / "again"), wanted)
+
+
+def test_layers_that_only_their_library_can_run_are_left_to_it(tmp_path):
+    trained = write_compressed(tmp_path / "4")
+    trained.model.layers[0].mlp.down_proj.weight.add_(1e-3)
+    write_compressed(tmp_path / "8", num_bits=8)
+    with pytest.raises(ValueError, match=r"num_bits must be one of \[4\]; found 8"):
+        load_quantized(tmp_path / "8")
+    for model in (trained, by_transformers(tmp_path / "8")):
+        compressed.adopt(model)
+        assert {type(layer) for layer in linears(model).values()} == {torch.nn.Linear}
+
+
+def test_a_malformed_layer_changes_no_other(tmp_path):
+    write_compressed(tmp_path)
+    model = by_transformers(tmp_path)
+    model.model.layers[0].mlp.down_proj.weight_scale[0] = torch.inf
+    with pytest.raises(ValueError, match=r"cannot read model\.layers\.0\.mlp\.down_proj: weight_scale holds NaN"):
+        compressed.adopt(model)
+    assert {type(layer) for layer in linears(model).values()} == {torch.nn.Linear}
+
+
+LAYER = "model.layers.0.self_attn.q_proj"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda tensors: tensors.pop(f"{LAYER}.scales"), f"cannot read {LAYER}: scales is missing"),
+        (lambda tensors: tensors.pop(f"{LAYER}.bias"), f"cannot read {LAYER}: bias is missing"),
+        (lambda tensors: tensors.pop(f"{LAYER}.qweight"), f"lacks {LAYER}.weight"),
+        (lambda tensors: tensors.pop("model.norm.weight"), "lacks model.norm.weight"),
+        (lambda tensors: tensors.update({"model.act.scales": torch.ones(2)}), "has no use for model.act.scales"),
+        (lambda tensors: tensors.update({"model.other.qweight": torch.ones(2)}), "model.other: .* has no such layer"),
+    ],
+)
+def test_a_malformed_checkpoint_is_refused_by_name(tmp_path, spoil, message):
+    write(tmp_path, "awq")
+    rewrite(tmp_path, spoil)
+    with pytest.raises(ValueError, match=message):
+        load_quantized(tmp_path)
+
+
+def test_a_float_checkpoint_is_refused(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no quantised layer; load it with from_pretrained"):
+        load_quantized(tmp_path)
