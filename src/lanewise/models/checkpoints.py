@@ -38,7 +38,7 @@ def _weight_files(name: str, revision: str | None) -> list[str]:
 
 
 def _mapped_tensors(files: list[str]) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
@@ -68,7 +68,8 @@ def _saved_layer(tensors: Mapping[str, torch.Tensor], like: torch.nn.Linear) -> 
         layer.load_state_dict(tensors, assign=True)
     except RuntimeError as error:
         raise ValueError(error) from None
-    return layer.to(like.weight.dtype)
+    layer.to(like.weight.dtype)
+    return layer
 
 
 def _read_layers(

@@ -145,7 +145,7 @@ def int4_weight(n, k, group_size=128):
         ((3,), 8, 0, 128, BF16),
         ((2, 8), 40, 301, 32, BF16),
         ((17,), 40, 192, 64, F16),
-        ((2, 50), 24, 200, -1, BF16),
+        ((2, 70), 24, 200, -1, BF16),
     ],
 )
 def test_int4_weights(machine, rows, n, k, group_size, dtype):

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import lanewise as lw
 from lanewise.ops.common import pdl
 from lanewise.ops.common.checks import FLOATS, require_array
+from lanewise.ops.common.reduce import total
 from lanewise.ops.common.results import AnyArray, empty, round_up, surely
 from lanewise.ops.registry import DTypeLike, implementation, operator
 
@@ -143,7 +144,7 @@ def quantize_groups(weight: lw.Tensor, codes: lw.Tensor, scales: lw.Tensor, grou
 
     for run in range(first_run, end_run):
         nibbles = lw.u32(_nearest_codes(lw.f32(row.tile(_RUN, run).load()), entry))
-        words = sum(nibbles[column::PER_WORD] << 4 * nibble for nibble, column in enumerate(NIBBLE_ORDER))
+        words = total(nibbles[column::PER_WORD] << 4 * nibble for nibble, column in enumerate(NIBBLE_ORDER))
         for q in lw.unroll(_RUN // PER_WORD):
             codes[tile, run // 2, 16 * r + 4 * q + 2 * (run % 2) + h] = words[q].view(lw.i32)
         scales[tile, run // (runs // scales.shape[1]), place] = entry

@@ -8,11 +8,13 @@ from lanewise.ops.common.copies import padded_copy
 from lanewise.ops.common.results import AnyArray, round_up, surely
 from lanewise.ops.gemm.api import require_mma
 from lanewise.ops.gemm.launch import gemm
+from lanewise.ops.gemv.launch import Weight
 from lanewise.ops.layers import int4
 from lanewise.ops.layers.quantized import require_rows
 from lanewise.ops.layers.tail import Tail, require_tail
 from lanewise.ops.registry import implementation, operator
 
+_GEMV_ROWS = 32
 _SLAB_BYTES = 64 << 20  # of a dequantised weight that exist at once
 _SLAB_UNIT = 256  # rows, which is the GEMM's widest tile
 
@@ -66,8 +68,12 @@ def _launch_linear_int4(
     if not result.size:
         return
     if x.ndim == 1:
-        x, result = x.unsqueeze(0), result.unsqueeze(0)
+        x, result, residual = x.unsqueeze(0), result.unsqueeze(0), residual and residual.unsqueeze(0)
     if x.dtype is lw.f32:  # which the tensor cores do not take. Rounding it costs a fiftieth of the weight's error.
         x = padded_copy(x, lw.bf16)
     require_mma("x", x)
-    _by_gemm(x, codes, scales, Tail(bias, activation, gate, residual), result)
+    tail = Tail(bias, activation, gate, residual)
+    if tail.suits_gemv(x, _GEMV_ROWS):
+        tail.after_gemv(x, Weight(codes, scales, result.shape[-1]), result)
+    else:
+        _by_gemm(x, codes, scales, tail, result)

@@ -1,16 +1,7 @@
 """Rotated INT8: the format of quantised weights and activations, and the kernels' side of it.
 
-A row is padded with zeros to a multiple of 64 channels, and each 64 are rotated as in ConvRot (arXiv 2512.03673), by
-
-    [ 1  1  1 -1]
-    [ 1  1 -1  1] / 2
-    [ 1 -1  1  1]
-    [-1  1  1  1]
-
-three times: on the quartets of channels whose indices differ in bits 0 and 3, in bits 1 and 4, and in bits 2 and 5. So
-each quartet lies in two registers of two lanes, and takes one shuffle in each. The whole is its own transpose and
-inverse, so rotating both operands keeps their product, while one large channel is spread over 64. Sylvester's Hadamard
-matrix would pile the channels' mean into one. The row is then rounded to integers from -127 to 127, with one scale.
+A row is padded with zeros to a multiple of 64 channels, and each 64 are rotated by `common.rotation`. The row is then
+rounded to integers from -127 to 127, with one scale.
 """
 
 from __future__ import annotations
@@ -20,11 +11,10 @@ from collections.abc import Callable
 
 import lanewise as lw
 from lanewise.ops.common.results import AnyArray, empty, round_up
+from lanewise.ops.common.rotation import GAIN, GROUP, rotate
 from lanewise.ops.rowwise.config import RowConfig, next_power_of_two
 from lanewise.ops.rowwise.forward import Row, RowArgs
 
-GROUP = 64  # channels that are rotated together
-GAIN = 8  # of `rotate`, which leaves its division to the scale
 _VECTOR = 8
 _TINY = 2.0**-110  # 127 over it is finite, and its scale is a normal number
 _MOST_THREADS = 512
@@ -50,19 +40,6 @@ def row_config(columns: int, target: lw.Target) -> RowConfig:
     rows = _BLOCK_THREADS // threads if threads <= target.warp_size else 1
     per_thread = needed if needed <= _MOST_VECTORS else _VECTORS // 2
     return RowConfig(rows, 1, threads, per_thread, _VECTOR, needed > _MOST_VECTORS, "global", columns % _VECTOR != 0)
-
-
-def rotate(x: lw.Tile) -> lw.Tile:
-    """`GAIN` times the rotation, of a tile in the layout of `row_config`."""
-    regs = list(x.regs)
-    for bit in (1, 2, 4):
-        for i in range(len(regs)):
-            if not i & bit:
-                own_sum = regs[i] + regs[i + bit]
-                other_difference = lw.shuffle_xor(regs[i] - regs[i + bit], bit)
-                regs[i] = own_sum + other_difference
-                regs[i + bit] = own_sum - other_difference
-    return lw.Tile(lw.vector(regs), x, x.group)
 
 
 @lw.device

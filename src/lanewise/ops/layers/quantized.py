@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, Protocol, cast, overload
 
 import lanewise as lw
+from lanewise.ops.common import rotation
 from lanewise.ops.common.checks import FLOATS, require_array, require_choice
 from lanewise.ops.common.epilogue import ACTIVATIONS, UNGATED
 from lanewise.ops.common.results import AnyArray, empty, round_up
@@ -61,7 +62,7 @@ def require_int8(
     columns: int,
     scale_dtypes: tuple[lw.DType, ...] = (lw.f32,),
 ) -> None:
-    require_array(names[0], codes, [lw.i8], (*codes.shape[:-1], round_up(columns, int8.GROUP)))
+    require_array(names[0], codes, [lw.i8], (*codes.shape[:-1], round_up(columns, rotation.GROUP)))
     require_array(names[1], scales, scale_dtypes, codes.shape[:-1])
 
 
@@ -88,8 +89,8 @@ def launch_quantize(x: lw.Array, activation: str | None, result: tuple[lw.Array,
 @lw.kernel
 def dequantize_rows(args: RowArgs, scales: lw.Tensor, *, CONFIG: lw.Const) -> None:
     row = Row(args, CONFIG, terms=1)
-    scale = lw.cluster.load(row.tile(scales, 0)[:, :1], CONFIG.layout) * (1 / int8.GAIN)
-    row.store(lambda codes: int8.rotate(codes) * scale)
+    scale = lw.cluster.load(row.tile(scales, 0)[:, :1], CONFIG.layout) * (1 / rotation.GAIN)
+    row.store(lambda codes: rotation.rotate(codes) * scale)
 
 
 @operator()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import lanewise as lw
@@ -10,6 +11,7 @@ from lanewise.ops.common.epilogue import UNGATED, Epilogue
 from lanewise.ops.common.results import surely
 from lanewise.ops.common.structs import pack
 from lanewise.ops.gemm.launch import LONGEST
+from lanewise.ops.gemv.launch import Weight, project, takes_quantized
 
 
 def require_tail(
@@ -44,6 +46,13 @@ class Tail(NamedTuple):
             return array if array is None or array.shape[-1:] in ((), (1,)) else array[..., first:end]
 
         return Tail(part(self.bias), self.activation, part(self.gate), part(self.residual))
+
+    def suits_gemv(self, x: lw.Array, most_rows: int) -> bool:
+        return self.gate is None and math.prod(x.shape[:-1]) <= most_rows and takes_quantized(x)
+
+    def after_gemv(self, x: lw.Array, weight: Weight, result: lw.Array) -> None:
+        biases = () if self.bias is None else (self.bias,)
+        project(x, (weight,), result, biases=biases, activation=self.activation, residual=self.residual)
 
     def epilogue(self, scale_a: lw.Array | None = None, scale_b: lw.Array | None = None) -> Epilogue:
         rounds_head = any(step is not None for step in (self.activation, self.gate, self.residual))
