@@ -173,7 +173,8 @@ def test_skip_takes_names_patterns_classes_and_modules(skip):
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"precision": "int4"}, ValueError, "precision must be None or \"int8\"; found 'int4'"),
+        ({"precision": "fp8"}, ValueError, 'precision must be None, "int8" or "int4"; found \'fp8\''),
+        ({"precision": "int4"}, ValueError, "is for models that generate text, and Sequential does not"),
         ({"keep": 0}, ValueError, "keep must be a share above 0"),
         ({"keep": float("nan")}, ValueError, "keep must be a share above 0"),
         ({"keep": "half"}, TypeError, "keep must be a number or None"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from lanewise.models import blocks, code, linears, norms, sparsity, trees
+from lanewise.models import blocks, code, compressed, generation, linears, norms, sparsity, trees
 from lanewise.models.attention import AttentionPatch, Settings
 from lanewise.models.patches import INTERFACE_TALLY, RECORD, SKIPPED, Note, Patch, Tally, record_of
 from lanewise.models.reports import Entry, Report
@@ -29,7 +29,7 @@ def _kind(module: torch.nn.Module) -> str | None:
     is_named_so = type(module).__name__.endswith(("Attention", "Attn"))
     if is_named_so and not any(_kind(inner) == "attention" for inner in list(module.modules())[1:]):
         return "attention"
-    return None
+    return "generate" if generation.can_generate(module) else None
 
 
 def _plan_attention(module: torch.nn.Module, settings: Settings, skipped: set[torch.nn.Module]) -> Patch | Note:
@@ -44,27 +44,41 @@ def _plan_attention(module: torch.nn.Module, settings: Settings, skipped: set[to
     return earlier if earlier and is_current else AttentionPatch(module, settings)
 
 
-def _plan(places: Sequence[Place], settings: Settings, skipped: set[torch.nn.Module]) -> Plan:
-    reasons = linears.reasons_to_leave(places) if settings.is_int8 else {}
+def _reasons_to_leave(places: Sequence[Place]) -> dict[torch.nn.Module, str | None]:
+    """The decode step reads K's and V's weights with Q's, so however narrow they are they take its format."""
+    reasons = linears.reasons_to_leave(places)
+    grouped = [linear for place in places for linear in generation.projections(place.module)]
+    return reasons | {linear: None for linear in grouped if reasons.get(linear) == linears.TOO_NARROW}
+
+
+def _is_rounded(record: Patch | Note | None) -> bool:
+    return record in linears.NOTES.values()
+
+
+def _plan(places: Sequence[Place], precision: str | None, settings: Settings, skipped: set[torch.nn.Module]) -> Plan:
+    reasons = _reasons_to_leave(places) if precision else {}
+    rounded = linears.NOTES[precision] if precision else None
     plan: Plan = {}
     for name, module, _ in trees.once_each(places):
         kind = _kind(module)
         earlier = record_of(module)
         if kind is None:
             continue
-        if earlier == linears.QUANTIZED and (module in skipped or not settings.is_int8):
+        if _is_rounded(earlier) and (module in skipped or earlier != rounded):
             raise ValueError(f"{name} is quantised already, and its weights cannot be had back; load the model again")
         if module in skipped:
             plan[module] = Note(kind, SKIPPED)
         elif linears.is_quantized(module):
-            plan[module] = linears.QUANTIZED if earlier == linears.QUANTIZED else linears.CAME_QUANTIZED
+            plan[module] = rounded if rounded and earlier == rounded else linears.CAME_QUANTIZED
         elif kind == "linear":
-            reason = reasons.get(module, "precision is None")
-            plan[module] = Note(kind, reason) if reason else linears.QUANTIZED
+            reason = reasons.get(module)
+            plan[module] = rounded if rounded and not reason else Note(kind, reason or "precision is None")
         elif kind == "attention":
             plan[module] = _plan_attention(module, settings, skipped)
         elif kind == "block":
             plan[module] = blocks.plan(module, skipped)
+        elif kind == "generate":
+            plan[module] = generation.plan(module, skipped)
         else:
             plan[module] = earlier if isinstance(earlier, Patch) and earlier.is_installed else norms.plan(module)
     return plan
@@ -92,7 +106,7 @@ def _apply(plan: Plan) -> None:
         _clear(module)
         if isinstance(record, Patch):
             record.install()
-        elif record == linears.QUANTIZED and not linears.is_quantized(module):
+        elif _is_rounded(record) and not linears.is_quantized(module):
             vars(module)[RECORD] = Note("linear", "quantising was interrupted; call accelerate again")
         else:
             vars(module)[RECORD] = record
@@ -105,23 +119,28 @@ def _keep_of(model: torch.nn.Module, keep: float | sparsity.ShareAt | None) -> f
     return earlier if earlier and earlier.share_at == keep else sparsity.Schedule(model, keep)
 
 
-def accelerate(model: object, precision: object, keep: float | sparsity.ShareAt | None, skip: Iterable[object]) -> None:
-    if precision not in (None, "int8"):
-        raise ValueError(f'precision must be None or "int8"; found {precision!r}')
+def accelerate(
+    model: object, precision: str | None, keep: float | sparsity.ShareAt | None, skip: Iterable[object]
+) -> None:
+    if precision not in (None, *linears.NOTES):
+        raise ValueError(f'precision must be None, "int8" or "int4"; found {precision!r}')
     roots = {name: root for name, root in trees.components(model).items() if trees.is_denoiser(name)}
     if not roots:
         raise ValueError(f"{type(model).__name__} has no transformer or unet; pass the module to accelerate")
     places = {root: list(trees.walk(name, root)) for name, root in roots.items()}
     all_places = [place for group in places.values() for place in group]
+    if precision == "int4" and not any(generation.can_generate(place.module) for place in all_places):
+        raise ValueError(f'precision="int4" is for models that generate text, and {type(model).__name__} does not')
     skipped = trees.skipped(skip, all_places)
     settings = {root: Settings(precision == "int8", _keep_of(root, keep)) for root in places}
     plan: Plan = {}
     for root in places:
-        plan |= _plan(places[root], settings[root], skipped)
+        compressed.adopt(root, skipped)
+        plan |= _plan(places[root], precision, settings[root], skipped)
     to_quantize = [
         place
         for place in trees.once_each(all_places)
-        if plan.get(place.module) == linears.QUANTIZED and not linears.is_quantized(place.module)
+        if _is_rounded(plan.get(place.module)) and not linears.is_quantized(place.module)
     ]
     linears.require_finite(to_quantize)
 
@@ -129,18 +148,21 @@ def accelerate(model: object, precision: object, keep: float | sparsity.ShareAt 
     for root, (_, share) in settings.items():
         vars(root)[_ROOT] = True
         _set_schedule(root, share if isinstance(share, sparsity.Schedule) else None)
-    linears.quantize(to_quantize)
-    _warn_of_nothing(model, plan, precision == "int8", keep is not None)
+    if precision:
+        linears.quantize(to_quantize, precision)
+    _warn_of_nothing(model, plan, precision, keep is not None)
 
 
-def _warn_of_nothing(model: object, plan: Plan, is_int8: bool, is_sparse: bool) -> None:
+def _warn_of_nothing(model: object, plan: Plan, precision: str | None, is_sparse: bool) -> None:
     kinds = {record.kind for record in plan.values() if isinstance(record, Patch) or record.is_replaced}
     if not kinds:
         missing = "nothing to replace"
     elif is_sparse and "attention" not in kinds:
         missing = "no attention for keep to act on"
-    elif is_int8 and kinds.isdisjoint({"attention", "linear"}):
+    elif precision == "int8" and kinds.isdisjoint({"attention", "linear"}):
         missing = "nothing to run in INT8"
+    elif precision == "int4" and "linear" not in kinds:
+        missing = "nothing to run in int4"
     else:
         return
     warnings.warn(f"lanewise.accelerate found {missing} in {type(model).__name__}; see lanewise.report", stacklevel=4)
@@ -160,10 +182,9 @@ def report(model: object) -> Report:
     for name, module, parent in _places(model):
         record = record_of(module)
         interface_tally: Tally | None = vars(module).get(INTERFACE_TALLY)
-        if isinstance(record, Patch) and record.is_installed:
-            replaced.append(record.tally.entry(name, record.kind, record.detail))
-        elif isinstance(record, Patch):
-            left.append(record.tally.entry(name, record.kind, "its forward was since replaced; call accelerate again"))
+        if isinstance(record, Patch):
+            obstacle = record.obstacle()
+            (left if obstacle else replaced).append(record.tally.entry(name, record.kind, obstacle or record.detail))
         elif interface_tally is not None:
             replaced.append(interface_tally.entry(name, "attention", 'exact, by attn_implementation="lanewise"'))
         elif record is not None:
@@ -178,7 +199,7 @@ def report(model: object) -> Report:
 
 def restore(model: object) -> None:
     places = _places(model)
-    quantized = [place.name for place in places if record_of(place.module) == linears.QUANTIZED]
+    quantized = [place.name for place in places if _is_rounded(record_of(place.module))]
     if quantized:
         raise ValueError(
             f"{quantized[0]} and {len(quantized) - 1} more layers are quantised, and their earlier weights were freed;"

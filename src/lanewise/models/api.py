@@ -12,7 +12,7 @@ Model = TypeVar("Model")
 
 def accelerate(
     model: Model,
-    precision: Literal["int8"] | None = None,
+    precision: Literal["int8", "int4"] | None = None,
     *,
     keep: float | Callable[[float], float | None] | None = None,
     skip: Iterable[object] = (),
@@ -20,8 +20,11 @@ def accelerate(
     """Change a PyTorch module, or a diffusers pipeline's denoisers, to run on Lanewise's operators, and return it.
 
     With no `precision` it keeps 16-bit accuracy. `"int8"` adds self-checking INT8 attention, and quantises the large
-    linear layers, which cannot be undone. `keep` is the share of blocks that long self-attention keeps, which is lossy;
-    it may be a function of the timestep. `skip` has the modules to leave alone: names, patterns, modules or classes.
+    linear layers, which cannot be undone. `"int4"` quantises only the weights of a language model's. `keep` is the
+    share of blocks that long self-attention keeps, which is lossy; it may be a function of the timestep. `skip` has the
+    modules to leave alone: names, patterns, modules or classes.
+
+    `generate` of transformers' Llama, Mistral, Qwen2 and Qwen3 then runs on the decode operators, in a CUDA graph.
     """
     from lanewise.models import acceleration
 

@@ -20,7 +20,6 @@ NOTES = {
     "int8": Note("linear", "INT8 weights and activations", is_replaced=True),
     "int4": Note("linear", "int4 weights", is_replaced=True),
 }
-QUANTIZED = NOTES["int8"]
 CAME_QUANTIZED = Note("linear", "it was a QuantizedLinear already", is_replaced=True)
 TOO_NARROW = "it is too small to gain"
 

@@ -6,9 +6,10 @@ patches, and other models are untouched.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import NamedTuple
 
@@ -131,6 +132,10 @@ class Patch:
             return True
         return is_wrapped(self.module) and vars(self.module)["forward"] is not self.earlier
 
+    def obstacle(self) -> str | None:
+        """Why no call can run on it, as the model is now."""
+        return None if self.is_installed else "its forward was since replaced; call accelerate again"
+
 
 @functools.cache
 def _forward_for(kind: type[torch.nn.Module]) -> Callable[..., object]:
@@ -164,6 +169,19 @@ def _outermost_patch(module: torch.nn.Module) -> Patch | None:
 def record_of(module: torch.nn.Module) -> Patch | Note | None:
     found: Patch | Note | None = vars(module).get(RECORD)
     return found
+
+
+@contextlib.contextmanager
+def switched_off(model: torch.nn.Module) -> Iterator[None]:
+    """Its patches pass every call on, and count none."""
+    patches = [x for x in map(record_of, model.modules()) if isinstance(x, Patch) and x.is_active]
+    for patch in patches:
+        patch.is_active = False
+    try:
+        yield
+    finally:
+        for patch in patches:
+            patch.is_active = record_of(patch.module) is patch
 
 
 def is_wrapped(module: torch.nn.Module) -> bool:

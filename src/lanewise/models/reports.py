@@ -15,7 +15,7 @@ class Entry:
     name: str
     """As in `named_modules()`. In a pipeline it starts with the component's name."""
     kind: str
-    """One of `"attention"`, `"linear"`, `"norm"`, `"block"` and `"component"`."""
+    """One of `"attention"`, `"linear"`, `"norm"`, `"block"`, `"generate"` and `"component"`."""
     detail: str
     """What runs in its place, or why it was left."""
     calls: Mapping[str, int]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.utils._device
 
 pytorch_attention = torch._C._nn.scaled_dot_product_attention  # whatever `F`'s name is bound to
 
@@ -21,8 +22,18 @@ def function_modes() -> list[object]:
     return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
 
 
+def has_foreign_modes() -> bool:
+    """Whether a mode is on that may want to see, or to change, what PyTorch is asked. A default device does not."""
+    is_foreign = (not isinstance(mode, torch.utils._device.DeviceContext) for mode in function_modes())
+    return any(is_foreign) or bool(torch._C._len_torch_dispatch_stack())
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def hooks_of(module: torch.nn.Module) -> list[object]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def has_global_hooks() -> bool:

@@ -1,0 +1,176 @@
+"""The decode step and the prompt against each family's own code."""
+
+import copy
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from models.generation.language_models import CACHE, EVERYTHING, F16, Pair, entry, only_on_gpu, prompts, runs, tiny
+from models.test_checkpoints import write_compressed
+from models.zoo import BF16, entries, error
+
+import lanewise as lw
+from lanewise.models.generation import sizes
+from lanewise.nn import QuantizedLinear
+from lanewise.runtime.compilation import compiled
+
+ALTERNATING = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+SCALED = {"rope_theta": 1234.0, "factor": 4.0}
+SHORT = {"original_max_position_embeddings": 16}
+FAMILIES = {
+    "llama": {
+        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SCALED | SHORT
+    },
+    "mistral": {"sliding_window": 3},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"rope_parameters": {"rope_type": "yarn"} | SCALED | SHORT, "max_position_embeddings": 64},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_generates_as_its_own_code_does(family, device):
+    Pair(tiny(family, device, **FAMILIES[family])).check(prompts(5, device=device), max_new_tokens=2)
+
+
+def test_each_family_under_the_oldest_transformers():
+    oldest = Path(sys.prefix, "oldest")  # where `make test` puts it
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(oldest), os.environ.get("PYTHONPATH", "")])}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the newer hub's plugin is not in the older one
+    tests = ["-q", "-m", "not gpu", str(Path(__file__).parent), "-k", "as_its_own_code or next_turn or beams"]
+    script = f"import pytest, transformers; assert transformers.__version__ == '5.0.0'; exit(pytest.main({tests}))"
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@only_on_gpu
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_layers_and_a_padded_batch(family, dtype, device):
+    model = tiny(family, device, dtype, num_hidden_layers=2, **FAMILIES[family])
+    Pair(model).check(prompts(2, 40, device=device), max_new_tokens=20)
+
+
+@only_on_gpu
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attention_bias": True, "mlp_bias": True},
+        {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2},
+        {"rope_parameters": {"rope_type": "linear"} | SCALED},
+        {"vocab_size": 1001, "intermediate_size": 200},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_a_llama_with_other_parts(changes, device):
+    pair = Pair(tiny("llama", device, **changes))
+    for length in (1, 30):
+        pair.check(prompts(length, device=device), max_new_tokens=30)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("length", [5, 20])
+def test_a_window_on_alternate_layers(length, device):
+    model = tiny("qwen3", device, num_hidden_layers=2, sliding_window=8, **ALTERNATING)
+    Pair(model).check(prompts(length, device=device), max_new_tokens=20)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("batch", [3, 16])
+def test_larger_batches(batch, device):
+    Pair(tiny(device=device)).check(prompts(*range(1, 20 * batch, 20), device=device), max_new_tokens=5)
+
+
+@only_on_gpu
+def test_the_cache_grows_while_it_generates(device):
+    steps = sizes.on(torch.device(device)).slots + 8
+    Pair(tiny(device=device)).check(prompts(5, device=device), max_new_tokens=steps)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_new_prompt_length_compiles_nothing(padding, device, monkeypatch):
+    pair = Pair(tiny("mistral", device, sliding_window=700))
+    pair.check(prompts(9, 9 + padding, device=device), max_new_tokens=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiled.Specialization, "__init__", lambda *_, **__: pytest.fail("it made another kernel"))
+        for length in (1, 2, 16, 17, 64, 65, 127, 128, 257, 700, 1023, 2500, 5001):
+            found, expected = pair.check(prompts(length, length + padding, device=device), max_new_tokens=2)
+            turn = prompts(length + 7, length + 7 + padding, device=device)
+            pair.check(turn, caches=(found[CACHE], expected[CACHE]), max_new_tokens=2)
+
+
+@pytest.mark.parametrize("rows", [1, 128, 129, 257, 600, 1025, 2049, 9000])
+def test_a_prompts_pieces_cover_it_and_waste_little(rows):
+    rounding = sizes.on(torch.device("cuda"))
+    pieces = rounding.pieces(rows)
+    assert [row for piece in pieces for row in range(piece.start, piece.stop)] == list(range(pieces[-1].stop))
+    assert rows <= pieces[-1].stop <= max(2 * rows, 128)
+    lengths = [piece.stop - piece.start for piece in pieces]
+    assert set(lengths) <= {128, 512, 2048} and lengths[0] == max(lengths)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantised_weights_and_a_tied_head(precision, device):
+    """The reference has the weights that the codes stand for. In INT8 the activations are rounded too."""
+    model = tiny("qwen2", device, tie_word_embeddings=True)
+    embedding = model.lm_head.weight.clone()
+    pair = Pair(model, precision, tolerance=0.04 if precision == "int8" else None)
+    quantized = {name: x for name, x in model.named_modules() if isinstance(x, QuantizedLinear)}
+    assert [x.format for x in quantized.values()] == [precision] * 7
+    for name, layer in quantized.items():
+        pair.exact.get_submodule(name).weight.copy_(layer.weight.clone())
+    model.tie_weights()
+    assert model.lm_head.weight is model.model.embed_tokens.weight and torch.equal(model.lm_head.weight, embedding)
+    pair.check(prompts(5, device=device), max_new_tokens=2)
+    with pytest.raises(ValueError, match="is quantised already"):
+        lw.accelerate(model, "int4" if precision == "int8" else "int8")
+
+
+@only_on_gpu
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_quantised_model_is_saved_and_loaded(precision, device, tmp_path):
+    from safetensors.torch import load_file
+
+    model = lw.accelerate(tiny("qwen2", device, tie_word_embeddings=True), precision)
+    other = tiny("qwen2", device, tie_word_embeddings=True, initializer_range=0.2)
+    inputs = prompts(40, device=device) | EVERYTHING | {"max_new_tokens": 5}
+    lw.accelerate(other, precision).generate(**inputs)
+    model.save_pretrained(tmp_path)
+    other.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    torch.testing.assert_close(other.generate(**inputs).logits, model.generate(**inputs).logits, rtol=0, atol=0)
+    assert runs(other) == 2
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[3] / "docs" / "generate.md").read_text("utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+
+
+def test_a_linear_layer_in_skip_keeps_its_floats_and_the_decode_step():
+    model = lw.accelerate(tiny(), "int8", skip=["down_proj"])
+    assert set(entries(model, "linear", "left")) == {"model.layers.0.mlp.down_proj", "lm_head"}
+    assert entry(model) in lw.report(model).replaced
+
+
+def test_a_checkpoint_of_compressed_tensors_gets_the_decode_step(tmp_path):
+    write_compressed(tmp_path)
+    model = lw.accelerate(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert model.model.layers[0].mlp.up_proj.format == "int4" and entry(model) in lw.report(model).replaced
+
+
+def test_the_first_layer_of_smollm2():
+    """With the start of its vocabulary, as the simulator would take minutes over the rest."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=BF16, num_hidden_layers=1)
+    model.resize_token_embeddings(1024)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(" it is one of the", return_tensors="pt")
+    own = copy.deepcopy(model)
+    pair = Pair(model)
+    found, _ = pair.check(inputs, max_new_tokens=2)
+    exact, own_logits = (x(found.sequences[:, :-1]).logits[0, -2:] for x in (pair.exact, own))
+    assert error(torch.cat(found.logits), exact) < 1.25 * error(own_logits, exact)
