@@ -7,7 +7,7 @@ import torch
 from models.zoo import wan, wan_inputs
 from typer.testing import CliRunner
 
-from lanewise.bench import harness, model, model_zoo
+from lanewise.bench import generation, harness, model, model_zoo
 from lanewise.cli import app
 from lanewise.ops.attention.int8 import config as int8_config
 
@@ -70,3 +70,39 @@ def test_a_model_takes_its_inputs(name, monkeypatch):
         assert module(**chosen.inputs())[0].dtype == torch.bfloat16
     model._compile_blocks(module)
     assert any(layer._compiled_call_impl for layer in module.modules())
+
+
+# Language models
+
+
+@pytest.fixture
+def tiny_language_model(timed, monkeypatch):
+    """A call takes 2 ms for its first token, and 1 ms for each other."""
+    monkeypatch.setattr(harness, "host_microseconds", lambda turns, *_: {"": 1000.0 * (turns[""].args[0] + 1)})
+    monkeypatch.setattr(harness, "is_installed", lambda package: True)
+    monkeypatch.setattr(generation, "_CHECKED_TOKENS", 1)
+    monkeypatch.setattr("lanewise.models.generation.engine.Engine._measure_error", lambda *_: 0.0)
+    sizes = model_zoo._sizes(32, 32, 32, 1, 1, 32, is_tied=True) | {"num_key_value_heads": 1}
+    calls = (model_zoo.Call(batch=2, prompt=3),)
+    monkeypatch.setitem(model_zoo.LANGUAGE_MODELS, "tiny", model_zoo.LanguageModel("llama", sizes, calls))
+
+
+def test_a_language_models_rate_leaves_out_the_first_token(tiny_language_model):
+    report = model.run(["tiny"], None, ["exact"], False, 1)
+    eager, ours = report.results
+    assert (eager["contender"], eager["error"], ours["contender"]) == ("eager", None, "lanewise")
+    assert (ours["tokens_per_second"], ours["first_token_milliseconds"]) == pytest.approx((2000, 2))
+    assert ours["error"] < 0.02
+    assert "tiny × 1, 2 × 3 tokens" in bench("tiny --mode keep --no-compile").stdout
+
+
+def test_a_language_model_that_runs_its_own_code_is_not_reported(tiny_language_model, monkeypatch):
+    monkeypatch.setattr("lanewise.models.calls.is_served", lambda device: False)
+    result = bench("tiny --mode exact --no-compile")
+    assert result.exit_code == 1 and "tiny with lanewise ran the model's own code" in result.stderr
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3-0.6b", 0.596), ("llama-3.2-1b", 1.236), ("llama-3-8b", 8.030)])
+def test_a_language_model_has_its_published_size(name, billions, monkeypatch):
+    monkeypatch.setattr(harness, "DEVICE", "meta")
+    assert round(generation.built(name, None).num_parameters() / 1e9, 3) == billions

@@ -14,8 +14,9 @@ import torch
 from rich.table import Table
 
 import lanewise as lw
-from lanewise.bench import harness
+from lanewise.bench import generation, harness
 from lanewise.bench.harness import Report, Row
+from lanewise.bench.model_tables import model_table
 from lanewise.bench.model_zoo import MODELS, Arguments, Model
 
 STEPS = 3  # in each turn
@@ -149,30 +150,31 @@ def _table(device: str, results: Sequence[Row]) -> Table:
         ("error", "error", ".1e"),
         ("heads that fell back", "heads_fell_back", ".0%"),
     ]
-    table = Table("Model", "", title=f"One step on {device}", caption=_NOTE)
-    for heading, _, _ in columns:
-        table.add_column(heading, justify="right")
-    for row in results:
-        is_first = row["contender"] == str(_EAGER)
-        if is_first:
-            table.add_section()
-        figures = ["" if row[key] is None else format(row[key], spec) for _, key, spec in columns]
-        table.add_row(f"{row['model']} × {row['blocks']}" * is_first, row["contender"], *figures)
-    return table
+    return model_table(
+        f"One step on {device}", _NOTE, columns, results, lambda row: f"{row['model']} × {row['blocks']}"
+    )
 
 
 def run(names: Sequence[str], blocks: int | None, modes: Collection[str], compiles: bool, rounds: int) -> Report:
     for name in names:
-        if not harness.is_installed(library := MODELS[name].library):
+        library = MODELS[name].library if name in MODELS else "transformers"
+        if not harness.is_installed(library):
             raise lw.UnavailableError(f"{name} needs {library}: pip install {library}")
     device = harness.gpu_name()
-    results: list[Row] = []
+    steps: list[Row] = []
+    generated: list[Row] = []
     for name in names:
-        model = MODELS[name]
         try:
             with torch.no_grad():
-                results += _measure(name, blocks or model.blocks, _contenders(model, modes, compiles), rounds)
+                if model := MODELS.get(name):
+                    steps += _measure(name, blocks or model.blocks, _contenders(model, modes, compiles), rounds)
+                else:
+                    generated += generation.measure(name, blocks, modes, compiles, rounds)
         except torch.OutOfMemoryError:
             raise harness.OutOfMemoryError(f"{name} does not fit in the GPU's memory; try fewer --blocks") from None
+    tables = Table.grid()
+    for table, rows in (_table, steps), (generation.table, generated):
+        if rows:
+            tables.add_row(table(device, rows))
     settings = {"steps": STEPS, "rounds": rounds, "keep": KEEP, "note": _NOTE}
-    return Report("model", device, settings, results, _table(device, results))
+    return Report("model", device, settings, steps + generated, tables)

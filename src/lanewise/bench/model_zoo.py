@@ -1,4 +1,4 @@
-"""The models of `lanewise bench model`: published widths, fewer blocks, and random weights and inputs."""
+"""The models of `lanewise bench model`: published widths, and random weights and inputs. Most have fewer blocks."""
 
 from __future__ import annotations
 
@@ -150,4 +150,47 @@ MODELS = {
     "dinov2": Model("transformers", _dinov2_large, 4, lambda: {"pixel_values": randn(16, 3, 518, 518)}),
     "vit": Model("transformers", _vit_base, 4, lambda: {"pixel_values": randn(128, 3, 224, 224)}),
     "whisper": Model("transformers", _whisper_large_encoder, 4, lambda: {"input_features": randn(16, 80, 3000)}),
+}
+
+
+class Call(NamedTuple):
+    """Of `generate`."""
+
+    batch: int = 1
+    prompt: int = 128
+    is_sampled: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.batch} × {self.prompt} tokens" + ", sampled" * self.is_sampled
+
+
+class LanguageModel(NamedTuple):
+    family: str
+    sizes: Arguments
+    calls: tuple[Call, ...] = (Call(),)
+    """The compiled and the quantised contenders take only the first."""
+
+
+def _sizes(vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, head_dim: int, is_tied: bool) -> Arguments:
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "head_dim": head_dim,
+        "tie_word_embeddings": is_tied,
+        "max_position_embeddings": 32768,
+    }
+
+
+LANGUAGE_MODELS = {
+    "qwen3-0.6b": LanguageModel("qwen3", _sizes(151936, 1024, 3072, 28, 16, 128, is_tied=True)),
+    "llama-3.2-1b": LanguageModel(
+        "llama",
+        _sizes(128256, 2048, 8192, 16, 32, 64, is_tied=True),
+        (Call(), Call(is_sampled=True), Call(prompt=8192), Call(batch=8)),
+    ),
+    "llama-3-8b": LanguageModel("llama", _sizes(128256, 4096, 14336, 32, 32, 128, is_tied=False)),
 }
