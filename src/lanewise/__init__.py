@@ -105,7 +105,7 @@ from lanewise.ir.types import (
 )
 from lanewise.isa.record import Access
 from lanewise.models import registration as _registration
-from lanewise.models.api import accelerate, report, restore
+from lanewise.models.api import accelerate, load_quantized, report, restore
 from lanewise.runtime.arrays.array import Array, ArrayLike
 from lanewise.runtime.arrays.tensor_map import TensorMap
 from lanewise.runtime.backends.cuda import DriverError
@@ -235,6 +235,7 @@ __all__ = [
     "join",
     "kernel",
     "lane_idx",
+    "load_quantized",
     "local",
     "log",
     "log1p",

@@ -13,7 +13,7 @@ from lanewise.ops.attention.api import exact_attention
 from lanewise.ops.attention.int8 import api as int8
 from lanewise.ops.common.results import AnyArray
 from lanewise.ops.decode import projection
-from lanewise.ops.layers import modulation, quantized
+from lanewise.ops.layers import int4, int4_linear, modulation, quantized
 from lanewise.ops.layers.api import flat_linear
 from lanewise.ops.pytorch import OPS
 from lanewise.ops.pytorch.op import Op, schema
@@ -50,6 +50,15 @@ def projection_call(new):
     return arrays | {"eps": 0.1, "activation": "swiglu", "constant_weights": False}
 
 
+def int4_weight(new):
+    return {"codes": new(1, 2, 128).int(), "scales": new(1, 1, 16).abs().int() + (60 << 24), "rows": 8, "columns": 64}
+
+
+def int4_linear_call(new):
+    tail = {"bias": new(8), "activation": "silu", "gate": None, "residual": new(3, 8)}
+    return {"x": new(3, 64)} | int4_weight(new) | tail
+
+
 SAMPLES = {
     ops.rms_norm: lambda new: {"x": new(3, 64), "weight": new(64)},
     ops.add_rms_norm: lambda new: {"x": new(3, 64), "residual": new(3, 64)},
@@ -68,6 +77,9 @@ SAMPLES = {
     quantized.dequantize_int8: lambda new: (
         {"codes": new(3, 64).to(torch.int8), "scales": new(3).float(), "columns": 60, "dtype": torch.float16}
     ),
+    int4.quantize_int4: lambda new: {"weight": new(3, 60), "group_size": 32},
+    int4.dequantize_int4: lambda new: int4_weight(new) | {"dtype": torch.float16},
+    int4_linear.linear_int4: int4_linear_call,
     modulation.plain_modulated_norm: modulated_call,
     modulation.modulated_norm_int8: modulated_call,
     ops.rms_norm_rope: lambda new: {"x": new(3, 2, 64), "weight": new(64), "cos": new(3, 64), "sin": new(3, 64)},
@@ -117,7 +129,7 @@ def test_opcheck(function, device):
     op = OPS[function.__name__]
     arguments = sample(function, device)
     for name in arrays_of(function, arguments) if op.operator.backward else ():
-        arguments[name].requires_grad_()
+        arguments[name].requires_grad_(arguments[name].is_floating_point())
     inputs = [int(arguments[name]) if name in op.operator.int_flags else arguments[name] for name in op.names]
     torch.library.opcheck(getattr(torch.ops.lanewise, function.__name__).default, tuple(inputs))
 
@@ -162,7 +174,7 @@ def test_out_may_not_overlap_other_inputs(function):
     for name in arrays_of(function, arguments):
         memory = torch.zeros(4096, dtype=torch.bfloat16)
         out = memory.view(wanted.dtype)[: wanted.numel()].view(wanted.shape)
-        shifted = memory[8 : 8 + arguments[name].numel()].view(arguments[name].shape)
+        shifted = memory[8:].view(arguments[name].dtype)[: arguments[name].numel()].view(arguments[name].shape)
         with pytest.raises(ValueError, match=f"out overlaps {name}"):
             function(**arguments | {name: shifted, "out": out})
 
@@ -192,7 +204,7 @@ def test_meta_tensors_get_the_errors_that_real_ones_do(function, spoil):
 
     names = arrays_of(function, sample(function))
     errors = [error("cpu", name) for name in names]
-    takes_any_shape = function is quantized.quantize_int8 and spoil is not torch.Tensor.double
+    takes_any_shape = function in (quantized.quantize_int8, int4.quantize_int4) and spoil is not torch.Tensor.double
     assert [error("meta", name) for name in names] == errors and any(errors) != takes_any_shape
 
 

@@ -181,6 +181,20 @@ def linear(
 
 
 @app.command()
+def int4_linear(
+    m: Annotated[int | None, typer.Option("--M", min=1, help="Rows of x. By default 1, and then 16.")] = None,
+    n: Annotated[int | None, typer.Option("--N", min=1, help="Outputs. With no --N or --K, standard cases.")] = None,
+    k: Annotated[int | None, typer.Option("--K", min=1, help="Columns of x.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the int4 linear layer against float64, then time it beside tinygemm, Humming and cuBLAS."""
+    harness.require_gpu()
+    from lanewise.bench import int4_linear
+
+    _report(int4_linear.benchmark(int4_linear.cases_of(m, n, k)).run, as_json)
+
+
+@app.command()
 def attention(
     heads: Annotated[int | None, typer.Option(min=1, help="With no size or option, the standard cases.")] = None,
     queries: Annotated[int | None, typer.Option(min=1, max=_LONGEST_SEQUENCE, help="The sequence length.")] = None,

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from lanewise.models.reports import Report
+
+if TYPE_CHECKING:
+    import torch
 
 Model = TypeVar("Model")
 
@@ -30,6 +34,23 @@ def accelerate(
 
     acceleration.accelerate(model, precision, keep, skip)
     return model
+
+
+def load_quantized(
+    name: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    revision: str | None = None,
+) -> torch.nn.Module:
+    """A causal language model of transformers, from the folder or hub name of a quantised checkpoint.
+
+    It reads 4-bit GPTQ, AWQ and compressed-tensors, without their libraries and with no new rounding, and what
+    `save_pretrained` wrote of a model that Lanewise quantised. `device` is by default the GPU, if there is one.
+    """
+    from lanewise.models import checkpoints
+
+    return checkpoints.load(name, device, dtype, revision)
 
 
 def report(model: object) -> Report:

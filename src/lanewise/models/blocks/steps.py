@@ -21,7 +21,7 @@ from lanewise.models.blocks.fused import Known
 from lanewise.models.norms import rms_eps
 from lanewise.models.patches import SKIPPED, Note, is_bare, record_of
 from lanewise.nn import QuantizedLinear
-from lanewise.ops.layers.int8 import GROUP
+from lanewise.ops.common.rotation import GROUP
 
 Operand: TypeAlias = torch.Tensor | ops.QuantizedArray
 Rotation = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines
