@@ -67,6 +67,7 @@ nav:
       - operators.md
       - matmul.md
       - linear.md
+      - decoding.md
       - attention.md
       - accelerate.md
       - pytorch.md

@@ -31,6 +31,12 @@ def test_the_examples_of_linear_layers_run():
     assert names["x"].shape == (2, 8, 128) and names["x"].isfinite().all()
 
 
+def test_the_example_of_decoding_runs():
+    names = {}
+    exec("\n".join(blocks(DOCS / "decoding.md", "python")), names)
+    assert names["tokens"][0, 1:4].any() and names["x"].isfinite().all()
+
+
 def test_the_examples_of_attention_run():
     names = {}
     exec("\n".join(blocks(DOCS / "attention.md", "python")), names)

@@ -40,6 +40,17 @@ def modulated_call(new):
     return arrays | {"eps": 0.1, "norm": "layer"}
 
 
+def cache_call(new, *tokens):
+    q, k, v = new(2, *tokens, 4, 16).split([2, 1, 1], dim=-2)
+    caches = {"k_cache": new(2, 1, 6, 16), "v_cache": new(2, 1, 6, 16), "positions": (new(2) > 0).int()}
+    return {"q": q, "k": k, "v": v, "cos": new(6, 16), "sin": new(6, 16)} | caches
+
+
+def append_call(new):
+    state = {"sequences": new(2, 4).long(), "positions": (new(2) > 0).int(), "finished": new(2) > 9}
+    return {"logits": new(2, 9), "eos_ids": new(2).long(), "embedding": new(9, 8), "embedded": new(2, 8)} | state
+
+
 def linear_call(new):
     arrays = {"x": new(3, 64), "weight": new(8, 64), "bias": new(8), "gate": new(8), "residual": new(3, 8)}
     return arrays | {"activation": "silu", "x_scales": None, "weight_scales": None, "dtype": None}
@@ -72,6 +83,10 @@ SAMPLES = {
     projection.stacked_projection: lambda new: (
         projection_call(new) | {"weights": (new(8, 64), new(8, 64)), "scales": (), "rows": (8, 8), "biases": ()}
     ),
+    ops.decode_attention: lambda new: cache_call(new) | {"window": 2},
+    ops.rope_and_cache: lambda new: cache_call(new, 3),
+    ops.sample: lambda new: {"logits": new(2, 9), "noise": new(2, 9).float().exp(), "top_k": 3},
+    ops.sample_and_append: append_call,
     flat_linear: linear_call,
     quantized.quantize_int8: lambda new: {"x": new(3, 60), "activation": "silu"},
     quantized.dequantize_int8: lambda new: (

@@ -50,6 +50,20 @@ def linear_in_place():
     linear(192, 64, 256, (64, 64), gate=normal(64), residual=residual, out=residual)
 
 
+def decode_attention(slot, **options):
+    new = normal(1, 2, 16), normal(1, 1, 16), normal(1, 1, 16)
+    ops.decode_attention(*new, *normal(2, 1, 1, slot + 1, 16), np.int32([slot]), **options)
+
+
+def rope_and_cache():
+    new = normal(1, 2, 2, 16), normal(1, 2, 1, 16), normal(1, 2, 1, 16)
+    ops.rope_and_cache(*new, *normal(2, 1, 1, 2, 16), np.int32([0]))
+
+
+def sample_and_append():
+    ops.sample_and_append(normal(1, 8192), np.int64([[0, 0]]), np.int32([0]), np.uint8([0]))
+
+
 def qkv(heads, queries, keys, size=64, dtype=np.float16):
     return normal(1, heads, queries, size, dtype=dtype), *[normal(1, 1, keys, size, dtype=dtype)] * 2
 
@@ -139,6 +153,19 @@ WORKLOADS = {
         HOPPER,
         lambda: ops.rms_norm_linear(normal(17, 64), None, normal(64, 64), residual=normal(17, 64)),
     ),
+    "decode attention": (HOPPER, lambda: decode_attention(1100)),
+    "decode attention without clusters": (replace(HOPPER, max_cluster=1), lambda: decode_attention(40)),
+    "decode attention that loads early": (
+        HOPPER,
+        lambda: decode_attention(40, constant_cache=True),
+        ("args.inputs.k_cache", "args.inputs.v_cache", "args.inputs.positions"),
+    ),
+    "a prompt's append": (HOPPER, rope_and_cache),
+    "top-k and top-p": (
+        HOPPER,
+        lambda: ops.sample(normal(1, 8192), np.int64([1]), np.int32([0]), top_k=50, top_p=0.2),
+    ),
+    "the end of a step": (HOPPER, sample_and_append),
     "conversions on one scratch": (AMPERE, lambda: transpose_tiles[1, 128](normal(2, 32, 32), normal(2, 32, 32))),
     "two allocations": (
         BLACKWELL,

@@ -130,6 +130,39 @@ def rms_norm_linear(
 
 
 @app.command()
+def decode_attention(
+    b: Annotated[int | None, typer.Option("--B", min=1, help="Sequences. With no size, standard cases.")] = None,
+    keys: Annotated[int | None, typer.Option(min=1, help="Of each sequence, with the new one.")] = None,
+    kv_heads: Annotated[int | None, typer.Option(min=1, help="Heads of K and V; 8 by default.")] = None,
+    group: Annotated[int | None, typer.Option(min=1, help="Heads of Q for each of those; 4 by default.")] = None,
+    d: Annotated[int | None, typer.Option("--D", min=16, max=256, help="The head size; 64 by default.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check one token's RoPE, append and attention in bf16 against float64, then time them beside PyTorch's."""
+    if d and d % 16:
+        raise typer.BadParameter("--D must be a multiple of 16")
+    harness.require_gpu()
+    from lanewise.bench import decode_attention
+
+    case = decode_attention.Step(b or 1, keys or 256, (kv_heads or 8) * (group or 4), kv_heads or 8, d or 64)
+    cases = [case] if b or keys or kv_heads or group or d else decode_attention.STANDARD_STEPS
+    _report(decode_attention.attention_benchmark(cases).run, as_json)
+
+
+@app.command()
+def sample(
+    b: Annotated[int, typer.Option("--B", min=1, help="Rows of logits.")] = 1,
+    v: Annotated[int, typer.Option("--V", min=1, max=2**30, help="The vocabulary.")] = 128256,
+    as_json: AsJson = False,
+) -> None:
+    """Check greedy, top-k and top-p choice from bf16 logits against float64, then time them beside PyTorch's."""
+    harness.require_gpu()
+    from lanewise.bench import decode_attention
+
+    _report(decode_attention.sampling_benchmark(decode_attention.standard_choices(b, v)).run, as_json)
+
+
+@app.command()
 def matmul(
     m: Annotated[int | None, typer.Option("--M", min=1, help="Rows. With no size or type, standard cases.")] = None,
     n: Annotated[int | None, typer.Option("--N", min=1, help="Columns.")] = None,

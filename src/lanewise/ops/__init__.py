@@ -9,6 +9,9 @@ from lanewise.ops.attention.int8.api import (
 )
 from lanewise.ops.attention.sparsity import select_blocks
 from lanewise.ops.decode.projection import rms_norm_linear
+from lanewise.ops.decode.attention import decode_attention
+from lanewise.ops.decode.attention_inputs import rope_and_cache
+from lanewise.ops.decode.sampling import sample, sample_and_append
 from lanewise.ops.gemm.api import matmul
 from lanewise.ops.layers.api import linear
 from lanewise.ops.layers.int4 import Int4Weight
@@ -23,6 +26,7 @@ __all__ = [
     "PrequantizedInt8Attention",
     "QuantizedArray",
     "add_rms_norm",
+    "decode_attention",
     "int8_attention",
     "int8_attention_from_prequantized",
     "layer_norm",
@@ -36,6 +40,9 @@ __all__ = [
     "rms_norm_backward",
     "rms_norm_linear",
     "rms_norm_rope",
+    "rope_and_cache",
+    "sample",
+    "sample_and_append",
     "scaled_dot_product_attention",
     "select_blocks",
 ]
