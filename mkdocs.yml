@@ -70,6 +70,7 @@ nav:
       - decoding.md
       - attention.md
       - accelerate.md
+      - generate.md
       - pytorch.md
       - performance.md
   - Reference:

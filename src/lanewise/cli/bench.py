@@ -37,6 +37,7 @@ class GemmType(str, Enum):
 class ModelMode(str, Enum):
     exact = "exact"
     int8 = "int8"
+    int4 = "int4"
     keep = "keep"
 
 
@@ -258,8 +259,8 @@ def attention(
 
 @app.command()
 def model(
-    names: Annotated[list[str] | None, typer.Argument(help="Such as wan-14b or flux; by default all.")] = None,
-    blocks: Annotated[int | None, typer.Option(min=1, help="Of each model; by default a few.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Such as flux or llama-3-8b; by default all.")] = None,
+    blocks: Annotated[int | None, typer.Option(min=1, help="By default a few, or all of a language model's.")] = None,
     mode: Annotated[
         list[ModelMode] | None, typer.Option(help="Of accelerate; by default all. May be repeated.")
     ] = None,
@@ -271,11 +272,12 @@ def model(
     harness.require_gpu()
     from lanewise.bench import model, model_zoo
 
+    known = [*model_zoo.MODELS, *model_zoo.LANGUAGE_MODELS]
     for name in names or ():
-        if name not in model_zoo.MODELS:
-            raise typer.BadParameter(f"there is no model {name}; choose from {', '.join(model_zoo.MODELS)}")
+        if name not in known:
+            raise typer.BadParameter(f"there is no model {name}; choose from {', '.join(known)}")
     modes = [choice.value for choice in mode or ModelMode]
-    _report(lambda: model.run(names or list(model_zoo.MODELS), blocks, modes, not no_compile, rounds), as_json)
+    _report(lambda: model.run(names or known, blocks, modes, not no_compile, rounds), as_json)
 
 
 @app.command()
