@@ -1,4 +1,4 @@
-"""Writes GPTQ's and AWQ's tensors from the formats' definitions, since their libraries need a GPU to install."""
+"""Writes GPTQ's and AWQ's tensors from the formats' definitions."""
 
 from typing import NamedTuple
 

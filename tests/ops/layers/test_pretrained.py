@@ -3,8 +3,10 @@ import statistics
 from pathlib import Path
 
 import torch
+import transformers
 from ops.layers.references import ROTATION
 
+from lanewise import ops
 from lanewise.nn import QuantizedLinear
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "linear_accuracy.py"
@@ -45,3 +47,13 @@ def test_smollm2_keeps_its_accuracy():
         x = inputs[layer]
         emulated = Emulated(layer)(x)
         assert (QuantizedLinear.from_linear(layer)(x) - emulated).norm() < 1e-3 * emulated.norm()
+
+
+def test_the_perplexity_example_quantises_the_first_weights_each_time():
+    example = runpy.run_path(str(EXAMPLE.with_stem("weight_perplexity")))
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+    weight = model.model.layers[0].mlp.up_proj.weight
+    wanted = ops.quantize_weight(weight.bfloat16(), "int4").dequantize()
+    found = dict(example["perplexities"](model, torch.arange(8)[None], example["FORMATS"]))
+    assert len(set(found.values())) == 5 and torch.equal(weight, wanted.float())
