@@ -25,7 +25,6 @@ class DecodeAttentionConfig:
     stages: int
     is_aligned: bool  # the caches, for `cp.async`
     loads_early: bool
-    prefetched: int = 0
 
 
 def choose(

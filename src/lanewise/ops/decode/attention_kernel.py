@@ -20,7 +20,6 @@ from lanewise.ops.decode.attention_merge import PAIR, PART, Inbox, merged, store
 
 _NO_LOGIT = -3e38
 _VECTOR = 8
-_LINE = 64  # elements in a line of L2
 
 
 class DecodeAttentionArgs(NamedTuple):
@@ -42,15 +41,6 @@ class KeyPipeline:
         shape = config.warps, config.stages, len(caches), BLOCK_N, config.head_dim + PADDING
         self.memory = lw.shared(caches[0].dtype, shape)
         self.stages = self.memory[..., : config.head_dim]
-
-    @lw.device
-    def prefetch(self, first_age: lw.Value) -> None:
-        """Into L2. A lane takes a row of K or of V."""
-        age = first_age + lw.lane_idx % BLOCK_N
-        if age < self._count:
-            row = lw.pick([cache[self._slot - age] for cache in self._caches], lw.lane_idx // BLOCK_N)
-            for start in lw.unroll(0, self._config.head_dim, _LINE):
-                nv.prefetch(row.at(start))
 
     @lw.device
     def fetch(self, stage: lw.Scalar, first_age: lw.Value, may_have_new: bool = False) -> None:
@@ -106,8 +96,6 @@ def decode_attention_kernel(args: DecodeAttentionArgs, *, CONFIG: lw.Const) -> N
     share = HeadShare(inputs, batch, slot)
     for stage in range(CONFIG.stages):
         pipeline.fetch(stage, own_age + stage * stride, may_have_new=True)
-    for i in range(CONFIG.stages, CONFIG.stages + CONFIG.prefetched):
-        pipeline.prefetch(own_age + i * stride)
     q_shared = lw.shared(dtype, (BLOCK_M, head_dim + PADDING))
     if rows < BLOCK_M:
         lw.block.full(0, dtype, q_shared[rows:].shape).store(q_shared[rows:])
@@ -153,8 +141,6 @@ def decode_attention_kernel(args: DecodeAttentionArgs, *, CONFIG: lw.Const) -> N
         lw.mma(acc, values.T, lw.convert_layout(dtype(weights), acc.b_layout(BLOCK_N)))
         lw.warp.sync()
         pipeline.fetch(stage, age + CONFIG.stages * stride)
-        if CONFIG.prefetched:
-            pipeline.prefetch(age + (CONFIG.stages + CONFIG.prefetched) * stride)
         stage = lw.where(stage == CONFIG.stages - 1, 0, stage + 1)
 
     floats = pipeline.memory.reshape(CONFIG.warps, -1).view(lw.f32)  # each warp is done with its own stages

@@ -10,8 +10,7 @@ from lanewise.ops.common import pdl
 from lanewise.ops.common.checks import FLOATS, output, require_array
 from lanewise.ops.common.results import AnyArray, surely
 from lanewise.ops.common.structs import pack
-from lanewise.ops.decode.sampling_choice import VECTOR, Row, Settings, choose_token
-from lanewise.ops.decode.sampling_reduce import AllReduce
+from lanewise.ops.decode.sampling_choice import VECTOR, Chooser, Row, Settings
 from lanewise.ops.decode.state import require_writable
 from lanewise.ops.registry import implementation, operator
 
@@ -33,9 +32,9 @@ class Sequences(NamedTuple):
 
 @lw.kernel(min_blocks=1)
 def sample_kernel(settings: Settings, out: lw.Tensor) -> None:
-    all_reduce = AllReduce()
+    chooser = Chooser(settings)
     pdl.wait_and_launch_dependents()
-    token = choose_token(settings, Row(settings, lw.cluster.index), all_reduce)
+    token = chooser.choose(Row(settings, lw.cluster.index))
     out.at(lw.cluster.index).store(token, mask=lw.cluster.leader)
 
 
@@ -45,20 +44,18 @@ def sample_and_append_kernel(settings: Settings, sequences: Sequences) -> None:
     batch = lw.cluster.index
     eos_ids, positions = settings.suppressed, settings.steps
     assert positions is not None
-    all_reduce = AllReduce()
+    chooser = Chooser(settings)
     pdl.wait_and_launch_dependents()
     was_finished = sequences.finished[batch] != 0
     row = Row(settings._replace(suppressed=None) if settings.suppress_until is None else settings, batch)
-    token = lw.where(was_finished, sequences.pad_id, lw.i64(choose_token(settings, row, all_reduce)))
-    if lw.cluster_rank > 0:
-        return
-    if sequences.embedding is not None and sequences.embedded is not None:
+    token = lw.where(was_finished, sequences.pad_id, lw.i64(chooser.choose(row)))
+    if sequences.embedding is not None and sequences.embedded is not None and lw.cluster_rank == 0:
         has_row = token >= 0 and token < len(sequences.embedding)  # a pad id may have none
         layout = blocked(lw.block.size * VECTOR, lw.block.size, vector=VECTOR)
         for i in range(lw.cdiv(sequences.embedding.shape[1], layout.size)):
             piece = lw.block.load(sequences.embedding[token].tile(layout.size, i), layout, mask=has_row)
             piece.store(sequences.embedded[batch].tile(layout.size, i))
-    if lw.block.leader:
+    if lw.cluster.rank == lw.cluster.size - 1:  # beside the fetch of the embedding
         position = row.step + 1
         positions[batch] = position
         sequences.tokens.at(batch, position).store(token, mask=position >= 0 and position < sequences.tokens.shape[1])
@@ -125,7 +122,9 @@ def _prepare(
     vectors = lw.cdiv(vocabulary, _THREADS * VECTOR)
     room = max(min(target.sm_count // rows, target.max_cluster, _MOST_BLOCKS, vectors), 1)
     blocks = 1 << room.bit_length() - 1
-    chunk = blocks * _THREADS * VECTOR * min(lw.cdiv(vectors, blocks), _MOST_VECTORS)
+    own_vectors = lw.cdiv(vectors, blocks)
+    held_vectors = own_vectors if own_vectors <= _MOST_VECTORS else _MOST_VECTORS - 1  # with room for a second chunk
+    chunk = blocks * _THREADS * VECTOR * held_vectors
     draws = seed is not None or noise is not None
     settings = pack(
         Settings,

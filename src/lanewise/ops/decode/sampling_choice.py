@@ -7,7 +7,6 @@ it, and the tokens above it race again with the same noise. That takes about `1 
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -16,16 +15,14 @@ from typing import NamedTuple, TypeVar
 import lanewise as lw
 from lanewise import nv
 from lanewise.layout import blocked
+from lanewise.ops.common.cluster import cluster_sync_relaxed
 from lanewise.ops.common.reduce import total
 from lanewise.ops.decode.sampling_reduce import AllReduce
+from lanewise.ops.decode.sampling_select import RadixSelect, ordered, unordered
 
 VECTOR = 8
-_DIGIT_BITS = 8
-_BINS = 1 << _DIGIT_BITS
-_SIGN = 1 << 31
 _ALL_BITS = 2**32 - 1
 _STEP_SHIFT = 40  # in a random number's offset, above the row and the token
-_LEADING_BITS = {lw.bf16: 16, lw.f16: 19, lw.f32: 32}  # that tell a type's values apart as f32
 
 State = TypeVar("State")
 
@@ -54,16 +51,6 @@ class Chunk(NamedTuple):
     tokens: lw.Vector
     scores: lw.Vector  # before the temperature, which keeps their order
     raced: lw.Vector  # what the winner has most of
-
-
-def _ordered(value: lw.Value) -> lw.Value:
-    """A u32 in the order of the floats."""
-    bits = value.view(lw.u32)
-    return bits ^ ((bits.view(lw.i32) >> 31).view(lw.u32) | _SIGN)
-
-
-def _unordered(key: lw.Value) -> lw.Value:
-    return lw.where(key >= _SIGN, key ^ _SIGN, ~key).view(lw.f32)
 
 
 def _exponential(bits: lw.Vector) -> lw.Vector:
@@ -127,41 +114,8 @@ class Row:
                 state = take(state, self._chunk(i))
         return state
 
-
-def _count_digits(counts: lw.Tensor, prefix: lw.Value, shift: lw.Value, _: None, chunk: Chunk) -> None:
-    """Of the scores that start with the prefix."""
-    for score in chunk.scores:
-        digit = (_ordered(score) - prefix) >> shift
-        lw.atomic_add(counts, lw.i32(digit), 1, mask=digit < _BINS, scope="cta")
-
-
-@lw.device
-def _kth_largest(row: Row, k: lw.Scalar, bits: int) -> lw.Value:
-    """Or a lower number with no score in between. Only the leading `bits` of the scores differ."""
-    turns = lw.cdiv(bits, _DIGIT_BITS)
-    own_counts = lw.shared(lw.i32, (turns, _BINS))
-    all_counts = lw.shared(lw.i32, _BINS)
-    lw.block.full(0, lw.i32, own_counts.shape).store(own_counts)
-    lw.block.sync()
-    prefix = lw.u32(0)
-    for turn in range(turns):
-        shift = lw.u32(32 - _DIGIT_BITS * (turn + 1))
-        row.fold(functools.partial(_count_digits, own_counts[turn], prefix, shift), None)
-        lw.cluster.sync()
-        if lw.block.rank < _BINS:
-            cell = own_counts[turn].at(lw.block.rank)
-            cells = (
-                [nv.mapa(cell, block) for block in lw.unroll(lw.cluster.blocks)] if lw.cluster.blocks > 1 else [cell]
-            )
-            all_counts[lw.block.rank] = total(each.load() for each in cells)
-        lw.block.sync()
-        counts = lw.warp.load(all_counts)
-        from_top = counts.cumsum(reverse=True)
-        prefix += lw.u32((from_top >= k).sum() - 1) << shift
-        if (from_top == k).max():
-            break
-        k -= lw.where(from_top < k, counts, 0).sum()
-    return _unordered(prefix)
+    def visit_scores(self, visit: Callable[[lw.Vector], None]) -> None:
+        self.fold(lambda _, chunk: visit(chunk.scores), None)
 
 
 def _better(a: lw.Vector, b: lw.Vector) -> lw.Vector:
@@ -179,7 +133,7 @@ def _entrant(chunk: Chunk) -> lw.Vector:
         is_best = (raced[i] == best) | lw.isnan(raced[i])
         token = lw.where(is_best, chunk.tokens[i], token)
         score = lw.where(is_best, chunk.scores[i], score)
-    key = lw.where(lw.isnan(best), _ALL_BITS, _ordered(lw.where(best == 0, 0.0, best)))
+    key = lw.where(lw.isnan(best), _ALL_BITS, ordered(lw.where(best == 0, 0.0, best)))
     return lw.vector([~lw.u32(token), key, score.view(lw.u32)])
 
 
@@ -194,16 +148,13 @@ class Winner(NamedTuple):
 
 
 class Races:
-    """Among a row's tokens that top-k keeps."""
+    """Among a row's tokens that score at least `lowest`."""
 
-    def __init__(self, settings: Settings, row: Row, all_reduce: AllReduce) -> None:
+    def __init__(self, settings: Settings, row: Row, lowest: lw.Value | None, all_reduce: AllReduce) -> None:
         self._settings = settings
         self._row = row
+        self._lowest = lowest
         self._all_reduce = all_reduce
-        self._lowest = None
-        if settings.top_k is not None:
-            bits = _LEADING_BITS[settings.logits.dtype if settings.seen is None else lw.f32]
-            self._lowest = _kth_largest(row, settings.top_k, bits)
 
     def _kept(self, chunk: Chunk, values: lw.Vector, otherwise: float) -> lw.Vector:
         return values if self._lowest is None else lw.where(chunk.scores < self._lowest, otherwise, values)
@@ -220,7 +171,7 @@ class Races:
             return _better(best, _entrant(chunk._replace(raced=raced))[:words])
 
         best = self._all_reduce(self._row.fold(enter, lw.vector([0] * words, lw.u32)), _better)
-        return Winner(lw.i32(~best[0]), _unordered(best[1]), best[-1].view(lw.f32))
+        return Winner(lw.i32(~best[0]), unordered(best[1]), best[-1].view(lw.f32))
 
     def is_outside(self, winner: Winner, top_p: float) -> lw.Value:
         """Of the nucleus. With `raced` of -inf nobody won, and a new race would be no smaller."""
@@ -234,11 +185,24 @@ class Races:
         return (above > 0) & (above >= top_p * whole) & (winner.raced > -math.inf)
 
 
-@lw.device
-def choose_token(settings: Settings, row: Row, all_reduce: AllReduce) -> lw.Value:
-    races = Races(settings, row, all_reduce)
-    winner = races.run()
-    if settings.top_p is not None:
-        while races.is_outside(winner, settings.top_p):
-            winner = races.run(winner)
-    return winner.token
+class Chooser:
+    """All threads make it, before they wait for the logits."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._select = None if settings.top_k is None else RadixSelect()
+        self._all_reduce = AllReduce()
+        cluster_sync_relaxed()
+
+    @lw.device
+    def choose(self, row: Row) -> lw.Value:
+        settings = self._settings
+        lowest = None
+        if self._select is not None and settings.top_k is not None:
+            lowest = self._select.kth_largest(row.visit_scores, settings.top_k)
+        races = Races(settings, row, lowest, self._all_reduce)
+        winner = races.run()
+        if settings.top_p is not None:
+            while races.is_outside(winner, settings.top_p):
+                winner = races.run(winner)
+        return winner.token

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.ops.common.cluster import cluster_sync_relaxed
 
 _WORDS = 4
 
@@ -22,8 +21,8 @@ def _butterfly(values: lw.Vector, combine: Combine, lanes: int) -> lw.Vector:
 class AllReduce:
     """Over each warp, then each block, and then the blocks, whose numbers are powers of two.
 
-    Two buffers alternate. A block that sends for turn `i + 2` has heard from every block for turn `i + 1`, so they
-    have all read turn `i`.
+    The cluster syncs after making it. Two buffers alternate: a block that sends for turn `i + 2` has heard from every
+    block for turn `i + 1`, so they have all read turn `i`.
     """
 
     def __init__(self) -> None:
@@ -33,7 +32,6 @@ class AllReduce:
         if lw.cluster.blocks > 1:
             self._of_blocks = lw.shared(lw.u32, (2, lw.cluster.blocks, _WORDS))
             self._full = lw.Barrier(1, 2)
-            cluster_sync_relaxed()
 
     @lw.device
     def __call__(self, values: lw.Vector, combine: Combine) -> lw.Vector:
