@@ -51,7 +51,7 @@ def test_smollm2_keeps_its_accuracy():
 
 def test_the_perplexity_example_quantises_the_first_weights_each_time():
     example = runpy.run_path(str(EXAMPLE.with_stem("weight_perplexity")))
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 128, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
     weight = model.model.layers[0].mlp.up_proj.weight
     wanted = ops.quantize_weight(weight.bfloat16(), "int4").dequantize()
