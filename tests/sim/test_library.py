@@ -23,7 +23,7 @@ from lanewise.ops.gemv import launch as gemv_launch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 THROTTLE = (
-    "weights.py: self.pipeline.wait()"  # the one wait that is for speed and not for order; the last test holds it
+    "loaders.py: self.pipeline.wait()"  # the one wait that is for speed and not for order; the last test holds it
 )
 
 

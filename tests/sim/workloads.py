@@ -142,7 +142,7 @@ WORKLOADS = {
     "projection of constant weights": (
         HOPPER,
         lambda: ops.rms_norm_linear(normal(1, 4096), None, normal(64, 4096), constant_weights=True),
-        ("args.parts",),
+        ("args.parts[0].projections[0].values",),
     ),
     "projection of long rows by INT8": (
         HOPPER,

@@ -12,7 +12,7 @@ from lanewise.ops.common import pdl
 from lanewise.ops.common.structs import on_host
 from lanewise.ops.gemm.api import can_multiply
 from lanewise.ops.gemv.operands import GemvArgs
-from lanewise.ops.rowwise.config import COL, ROW, next_power_of_two
+from lanewise.ops.rowwise.config import next_power_of_two
 
 MOST_ROWS = 16  # of x in a block
 MMA_ROWS = 8  # the short side of an MMA
@@ -21,18 +21,23 @@ INT4_COLUMNS = 128  # to which those are padded
 QUAD = 4  # lanes that share one of an MMA's rows
 PADDING = 64  # bytes after a row in shared memory, so that two rows cover all the banks
 KIB = 1024
-_MOST_LOAD_BYTES = 80  # of weights, for a thread in a block of K
+_MOST_VECTORS = 5
+_MOST_INT8_VECTORS = 8
 _MOST_STAGES = 16
 _MANY_TILES = 32  # for each block that fits. Past that, short blocks even out the SMs' speeds for little more cost.
 
 
 class Stream(NamedTuple):
-    """One of a `Matrix`'s arrays. A stage of the pipeline holds a *run* from each of its rows that a tile has."""
+    """How one array is read: for a tile and a block of K, a *run* from each of several rows."""
 
-    field: str
+    runs: int
     length: int  # of a run
     padding: int  # after it
     layout: Layout  # of the threads along it
+
+    @property
+    def size(self) -> int:
+        return self.runs * (self.length + self.padding)
 
 
 class GemvConfig(NamedTuple):
@@ -50,7 +55,8 @@ class GemvConfig(NamedTuple):
     uses_mma: bool
     loads_early: bool  # the weights are constant, and so need not wait for the previous kernel
     min_blocks: int = 1  # that must fit in an SM's registers
-    stages: int = 0  # of the pipeline; with none, the weights go straight to registers
+    stages: int = 0  # of the weights' pipeline; with none, they go straight to registers
+    x_stages: int = 0  # likewise, for rows that are not staged
     in_flight: int = 0  # the most stages, if limited: a longer queue delays the previous kernel's end
     prefetch_bytes: int = 0  # of each of a block's first rows, which go to L2 ahead of the previous kernel's end
 
@@ -74,37 +80,37 @@ class GemvConfig(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """A pipeline has one more warp, its producer."""
-        return 32 * (self.warps + 1 if self.stages else self.warps)
+        """Each pipeline has one more warp, its producer."""
+        return 32 * (self.warps + bool(self.stages) + bool(self.x_stages))
 
     @property
-    def streams(self) -> list[Stream]:
+    def _along_k(self) -> Layout:
+        """The four lanes of a quad read adjacent vectors."""
+        return Layout(
+            ((QUAD, MMA_ROWS, self.warps), (self.vector, self.vectors_per_thread)),
+            ((self.vector, 0, self.warp_k), (1, QUAD * self.vector)),
+        )
+
+    def x_stream(self, dtype: lw.DType) -> Stream:
+        return Stream(self.block_m, self.block_k, PADDING // dtype.itemsize, self._along_k)
+
+    @property
+    def weight_streams(self) -> list[Stream]:
         if self.format != "int4":
-            along_k = Layout(
-                ((QUAD, MMA_ROWS, self.warps), (self.vector, self.vectors_per_thread)),
-                ((self.vector, 0, self.warp_k), (1, QUAD * self.vector)),
-            )
-            return [Stream("values", self.block_k, PADDING // 16 * self.vector, along_k)]
+            return [Stream(self.runs, self.block_k, PADDING // 16 * self.vector, self._along_k)]
         words = self.warp_k * INT4_ROWS // 8
         codes = Layout(((32, self.warps), (4, words // 128)), ((4, words), (1, 128)))
         groups = self.warp_k // self.group_size
         entries = Layout(((QUAD, MMA_ROWS, self.warps), (2, groups)), ((0, 2, groups * INT4_ROWS), (1, INT4_ROWS)))
         return [
-            Stream("values", self.warps * words, 0, codes),
-            Stream("groups", self.warps * groups * INT4_ROWS, 0, entries),
+            Stream(self.runs, self.warps * words, 0, codes),
+            Stream(self.runs, self.warps * groups * INT4_ROWS, 0, entries),
         ]
 
     @property
     def partials_shape(self) -> tuple[int, int, int]:
         """Of each warp's sums. int4's rows are padded against bank conflicts."""
         return self.warps, self.block_m, self.tile_rows + (4 if self.format == "int4" else 0)
-
-    def x_layout(self, rows: int) -> Layout:
-        """Each quad reads one row of [rows, block_k]. With fewer than eight, the other quads repeat them."""
-        return Layout(
-            ((QUAD, rows, MMA_ROWS // rows, self.warps), (self.vector, self.vectors_per_thread)),
-            ((self.vector * COL, ROW, 0, self.warp_k * COL), (COL, QUAD * self.vector * COL)),
-        )
 
     def row_layout(self, vector: int) -> Layout:
         """For one row of x, on its way to shared memory."""
@@ -124,13 +130,13 @@ def can_stage_rows(x: lw.Array) -> bool:
 
 def _streamed(args: GemvArgs) -> list[lw.Array]:
     matrices = [matrix for part in args.parts for matrix in part.projections]
-    return [on_host(array) for matrix in matrices for array in (matrix.values, matrix.groups) if array is not None]
+    return [on_host(array) for matrix in matrices for array in matrix.streamed]
 
 
 def _can_bulk_copy(array: lw.Array, target: lw.Target) -> bool:
     """Its rows must be adjacent elements in aligned units of 16 bytes."""
-    sizes = [n * array.dtype.itemsize for n in (array.strides[0], array.shape[1])]
-    is_aligned = array.strides[1] == 1 and not any(n % 16 for n in (array.address, *sizes))
+    sizes = [n * array.dtype.itemsize for n in (*array.strides[:-1], array.shape[-1])]
+    is_aligned = array.strides[-1] == 1 and not any(n % 16 for n in (array.address, *sizes))
     return target.supports(nv.cp_async_bulk) and array.size > 0 and is_aligned
 
 
@@ -154,7 +160,7 @@ def tiling(args: GemvArgs, is_constant: bool, target: lw.Target) -> GemvConfig:
         shape = "int4", warps, INT4_COLUMNS // (QUAD * 8), 8, group_size, 2
     else:
         vector = min(16 // values.dtype.itemsize, 8)
-        warps, vectors = _divide_k(values.shape[1], vector, _MOST_LOAD_BYTES // (vector * values.dtype.itemsize))
+        warps, vectors = _divide_k(values.shape[1], vector, _MOST_VECTORS if scales is None else _MOST_INT8_VECTORS)
         shape = "float" if scales is None else "int8", warps, vectors, vector, 0, MMA_ROWS
     uses_mma = has_mma(x.dtype, target) and (values.dtype is x.dtype or not values.dtype.is_float)
     block_m = min(next_power_of_two(x.shape[-2]), MOST_ROWS if uses_mma else MMA_ROWS)
@@ -162,24 +168,27 @@ def tiling(args: GemvArgs, is_constant: bool, target: lw.Target) -> GemvConfig:
 
 
 def with_staged_rows(config: GemvConfig, args: GemvArgs, target: lw.Target) -> GemvConfig:
-    """A norm needs them, and so takes fewer rows at a time if need be."""
+    """A norm and multiply-adds need them, and so take fewer rows at a time if need be."""
     x = on_host(args.x)
     staged_k = lw.cdiv(x.shape[-1] or 1, config.block_k) * config.block_k
     fitting_rows = target.shared_bytes * 3 // 5 // (staged_k * x.dtype.itemsize)
-    if args.gamma is not None:
+    if not can_stage_rows(x):
+        return config if config.uses_mma else config._replace(block_m=min(config.block_m, 2))
+    if args.gamma is not None or not config.uses_mma:
         block_m = min(config.block_m, next_power_of_two(max(fitting_rows, 1) + 1) // 2)
         return config._replace(block_m=block_m, staged_k=staged_k)
-    return config._replace(staged_k=staged_k) if fitting_rows >= config.block_m and can_stage_rows(x) else config
+    return config._replace(staged_k=staged_k) if fitting_rows >= config.block_m else config
 
 
 def stage_bytes(config: GemvConfig, args: GemvArgs) -> int:
     itemsize = args.parts[0].projections[0].values.dtype.itemsize
-    return config.runs * sum(stream.length + stream.padding for stream in config.streams) * itemsize
+    return sum(stream.size for stream in config.weight_streams) * itemsize
 
 
 def other_bytes(config: GemvConfig, args: GemvArgs) -> int:
     """Of a block's shared memory, with the system's share."""
     rows = config.block_m * (config.staged_k * args.x.dtype.itemsize + PADDING + 4 * config.warps)
+    rows += config.x_stages * config.x_stream(args.x.dtype).size * args.x.dtype.itemsize
     return rows + 4 * math.prod(config.partials_shape) + KIB + 768
 
 

@@ -14,8 +14,9 @@ from lanewise.ops.common.reduce import total
 from lanewise.ops.gemv.accumulators import new_accumulator
 from lanewise.ops.gemv.config import MMA_ROWS, QUAD, GemvConfig
 from lanewise.ops.gemv.operands import GemvArgs
-from lanewise.ops.gemv.rows import GlobalRows, StagedRows
-from lanewise.ops.gemv.weights import InPipeline, InRegisters
+from lanewise.ops.gemv.loaders import InPipeline, k_blocks, loader
+from lanewise.ops.gemv.sources import Activations, Weights
+from lanewise.ops.gemv.staging import StagedRows
 from lanewise.ops.rowwise.rows import row_tile
 
 
@@ -53,21 +54,36 @@ class Output:
             self.y.store(self.epilogue.tail(self.y.dtype, *heads, residual=self.residual))
 
 
+def produce_weights(weights: InPipeline, args: GemvArgs, config: GemvConfig) -> None:
+    if config.prefetch_bytes:  # L2 is never stale, so this needs no promise
+        weights.prefetch(config.prefetch_bytes)
+    if not config.loads_early:
+        pdl.wait()
+    weights.produce(args.own_tiles(config.block_n), config.in_flight, "evict_first")
+
+
 def norm_gemv(args: GemvArgs, *, CONFIG: lw.Const) -> None:
     """The grid's x counts groups of rows of `x`, and its y shares out the weight's tiles."""
     consumers = lw.warps(0, CONFIG.warps) if CONFIG.stages else lw.block
-    weights = (InPipeline if CONFIG.stages else InRegisters)(args, consumers, CONFIG)
+    weights = loader(Weights(args, CONFIG), consumers, CONFIG.stages)
+    unstaged = loader(Activations(args, CONFIG), consumers, CONFIG.x_stages)
+    if CONFIG.stages:
+        lw.block.sync()
     pdl.launch_dependents()
-    if isinstance(weights, InPipeline) and lw.shuffle(lw.warp_idx, 0) == CONFIG.warps:
+    warp = lw.shuffle(lw.warp_idx, 0)
+    if isinstance(weights, InPipeline) and warp >= CONFIG.warps:
         if nv.elect_sync():
-            weights.produce()
+            if isinstance(unstaged, InPipeline) and warp > CONFIG.warps:
+                pdl.wait()
+                unstaged.produce(args.own_tiles(CONFIG.block_n))
+            else:
+                produce_weights(weights, args, CONFIG)
         return
 
     if not CONFIG.loads_early:
         pdl.wait()
-    rows = (StagedRows if CONFIG.staged_k else GlobalRows)(args, consumers, CONFIG)
-    if isinstance(weights, InRegisters):
-        weights.start()
+    rows = StagedRows(args, consumers, CONFIG) if CONFIG.staged_k else unstaged
+    weights.start()
     if CONFIG.loads_early:
         pdl.wait()
     rows.start()
@@ -77,9 +93,9 @@ def norm_gemv(args: GemvArgs, *, CONFIG: lw.Const) -> None:
         firsts = lw.unroll(0, CONFIG.block_m * CONFIG.block_n, consumers.size)
         outputs = [Output(args, tile, first + consumers.rank, CONFIG) for first in firsts]
         acc = new_accumulator(CONFIG, args.x.dtype)
-        for k_block in range(weights.k_blocks):
-            x = rows.take(k_block, weights.k_blocks)
-            acc.add(x, *weights.take(k_block))
+        for k_block in range(k_blocks(weights.source)):
+            acc.add(*rows.take(k_block), *weights.take(k_block))
+            rows.release(tile, k_block)
             weights.release(tile, k_block)
         consumers.sync()  # the last tile's partial sums have been read
         acc.store(partials[consumers.rank // (MMA_ROWS * QUAD)])

@@ -15,7 +15,7 @@ from lanewise.ops.common.structs import on_host, pack
 from lanewise.ops.gemv.config import can_stage_rows, choose, has_mma
 from lanewise.ops.gemv.kernel import KERNELS
 from lanewise.ops.gemv.operands import GemvArgs, Matrix, Part
-from lanewise.ops.gemv.rows import rotated
+from lanewise.ops.gemv.staging import rotated
 from lanewise.ops.rowwise.rms_norm import rms_norm
 from lanewise.ops.rowwise.rows import merged_rows, row_tile
 

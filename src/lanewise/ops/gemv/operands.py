@@ -16,6 +16,11 @@ class Matrix(NamedTuple):
     scales: lw.Tensor | None  # INT8's, [N]
     bias: lw.Tensor | None  # [N]
 
+    @property
+    def streamed(self) -> tuple[lw.Tensor, ...]:
+        """The arrays that run along K."""
+        return (self.values,) if self.groups is None else (self.values, self.groups)
+
 
 class Part(NamedTuple):
     """Adjacent columns of the result, such as the queries among Q, K and V."""

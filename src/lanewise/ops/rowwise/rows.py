@@ -38,9 +38,15 @@ def merged_rows(x: lw.Array, y: lw.Array, *others: lw.Array | None) -> tuple[lw.
     return merged(x), merged(y), [other and merged(other) for other in others]
 
 
-def row_tile(tensor: lw.Tensor, shape: tuple[int, ...], group: lw.Scalar, j: lw.Scalar) -> lw.Tensor:
-    """Tile `j` along one group of rows. Groups are numbered with the leading axes fastest."""
+def matrix_of(tensor: lw.Tensor, group: lw.Scalar) -> tuple[lw.Tensor, lw.Scalar]:
+    """The last two axes at a group of rows, and its number there. Groups are numbered with the leading axes fastest."""
     for extent in tensor.shape[:-2]:
         tensor = tensor[group % extent]
         group = group // extent
-    return tensor.tile(shape, (group, j))
+    return tensor, group
+
+
+def row_tile(tensor: lw.Tensor, shape: tuple[int, ...], group: lw.Scalar, j: lw.Scalar) -> lw.Tensor:
+    """Tile `j` along one group of rows."""
+    matrix, group = matrix_of(tensor, group)
+    return matrix.tile(shape, (group, j))

@@ -1,11 +1,13 @@
-"""Two ways for a block to read its rows of x, a block of K at a time: from shared memory, or where they are."""
+"""A block's rows of x in shared memory, where they stay for all its tiles."""
 
 from __future__ import annotations
 
 import lanewise as lw
 from lanewise.ops.common import rotation
 from lanewise.ops.common.reduce import total, warp_sum
-from lanewise.ops.gemv.config import KIB, MMA_ROWS, PADDING, GemvConfig
+from lanewise.ops.gemv.config import KIB, PADDING, GemvConfig
+from lanewise.ops.gemv.loaders import own_part
+from lanewise.ops.gemv.sources import Activations
 from lanewise.ops.gemv.operands import GemvArgs
 from lanewise.ops.rowwise.forward import _pinned as pinned
 from lanewise.ops.rowwise.rows import row_tile
@@ -16,13 +18,6 @@ _REGISTER_BYTES = 32 * KIB  # of x that a block holds at a time
 def rotated(x: lw.Tile) -> lw.Tile:
     """The rotation of INT8 weights over `GAIN`, so that no element grows out of f16."""
     return rotation.rotate(lw.f32(x)) * (1 / rotation.GAIN**2)
-
-
-def _own_part(group: lw.Group, x: lw.Tensor, config: GemvConfig) -> lw.Vector:
-    """Of [block_m, block_k]."""
-    rows = min(config.block_m, MMA_ROWS) if config.uses_mma else 1
-    layout = config.x_layout(rows)
-    return lw.vector(group.load(x[i : i + rows], layout).regs for i in range(0, config.block_m, rows))
 
 
 class StagedRows:
@@ -64,32 +59,10 @@ class StagedRows:
                 (rotated(row) if config.format == "int8" else row).store(self.shared[first + i, : config.staged_k])
         self.group.sync()
 
-    def take(self, k_block: lw.Scalar, k_blocks: lw.Scalar) -> lw.Vector:
-        shape = self.config.block_m, self.config.block_k
-        return _own_part(self.group, self.shared[:, : self.config.staged_k].tile(shape, (0, k_block)), self.config)
+    def take(self, k_block: lw.Scalar) -> list[lw.Vector]:
+        source = Activations(self.args, self.config)
+        rows = (self.shared[run, : self.config.staged_k] for run in source.own_runs())
+        return [own_part(source.streams[0], rows, k_block, self.group)]
 
-
-class GlobalRows:
-    """For an MMA they are loaded one block of K ahead. Multiply-adds have no registers for that."""
-
-    def __init__(self, args: GemvArgs, group: lw.Group, config: GemvConfig) -> None:
-        self.args = args
-        self.group = group
-        self.config = config
-
-    def _load(self, k_block: lw.Scalar) -> lw.Vector:
-        shape = self.config.block_m, self.config.block_k
-        return _own_part(self.group, row_tile(self.args.x, shape, lw.block_idx.x, k_block), self.config)
-
-    def start(self) -> None:
-        if self.config.uses_mma:
-            first = self._load(0)
-            self.held = lw.local(first.dtype, len(first))
-            self.held.store(first)
-
-    def take(self, k_block: lw.Scalar, k_blocks: lw.Scalar) -> lw.Vector:
-        if not self.config.uses_mma:
-            return self._load(k_block)
-        current = self.held.load()
-        self.held.store(self._load(lw.where(k_block + 1 < k_blocks, k_block + 1, 0)))
-        return current
+    def release(self, tile: lw.Scalar, k_block: lw.Scalar) -> None:
+        pass
