@@ -1,16 +1,20 @@
 """Attention's gradients in float64, by PyTorch's autograd on the plain formula."""
 
 import contextlib
-from dataclasses import replace
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from ops.attention.cases import logits_of
+from sim.expectations import how_many
 
 import lanewise as lw
-from lanewise.ir.targets import TARGETS
+from lanewise.ops.attention import api
+from lanewise.ops.attention.backward import ampere, launch
+from lanewise.ops.attention.varlen import api as varlen_api
 
-TOLERANCES = {torch.bfloat16: 0.006, torch.float16: 0.0008}  # 3 times the error of one rounding
+TOLERANCES = {torch.bfloat16: 0.005, torch.float16: 0.000625}  # 3 times the error of one rounding
 
 
 def tensors(device, queries=70, keys=150, size=64, heads=1, k_heads=None, batch=1, v_size=None, dtype=torch.bfloat16):
@@ -60,11 +64,19 @@ def assert_close(found, wanted):
     assert all(error < TOLERANCES[found[0].dtype] for error in errors(found, wanted)), errors(found, wanted)
 
 
+_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+only_on_gpu = pytest.mark.parametrize("machine", [_GPU], indirect=True)
+large = how_many(only_on_gpu, lambda test: test)  # which the simulator runs only with LANEWISE_TEST_ALL=1
+
+
 @contextlib.contextmanager
-def on_chip(machine, kernel, sm_count=132):
-    """The simulator runs the mma.sync kernels as sm_80. A GPU is told to choose them, and to replay no earlier call."""
-    if not machine.is_gpu:
-        with lw.simulate(replace(TARGETS["sm_90a" if kernel == "wgmma" else "sm_80"], sm_count=sm_count)):
-            yield
-    else:
+def on_chip(machine, kernel):
+    """The simulator runs the mma.sync kernels as sm_80. A GPU gets new operators, which replay no earlier choice."""
+    with contextlib.ExitStack() as stack:
+        if not machine.is_gpu:
+            stack.enter_context(lw.simulate("sm_90a" if kernel == "wgmma" else "sm_80"))
+        elif kernel != "wgmma":
+            stack.enter_context(mock.patch.object(launch, "launch_kernels", ampere.launch))
+            for module, name in ((api, "exact_attention_backward"), (varlen_api, "packed_attention_backward")):
+                stack.enter_context(mock.patch.object(module, name, lw.operator(getattr(module, name).__wrapped__)))
         yield

@@ -29,11 +29,6 @@ def either(request, machine):
     return runner(machine, sdpa, request.param)
 
 
-@pytest.fixture
-def device(machine):
-    return "cuda" if machine.is_gpu else "cpu"
-
-
 def check(attention, qkv, given=None, **options):
     """`given` may differ from `qkv` in what no query sees."""
     found = attention(*(given or qkv), **options, enable_gqa=True)

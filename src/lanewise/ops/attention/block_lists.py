@@ -180,7 +180,7 @@ def with_lists(mask: BlockMask, block_mask: lw.Array | None) -> BlockMask:
 def with_lists_of_keys(
     mask: BlockMask, block_mask: lw.Array | None
 ) -> tuple[BlockMask, BlockLists | None, lw.Array | None]:
-    """That; for each block of keys the list of its blocks of queries; and the visits, [B, H, queries, keys] in blocks."""
+    """That; each block of keys' list of blocks of queries; and the visits, [B, H, queries, keys] in blocks."""
     mask, visits = _listed(mask, block_mask, keeps_visits=True)
     if visits is None or mask.lists is None:
         return mask, None, None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, cast
 
 import lanewise as lw
 from lanewise import nv
 from lanewise.ops.attention.masks import MASK_BLOCK
 from lanewise.ops.common.checks import FLOATS, require_array
-from lanewise.ops.common.results import AnyArray, axis_order, empty, round_up, surely
+from lanewise.ops.common.results import round_up, surely
 
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
@@ -85,11 +86,6 @@ def any_requires_grad(query: object, key: object, value: object) -> bool:
     )
 
 
-def empty_as(x: AnyArray, shape: Sequence[int]) -> AnyArray:
-    """A result of the type of `x`, whose axes lie in the same order if they are as many."""
-    return empty(shape, x.dtype, like=x, order=axis_order(x) if x.ndim == len(shape) else None)
-
-
 def _require_broadcasts(name: str, mask: lw.ArrayLike, full: Sequence[int]) -> None:
     pairs = zip(mask.shape[::-1], full[::-1], strict=False)
     if mask.ndim > len(full) or any(surely(n != 1) and surely(n != most) for n, most in pairs):
@@ -126,3 +122,13 @@ def causal_diagonal(attn_mask: object, q: lw.ArrayLike, k: lw.ArrayLike) -> int 
         lengths = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
         raise ValueError(f"attn_mask is for {lengths}, but there are {queries} and {keys}")
     return keys - queries if bias.variant == sys.modules["torch.nn.attention.bias"].CausalVariant.LOWER_RIGHT else 0
+
+
+def window_sides(name: str, window: object) -> tuple[int, int]:
+    """-1 is no limit."""
+    if not (isinstance(window, (tuple, list)) and len(window) == 2):
+        raise TypeError(f"{name} must be a pair (left, right); found {window!r}")
+    left, right = (-1 if side is None else side for side in window)
+    if not (isinstance(left, Integral) and isinstance(right, Integral) and min(int(left), int(right)) >= -1):
+        raise ValueError(f"each side of {name} must be a number of keys, or -1 or None for no limit; found {window!r}")
+    return int(left), int(right)

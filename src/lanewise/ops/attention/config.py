@@ -35,12 +35,14 @@ class AttentionConfig(NamedTuple):
 class Problem(NamedTuple):
     heads: int  # of all batches
     rows: int
-    keys: int
+    keys: int  # that a block of rows may visit
     qk_dim: int
     v_dim: int
     is_f32: bool = False
     has_mask_array: bool = False  # `attn_mask` or `block_mask`
     has_dense_bias: bool = False
+    has_dropout: bool = False
+    is_packed: bool = False
 
 
 def padded(dim: int) -> int:
@@ -71,13 +73,16 @@ def choose(problem: Problem, target: lw.Target) -> AttentionConfig:
     if problem.is_f32 or not target.supports(nv.wgmma_mma_async):
         return mma_sync_config(problem)
     is_wide = qk_dim + v_dim > 320 or v_dim > 128
-    config = AttentionConfig(qk_dim, v_dim, block_n=64 if is_wide or problem.has_dense_bias else 128)
+    lacks_registers = is_wide or problem.has_dense_bias or (problem.has_dropout and problem.has_mask_array)
+    config = AttentionConfig(qk_dim, v_dim, block_n=64 if lacks_registers else 128)
     if problem.rows <= WARPGROUP_M:
         return with_stages(config, target)
-    if max(qk_dim, v_dim) == 64 and not problem.has_mask_array and _suits_three_consumers(problem, target):
+    is_plain = not (problem.has_mask_array or problem.has_dropout or problem.is_packed)
+    if max(qk_dim, v_dim) == 64 and is_plain and _suits_three_consumers(problem, target):
         return with_stages(config._replace(consumers=3, ping_pong=True), target)
     is_light = max(qk_dim, v_dim) <= 128 and not problem.has_mask_array
-    return with_stages(config._replace(consumers=2, ping_pong=is_light, q_in_registers=is_light), target)
+    q_in_registers = is_light and not problem.has_dropout
+    return with_stages(config._replace(consumers=2, ping_pong=is_light, q_in_registers=q_in_registers), target)
 
 
 def _suits_three_consumers(problem: Problem, target: lw.Target) -> bool:

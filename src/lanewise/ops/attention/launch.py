@@ -91,12 +91,14 @@ class Attention(NamedTuple):
         problem = Problem(
             batch * heads,
             rows,
-            mask.keys,
+            mask.keys if mask.ranges is None else lw.cdiv(mask.keys, lw.cdiv(rows, MASK_BLOCK)),
             qk_dim,
             v_dim,
             is_f32=q.dtype is lw.f32,
             has_mask_array=inputs.block_mask is not None or mask.attn_mask is not None,
             has_dense_bias=mask.is_additive and mask.has_dense_array,
+            has_dropout=inputs.dropout is not None,
+            is_packed=mask.ranges is not None,
         )
         target = lw.target_of(q)
         config = attention_config.choose(problem, target)
@@ -119,7 +121,8 @@ class Attention(NamedTuple):
         blocks = batch * heads * len(q_blocks) * splits
         resident = min(blocks, target.sm_count)
         is_causal = self.mask.highest is not None and self.mask.lowest is None and len(q_blocks) > 1
-        is_uneven = config.uses_wgmma and (is_causal or self.mask.lists is not None) and not is_independent
+        depends_on_data = self.mask.lists is not None or self.mask.ranges is not None
+        is_uneven = config.uses_wgmma and (is_causal or depends_on_data) and not is_independent
         schedule = Schedule.of(
             out, q_blocks, resident, splits=splits, is_causal=is_causal, is_uneven=is_uneven, chosen=chosen
         )

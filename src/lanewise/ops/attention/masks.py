@@ -21,6 +21,12 @@ FULL_COUNT, PARTIAL_COUNT, FIRST_ENTRY = range(3)  # places in a list
 Rows = TypeVar("Rows", lw.Value, lw.Tile)
 
 
+def in_log2_units(bias: Rows) -> Rows:
+    """What is finite stays so."""
+    bias = lw.f32(bias)
+    return lw.where(bias == -math.inf, bias, lw.maximum(bias * LOG2_E, LOWEST_LOGIT))
+
+
 class Sample(NamedTuple):
     """One query from each of some runs of nearly equal length, at a place that depends on the run and the head."""
 
@@ -197,7 +203,7 @@ class BlockMask(NamedTuple):
         if given.dtype is lw.bool_:
             return lw.where(given, logits, -math.inf)
         bias = lw.f32(given)
-        scaled = lw.where(bias == -math.inf, bias, lw.maximum(bias * LOG2_E, LOWEST_LOGIT))
+        scaled = in_log2_units(bias)
         return lw.where((bias <= self.hiding_bias) & ~(abs(logits) < math.inf), 0.0, logits) + scaled
 
     def applied(self, logits: lw.Tile, work: Work, row_block: lw.Scalar, block: lw.Scalar) -> lw.Tile:

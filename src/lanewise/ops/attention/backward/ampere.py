@@ -15,6 +15,7 @@ from lanewise.ops.attention.ampere import THREADS, copy_async, wait_for_copies
 from lanewise.ops.attention.arguments import store_rows
 from lanewise.ops.attention.backward import prepare
 from lanewise.ops.attention.backward.arguments import DELTA, LSE, BackwardArgs, ScoreTile
+from lanewise.ops.attention.backward.shifts import shifted
 from lanewise.ops.attention.config import WARPGROUP_M, padded
 from lanewise.ops.attention.schedule import Work
 from lanewise.ops.common import pdl
@@ -65,6 +66,9 @@ def key_gradients_ampere(args: BackwardArgs, *, TILES: lw.Const, GIVES_K: lw.Con
         copy_async(_matrix(args.q, batch, head), block, q_stages[stage])
         copy_async(_matrix(args.grad_out, batch, head), block, grad_out_stages[stage])
 
+    def dropped(tile: lw.Tile, is_kept: lw.Tile | None) -> lw.Tile:
+        return tile if args.dropout is None or is_kept is None else args.dropout.applied(tile, is_kept)
+
     stage = lw.i32(0)
     for head in range(kv_head * args.group.value, (kv_head + 1) * args.group.value):
         blocks = args.query_blocks(batch, head, first_key, _OWNED, block_m)
@@ -81,13 +85,12 @@ def key_gradients_ampere(args: BackwardArgs, *, TILES: lw.Const, GIVES_K: lw.Con
             lw.mma(scores, k_shared, q_stages[stage].T, accumulate=False)
             logits = args.masked_logits(scores.load(), place, step < first_unmasked or step >= end_unmasked)
             weights = lw.exp2(lw.fma(logits, args.softmax_scale, -lse), fast=True)
-            is_kept = args.dropout and args.kept(weights, place)
+            is_kept = None if args.dropout is None else args.kept(weights, place)
             if GIVES_V:
-                used = args.dropout.applied(weights, is_kept) if args.dropout else weights
-                lw.mma(grad_v, dtype(used), grad_out_stages[stage])
+                lw.mma(grad_v, dtype(dropped(weights, is_kept)), grad_out_stages[stage])
             if GIVES_K:
                 lw.mma(grad_weights, v_shared, grad_out_stages[stage].T, accumulate=False)
-                grad = args.dropout.applied(grad_weights.load(), is_kept) if args.dropout else grad_weights.load()
+                grad = dropped(grad_weights.load(), is_kept)
                 lw.mma(grad_k, dtype(weights * (grad - delta)), q_stages[stage])
             stage ^= 1
     if GIVES_K:
@@ -135,6 +138,10 @@ def query_gradients_ampere(args: BackwardArgs, *, TILES: lw.Const) -> None:
         logits = args.scaling.before_mask(scores.load())
         if step < first_unmasked or step >= end_unmasked:
             logits = args.query_mask.applied(logits, work, query_block, key_block)
+            if args.shifts is not None:
+                logits = shifted(
+                    logits, lw.block.load(args.shifts[batch, head].tile(_OWNED, query_block)[:, None], logits)
+                )
         weights = lw.exp2(lw.fma(logits, args.softmax_scale, -lse), fast=True)
         grad = grad_weights.load()
         if args.dropout is not None:
@@ -148,7 +155,7 @@ def _grid(x: lw.Tensor | lw.TensorMap) -> int:
 
 
 def launch(args: BackwardArgs, target: lw.Target) -> None:
-    """The tiles fit the 99 KB of shared memory of the smallest chips. Wide heads have no registers for both dK and dV."""
+    """The tiles fit the smallest chips' 99 KB of shared memory. Wide heads have no registers for both dK and dV."""
     qk_dim = padded(args.q.shape[3])
     v_dim = padded(args.v.shape[3])
     channels = qk_dim + v_dim

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import lanewise as lw
 from lanewise.ops.attention.arguments import Scale
+from lanewise.ops.attention.backward.shifts import shifted
 from lanewise.ops.attention.dropout import Dropout
 from lanewise.ops.attention.masks import BlockMask, KeyBlocks
 from lanewise.ops.attention.schedule import Work
@@ -41,6 +42,7 @@ class BackwardArgs(NamedTuple):
     grad_out: lw.Tensor | lw.TensorMap
     out: lw.Tensor
     lse: lw.Tensor  # [batch, head, query]
+    shifts: lw.Tensor | None  # likewise, if the mask is additive: what `masked_logits` subtracts
     grad_lse: lw.Tensor | None
     rows: lw.Tensor  # f32 [batch, head, plane, query], from `prepare`. Whole blocks of 128 queries, and one more.
     group: Divisor  # heads of Q for each of K and V
@@ -65,7 +67,7 @@ class BackwardArgs(NamedTuple):
     def query_blocks(
         self, batch: lw.Scalar, head: lw.Scalar, first_key: lw.Scalar, keys: int, block_m: int
     ) -> KeyBlocks:
-        """The steps in which these keys go through one head's queries. There is at least one, if need be past the end."""
+        """The steps in which these keys go through one head's queries. There is always one, if need be past the end."""
         return self.key_mask.key_blocks(Work(batch, head, 0, 0), first_key, keys, block_m)
 
     def unmasked_steps(
@@ -82,6 +84,9 @@ class BackwardArgs(NamedTuple):
         if is_masked:
             work = Work(place.batch, place.head, 0, 0)
             logits = self.key_mask.applied(logits, work, place.key_block, place.query_block)
+            if self.shifts is not None:
+                shifts = self.shifts[place.batch, place.head].tile(logits.shape[1], place.query_block)
+                logits = shifted(logits, logits.group.load(shifts, logits))
             keys_left = self.key_mask.queries - lw.i32(place.key_block) * logits.shape[0]
             logits = lw.where(logits.coords(0) < keys_left, logits, -math.inf)
         return logits

@@ -11,6 +11,7 @@ from lanewise.ops.attention import block_lists
 from lanewise.ops.attention.arguments import Scale
 from lanewise.ops.attention.backward import ampere, prepare
 from lanewise.ops.attention.backward.arguments import BackwardArgs
+from lanewise.ops.attention.backward.shifts import with_shifts
 from lanewise.ops.attention.launch import Inputs
 from lanewise.ops.common import copies
 from lanewise.ops.common.divisor import Divisor
@@ -103,10 +104,12 @@ def differentiate(
     arrays = {"q": inputs.q, "k": k, "v": v, "out": results.out, "grad_out": grad_out} | gradients | staged
 
     query_mask, key_lists, visits = block_lists.with_lists_of_keys(inputs.mask, inputs.block_mask)
+    lse, shifts = with_shifts(inputs.mask, inputs.block_mask, results.lse)
     args = pack(
         BackwardArgs,
         **{name: _addressable(x) for name, x in arrays.items()},
-        lse=results.lse,
+        lse=lse,
+        shifts=shifts,
         grad_lse=results.grad_lse,
         rows=prepare.new_rows(inputs.q),
         group=Divisor.of(grad_q.shape[1] // grad_k.shape[1]),
