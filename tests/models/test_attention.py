@@ -60,7 +60,7 @@ def test_grouped_heads(precision, as_if_large):
 
 
 DECLINED = {
-    "dropout is on": (*qkv(), None, 0.5),
+    "the mask may need a gradient": (*qkv(), randn(24, 24), 0.5),
     "the inputs are not f16 or bf16": qkv(dtype=torch.float32),
     "the inputs are not f16 or bf16 ": qkv(dtype=torch.float64),
     "a head has over 256 channels": [randn(1, 1, 4, 512)] * 3,
@@ -78,16 +78,6 @@ def test_a_declined_call_is_pytorchs_and_is_reported(reason):
     torch.manual_seed(0)
     torch.testing.assert_close(found, F.scaled_dot_product_attention(*DECLINED[reason]), rtol=0, atol=0)
     assert (declined(model), paths(model)) == ({reason.strip()}, set())
-
-
-def test_gradients_are_pytorchs():
-    model = lw.accelerate(Attend(), "int8")
-    q, k, v = qkv()
-    with torch.enable_grad():
-        k.requires_grad_()
-        found, expected = (torch.autograd.grad(f(q, k, v).square().sum(), k)[0] for f in (model, Attend()))
-    assert torch.equal(found, expected)
-    assert declined(model) == {"gradients are needed"}
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

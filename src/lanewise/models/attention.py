@@ -45,9 +45,7 @@ class Call(NamedTuple):
 
 def _refusal(call: Call) -> str | None:
     q, k, v, mask = call[:4]
-    if call.dropout_p != 0:
-        return "dropout is on"
-    if reason := calls.refusal((q, k, v, mask)):
+    if reason := calls.refusal((q, k, v, mask), gives_gradients=True):
         return reason
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
         return "an input is empty"
@@ -61,7 +59,31 @@ def _refusal(call: Call) -> str | None:
         return "the inputs are not f16 or bf16"
     if any(_is_foreign(mode) for mode in function_modes()):
         return "another function mode is on"
+    return _refusal_to_train(call) if _is_training(call) else None
+
+
+def _is_training(call: Call) -> bool:
+    needs_gradients = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4])
+    return needs_gradients or call.dropout_p != 0
+
+
+def _refusal_to_train(call: Call) -> str | None:
+    """With dropout this must not depend on the grad mode: a reentrant checkpoint's two passes need the same mask."""
+    mask = call.attn_mask
+    if mask is not None and mask.is_floating_point() and (call.dropout_p != 0 or mask.requires_grad):
+        return "the mask may need a gradient"
+    if call.query.is_cuda and not _trains_faster(call):
+        return "PyTorch's kernels train it as fast"
     return None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_hopper(device: torch.device) -> bool:
+    return bool(torch.cuda.get_device_capability(device) == (9, 0))
+
+
+def _trains_faster(call: Call) -> bool:
+    return bool(_is_hopper(call.query.device))
 
 
 def _is_foreign(mode: object) -> bool:
@@ -86,11 +108,11 @@ def attend(call: Call, settings: Settings, tally: Tally) -> torch.Tensor | None:
     if reason := _refusal(call):
         tally.declined(reason)
         return None
-    q, k, v, mask, _, is_causal, scale, enable_gqa = call
+    q, k, v, mask, dropout_p, is_causal, scale, enable_gqa = call
     if dtype := calls.autocast_type(q):
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
 
-    may_lose = (settings.is_int8 or settings.keep != 1) and _is_regular(call)
+    may_lose = (settings.is_int8 or settings.keep != 1) and _is_regular(call) and not _is_training(call)
     is_one_type = q.dtype == k.dtype == v.dtype
     blocks = sparsity.block_mask(settings.keep, q, k, mask, is_causal, scale) if may_lose and is_one_type else None
     sparse = "" if blocks is None else ", sparse"
@@ -113,7 +135,7 @@ def attend(call: Call, settings: Settings, tally: Tally) -> torch.Tensor | None:
         tally.declined("the inputs are not f16 or bf16")
         return None
     tally.ran("exact" + sparse)
-    return ops.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale, enable_gqa, block_mask=blocks)
+    return ops.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa, block_mask=blocks)
 
 
 class Interception(TorchFunctionMode):  # type: ignore[misc]

@@ -31,18 +31,18 @@ def is_served(device: torch.device) -> bool:
     return _is_ampere_or_later(device.index) if device.type == "cuda" else bool(device.type == "cpu")
 
 
-def refusal(tensors: Sequence[torch.Tensor | None]) -> str | None:
-    """Why no operator can take these. The first is not None."""
+def refusal(tensors: Sequence[torch.Tensor | None], gives_gradients: bool = False) -> str | None:
+    """Why an operator cannot take these. The first is not None."""
     first: torch.Tensor = tensors[0]
     device = first.device
-    has_gradients = torch.is_grad_enabled()
+    refuses_gradients = not gives_gradients and torch.is_grad_enabled()
     for x in tensors:
         if x is None:
             continue
         is_plain = type(x) in _PLAIN or is_exporting()
         if not is_plain or x.is_nested or x.layout is not torch.strided:
             return "a tensor is of a subclass, nested or sparse"
-        if has_gradients and x.requires_grad:
+        if refuses_gradients and x.requires_grad:
             return NEEDS_GRADIENTS
         if x.device != device:
             return "the tensors are on several devices"

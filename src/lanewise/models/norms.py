@@ -77,13 +77,13 @@ class NormPatch(Patch):
             return calls.TOO_SMALL
         if type(self.module).forward is not self._known_forward:
             return "its class or its code was exchanged"
-        if reason := calls.refusal((x, *self.module._parameters.values())):
+        if reason := calls.refusal((x, *self.module._parameters.values()), gives_gradients=True):
             return reason
         if x.dtype not in calls.FLOATS:
             return "the input is not f16, bf16 or f32"
         if x.shape[-1:] != self._shape:
             return "the input's last axis is not the norm's"
-        if calls.autocast_type(x):
+        if self._formula is not _transformers_rms_norm and calls.autocast_type(x):  # which names all its types
             return "autocast decides the result's type"
         return None
 
