@@ -4,7 +4,7 @@ import torch
 from calibrated import CONFIGS, random_weight, tensors_of
 from ops.layers.references import unpacked_int4
 
-from lanewise.nn.calibrated import calibrated_linear
+from lanewise.nn import calibrated_linear
 
 
 def layer_of(weight, kind, group_size, **settings):

@@ -6,14 +6,15 @@ import transformers
 from calibrated import CONFIGS, random_weight, tensors_of
 from safetensors.torch import load_file, save_file
 
-from lanewise.models import checkpoints, compressed
+import lanewise
+from lanewise.models import compressed
 from lanewise.nn import QuantizedLinear
 
 IDS = torch.tensor([[3, 1, 4]])
 
 
-def load_quantized(folder, **options):
-    return checkpoints.load(folder, "cpu", options.get("dtype"), None)
+def load_quantized(folder):
+    return lanewise.load_quantized(folder, device="cpu")
 
 
 @pytest.fixture(autouse=True)

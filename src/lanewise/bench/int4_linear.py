@@ -69,23 +69,25 @@ def _tinygemm(x: torch.Tensor, weight: tuple[torch.Tensor, torch.Tensor]) -> tor
     return torch._weight_int4pack_mm(x, packed, _GROUP, scales_and_offsets)
 
 
-def _humming_layer(weight: torch.Tensor, has_zeros: bool) -> torch.nn.Module:
+def _humming_layer(weight: torch.Tensor, rows: int, has_zeros: bool) -> Contender:
+    """With its own tuning for this many rows. Otherwise it would compile a kernel for every other number too."""
     config = {"dtype": "uint4", "group_size": _GROUP, "has_zero_point": has_zeros}
     layer = importlib.import_module("humming.layer").HummingLayer(*weight.shape, config, torch_dtype=weight.dtype)
     layer.to(weight.device).load_from_unquantized(weight)
     layer.transform()
-    return layer
+    tuning = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config, rows)
+    return functools.partial(layer, tuning_config=tuning)
 
 
-def _humming(has_zeros: bool) -> Contender:
-    return _once(functools.partial(_humming_layer, has_zeros=has_zeros), lambda x, layer: layer(x))
+def _humming(rows: int, has_zeros: bool) -> Contender:
+    return _once(lambda weight: _humming_layer(weight, rows, has_zeros), lambda x, layer: layer(x))
 
 
 def _contenders(case: Case, *inputs: torch.Tensor) -> dict[str, Contender]:
     makers: dict[str, Maker] = {"tinygemm": lambda: _once(_tinygemm_weight, _tinygemm)}
     if harness.is_installed("humming"):
-        makers["Humming"] = lambda: _humming(has_zeros=True)
-        makers["Humming, no zeros"] = lambda: _humming(has_zeros=False)
+        makers["Humming"] = lambda: _humming(case.M, has_zeros=True)
+        makers["Humming, no zeros"] = lambda: _humming(case.M, has_zeros=False)
     return {
         "lanewise": _once(lambda weight: ops.quantize_weight(weight, "int4", group_size=_GROUP), ops.linear),
         **harness.runnable(case, makers, *inputs),
