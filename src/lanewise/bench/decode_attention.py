@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from lanewise import ops
 from lanewise.bench import harness
 from lanewise.bench.harness import Benchmark, Contender, ErrorMeter, Inputs, Timing, randn
-from lanewise.ops.decode.attention import decode_attention
-from lanewise.ops.decode.sampling import sample
 
 _TIMING = Timing(warmup=2, iterations=5)
 
@@ -73,7 +72,7 @@ def _step_in_pytorch(*inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _step_contenders(case: Step, *inputs: torch.Tensor) -> dict[str, Contender]:
-    return {"lanewise": functools.partial(decode_attention, constant_cache=True), "eager PyTorch": _step_in_pytorch}
+    return {"lanewise": functools.partial(ops.decode_attention, constant_cache=True), "eager PyTorch": _step_in_pytorch}
 
 
 def attention_benchmark(cases: Sequence[Step]) -> Benchmark[Step]:
@@ -135,7 +134,7 @@ def _share_of_wrong_tokens(case: Choice, logits: torch.Tensor, noise: torch.Tens
 
 def _choice_contenders(case: Choice, *inputs: torch.Tensor) -> dict[str, Contender]:
     def ours(logits: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-        return sample(logits, noise=None if case.is_greedy else noise, top_k=case.top_k, top_p=case.top_p)
+        return ops.sample(logits, noise=None if case.is_greedy else noise, top_k=case.top_k, top_p=case.top_p)
 
     return {"lanewise": ours, "eager PyTorch": functools.partial(_choose_in_pytorch, case)}
 

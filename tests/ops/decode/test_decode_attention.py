@@ -7,8 +7,7 @@ from machines import Gpu, aligned, built
 
 import lanewise as lw
 from lanewise.ir.targets import TARGETS
-from lanewise.ops.decode.attention import decode_attention
-from lanewise.ops.decode.attention_inputs import rope_and_cache
+from lanewise.ops import decode_attention, rope_and_cache
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 
@@ -203,3 +202,9 @@ def test_a_chip_that_is_too_old_is_named():
 def test_the_shapes_of_real_models(slots, kv_heads, group, dim):
     check(Gpu().call, problem(slots, kv_heads, group, dim), constant_cache=True)
     check(Gpu().call, problem(slots, kv_heads, group, dim), window=500, constant_cache=True)
+
+
+@pytest.mark.parametrize(("target", "dim"), [("sm_86", 256), ("sm_120", 128), ("sm_100a", 128)])
+def test_it_builds_for_other_chips(target, dim):
+    inputs = {name: aligned(array) for name, array in problem([3], 1, 8, dim).items()}
+    assert not any(kernel.spill_bytes for kernel in built(lambda: decode_attention(**inputs), target))

@@ -10,7 +10,7 @@ from philox import philox_bits
 
 import lanewise as lw
 from lanewise.ir.targets import TARGETS
-from lanewise.ops.decode.sampling import sample, sample_and_append
+from lanewise.ops import sample, sample_and_append
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 

@@ -13,7 +13,7 @@ from lanewise.ops.common.structs import pack
 from lanewise.ops.decode import attention_config
 from lanewise.ops.decode.attention_inputs import packed_inputs, require_inputs
 from lanewise.ops.decode.attention_kernel import DecodeAttentionArgs, decode_attention_kernel
-from lanewise.ops.decode.attention_merge import PAIR, PART, merge
+from lanewise.ops.decode.attention_merge import PAIR, PART, launch_merge
 from lanewise.ops.registry import implementation, operator
 
 _CONSTANTS = ("k_cache", "v_cache", "positions", "first_slots", "cos", "sin", "q_weight", "k_weight")
@@ -103,4 +103,4 @@ def _launch_decode_attention(
     grid = batch * heads // config.rows * config.splits
     pdl.launch(decode_attention_kernel, target, grid, 32 * config.warps, cluster, constant_args)(args, CONFIG=config)
     if parts is not None:
-        merge(parts, result)
+        launch_merge(parts, result)

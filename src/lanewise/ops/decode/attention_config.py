@@ -12,7 +12,8 @@ BLOCK_N = 16  # keys in a warp's tile
 PADDING = 8  # elements after a row in shared memory, against bank conflicts
 _STAGE_BYTES = 96 * 1024  # of a block, which leaves half of an H100's SM to the kernels before and after it
 _MOST_WARPS = 8
-_MOST_SPLITS = 8
+_MOST_STAGES = 4
+_MOST_SPLITS = 8  # on an H100, 16 is a little faster for thousands of keys, but slower for hundreds
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def choose(
     splits = min(1 << room.bit_length() - 1, _MOST_SPLITS)
     tile_bytes = 2 * BLOCK_N * (head_dim + PADDING) * q.dtype.itemsize
     tiles = min(_STAGE_BYTES, target.shared_bytes // 2) // tile_bytes
-    warps = min(tiles, _MOST_WARPS)
-    stages = min(tiles // warps, 4)
+    has_costly_merge = head_dim > 64 and splits == _MOST_SPLITS
+    warps = min(tiles // 2, _MOST_WARPS // 2 if has_costly_merge else _MOST_WARPS)
+    stages = min(tiles // warps, _MOST_STAGES)
     is_aligned = all(addressable(cache) for cache in caches)
     return DecodeAttentionConfig(head_dim, group, rows, splits, warps, stages, is_aligned, loads_early)
