@@ -68,7 +68,7 @@ def test_a_model_takes_its_inputs(name, monkeypatch):
     module = model._in_bf16(chosen, 1)
     with torch.no_grad():
         assert module(**chosen.inputs())[0].dtype == torch.bfloat16
-    model._compile_blocks(module)
+    model.compile_blocks(module)
     assert any(layer._compiled_call_impl for layer in module.modules())
 
 

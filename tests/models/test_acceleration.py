@@ -113,16 +113,6 @@ def test_the_state_dict_the_classes_and_the_signatures_stay():
         assert (type(ours), inspect.signature(ours.forward)) == (type(theirs), inspect.signature(theirs.forward))
 
 
-def test_training_is_the_models_own():
-    model, other = lw.accelerate(built(Plain)), built(Plain)
-    with torch.enable_grad():
-        for each in (model, other):
-            each(X).square().sum().backward()
-    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
-        assert torch.equal(ours.grad, theirs.grad)
-    assert declined(model) == declined(model, "norm") == {"gradients are needed"}
-
-
 def test_small_calls_on_a_gpu_are_the_models_own(monkeypatch):
     monkeypatch.setattr(calls, "is_too_small", lambda x: True)
     model = lw.accelerate(built(Plain))

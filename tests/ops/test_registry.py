@@ -10,7 +10,9 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.ops import registry
 from lanewise.ops.attention.api import exact_attention
+from lanewise.ops.attention.backward.api import exact_attention_backward
 from lanewise.ops.attention.int8 import api as int8
+from lanewise.ops.attention.varlen.api import packed_attention, packed_attention_backward
 from lanewise.ops.common.results import AnyArray
 from lanewise.ops.decode import projection
 from lanewise.ops.layers import int4, int4_linear, modulation, quantized
@@ -31,8 +33,25 @@ def int8_call(new):
 
 def exact_call(new):
     arrays = dict(zip(("query", "key", "value"), qkv(new).values(), strict=True))
-    masks = {"attn_mask": new(7), "is_causal": False, "window_left": 3, "window_right": -1, "block_mask": None}
+    masks = {"attn_mask": new(7) > -1, "is_causal": False, "window_left": 3, "window_right": -1, "block_mask": None}
     return arrays | masks | {"scale": None, "enable_gqa": True, "return_lse": True}
+
+
+def exact_backward_call(new):
+    shared = {name: x for name, x in exact_call(new).items() if name not in ("enable_gqa", "return_lse")}
+    results = {"grad": new(1, 2, 5, 64), "grad_lse": None, "output": new(1, 2, 5, 64), "lse": new(1, 2, 5).float() + 4}
+    return shared | results | {"dropout_p": 0.0, "seeds": None}
+
+
+def packed_call(new):
+    offsets = new(3).new_tensor([0, 2, 5], dtype=torch.int32)
+    arrays = {"query": new(5, 2, 64), "key": new(5, 1, 64), "value": new(5, 1, 64)}
+    return arrays | {"cu_seq_q": offsets, "cu_seq_k": offsets, "scale": None, "window_left": -1, "window_right": 0}
+
+
+def packed_backward_call(new):
+    results = {"grad": new(5, 2, 64), "grad_lse": None, "output": new(5, 2, 64), "lse": new(2, 5).float() + 4}
+    return packed_call(new) | results
 
 
 def modulated_call(new):
@@ -99,6 +118,9 @@ SAMPLES = {
     modulation.modulated_norm_int8: modulated_call,
     ops.rms_norm_rope: lambda new: {"x": new(3, 2, 64), "weight": new(64), "cos": new(3, 64), "sin": new(3, 64)},
     exact_attention: exact_call,
+    exact_attention_backward: exact_backward_call,
+    packed_attention: lambda new: packed_call(new) | {"seqused_k": None},
+    packed_attention_backward: packed_backward_call,
     int8._attention: int8_call,
     int8._attention_and_exact_heads: lambda new: int8_call(new) | {"keep_layout": True},
     int8._prequantize: int8_call,

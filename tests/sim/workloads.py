@@ -9,6 +9,7 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import torch
 from machines import aligned
 from ops.attention.cases import configured
 
@@ -70,6 +71,16 @@ def qkv(heads, queries, keys, size=64, dtype=np.float16):
 
 def attention(*sizes, **options):
     ops.scaled_dot_product_attention(*qkv(*sizes), enable_gqa=True, **options)
+
+
+def attention_gradients(*sizes, **options):
+    operands = [torch.from_numpy(x).requires_grad_() for x in qkv(*sizes)]
+    ops.scaled_dot_product_attention(*operands, enable_gqa=True, **options).sum().backward()
+
+
+def packed_attention_gradients():
+    x, offsets = torch.from_numpy(normal(8, 1, 64)).requires_grad_(), torch.tensor([0, 3, 8])
+    ops.varlen_attention(x, x, x, offsets, offsets, 5, 5).sum().backward()
 
 
 def int8_attention(*sizes, tolerance=None, **options):
@@ -177,6 +188,8 @@ WORKLOADS = {
     "attention with a dense bias": (HOPPER, lambda: attention(1, 70, 256, attn_mask=normal(70, 256))),
     "attention, split": (HOPPER, lambda: attention(1, 1, 1100, 60)),
     "attention by mma.sync": (AMPERE, lambda: attention(1, 64, 200, attn_mask=normal(200) > 0)),
+    "attention's gradients by mma.sync": (AMPERE, lambda: attention_gradients(1, 130, 130, attn_mask=torch.zeros(130))),
+    "packed attention's gradients": (AMPERE, packed_attention_gradients),
     "INT8 attention": (HOPPER, lambda: int8_attention(2, 64, 768)),
     "INT8, causal": (HOPPER, lambda: int8_attention(4, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),
     "INT8 with blocks to skip": (HOPPER, lambda: int8_attention(4, 256, 256, is_causal=True)),

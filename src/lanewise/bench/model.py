@@ -70,7 +70,7 @@ def _in_bf16(model: Model, blocks: int) -> torch.nn.Module:
     return module
 
 
-def _compile_blocks(module: torch.nn.Module) -> None:
+def compile_blocks(module: torch.nn.Module) -> None:
     if hasattr(module, "compile_repeated_blocks"):
         module.compile_repeated_blocks(fullgraph=True, dynamic=False)
         return
@@ -85,7 +85,7 @@ def _prepared(original: torch.nn.Module, contender: Contender) -> torch.nn.Modul
     if contender.mode is not None:
         lw.accelerate(module, contender.mode.precision, keep=contender.mode.keep)
     if contender.is_compiled:
-        _compile_blocks(module)
+        compile_blocks(module)
     return module
 
 
@@ -95,7 +95,7 @@ def _in_f32(value: object) -> object:
     return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
-def _synchronize() -> None:
+def synchronize() -> None:
     if harness.DEVICE == "cuda":
         torch.cuda.synchronize()
 
@@ -103,7 +103,7 @@ def _synchronize() -> None:
 def _take_steps(module: torch.nn.Module, inputs: Arguments) -> None:
     for _ in range(STEPS):
         module(**inputs)
-    _synchronize()
+    synchronize()
 
 
 def _errors(
@@ -123,7 +123,7 @@ def _measure(name: str, blocks: int, contenders: Sequence[Contender], rounds: in
     modules = {contender: _prepared(original, contender) for contender in contenders}
     errors = _errors(name, original, modules, inputs)
     turns = {str(contender): functools.partial(_take_steps, module, inputs) for contender, module in modules.items()}
-    times = harness.host_microseconds(turns, 1, rounds, _synchronize)
+    times = harness.host_microseconds(turns, 1, rounds, synchronize)
     rows = []
     for contender, module in modules.items():
         time, report = times[str(contender)], lw.report(module)

@@ -281,6 +281,22 @@ def model(
 
 
 @app.command()
+def training(
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="By default 1 and 4. May be repeated.")] = None,
+    tokens: Annotated[int, typer.Option(min=2, help="In each sequence.")] = 2048,
+    layers: Annotated[int | None, typer.Option(min=1, help="By default all 16.")] = None,
+    compiles: Annotated[bool, typer.Option("--compile", help="Add both with their layers compiled.")] = False,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time a training step of a 1B Llama with lanewise.accelerate, beside the same model without it."""
+    harness.require_gpu()
+    from lanewise.bench import training
+
+    _report(lambda: training.run(batch or [1, 4], tokens, layers, compiles, rounds), as_json)
+
+
+@app.command()
 def sweep(
     operators: Annotated[list[str] | None, typer.Argument(help="Names in lanewise.ops; by default all.")] = None,
     seed: Annotated[int, typer.Option(help="From which the shapes are drawn.")] = 0,

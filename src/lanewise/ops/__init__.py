@@ -8,9 +8,10 @@ from lanewise.ops.attention.int8.api import (
     prequantize_int8_attention,
 )
 from lanewise.ops.attention.sparsity import select_blocks
-from lanewise.ops.decode.projection import rms_norm_linear
+from lanewise.ops.attention.varlen.api import varlen_attention
 from lanewise.ops.decode.attention import decode_attention
 from lanewise.ops.decode.attention_inputs import rope_and_cache
+from lanewise.ops.decode.projection import rms_norm_linear
 from lanewise.ops.decode.sampling import sample, sample_and_append
 from lanewise.ops.gemm.api import matmul
 from lanewise.ops.layers.api import linear
@@ -45,6 +46,7 @@ __all__ = [
     "sample_and_append",
     "scaled_dot_product_attention",
     "select_blocks",
+    "varlen_attention",
 ]
 
 for _name in __all__:
