@@ -123,8 +123,8 @@ def _prepare(
     room = max(min(target.sm_count // rows, target.max_cluster, _MOST_BLOCKS, vectors), 1)
     blocks = 1 << room.bit_length() - 1
     own_vectors = lw.cdiv(vectors, blocks)
-    held_vectors = own_vectors if own_vectors <= _MOST_VECTORS else _MOST_VECTORS - 1  # with room for a second chunk
-    chunk = blocks * _THREADS * VECTOR * held_vectors
+    chunks = lw.cdiv(own_vectors, _MOST_VECTORS)
+    chunk = blocks * _THREADS * VECTOR * lw.cdiv(own_vectors, chunks)
     draws = seed is not None or noise is not None
     settings = pack(
         Settings,
@@ -137,7 +137,7 @@ def _prepare(
         top_k=top_k if draws and top_k is not None and top_k < vocabulary else None,
         top_p=top_p if draws and top_p < 1 else None,
         chunk=chunk,
-        has_more_chunks=vocabulary > chunk,
+        has_more_chunks=chunks > 1,
         **others,
     )
     return pdl.launch(kernel, target, rows * blocks, _THREADS, blocks), settings

@@ -67,7 +67,7 @@ def _penalised(score: lw.Value, is_seen: lw.Value, penalty: lw.Scalar) -> lw.Val
 
 
 class Row:
-    """A row's scores. The first chunk stays in registers, and each pass over the row makes any others anew."""
+    """A row's scores. One chunk stays in registers. If there are more, each pass over the row makes them anew."""
 
     def __init__(self, settings: Settings, row: lw.Scalar) -> None:
         self._settings = settings
@@ -77,7 +77,7 @@ class Row:
         self.step = lw.i32(0) if settings.steps is None else settings.steps[row]
         self._until = None if settings.suppress_until is None else settings.suppress_until[row]
         self._seed = None if settings.seed is None else settings.seed[0]
-        self._held = self._chunk(0)
+        self._held = None if settings.has_more_chunks else self._chunk(0)
 
     @lw.device
     def _chunk(self, i: lw.Scalar) -> Chunk:
@@ -108,10 +108,10 @@ class Row:
 
     @lw.device
     def fold(self, take: Callable[[State, Chunk], State], state: State) -> State:
-        state = take(state, self._held)
-        if self._settings.has_more_chunks:
-            for i in range(1, lw.cdiv(self._settings.logits.shape[1], self._settings.chunk)):
-                state = take(state, self._chunk(i))
+        if self._held is not None:
+            return take(state, self._held)
+        for i in range(lw.cdiv(self._settings.logits.shape[1], self._settings.chunk)):
+            state = take(state, self._chunk(i))
         return state
 
     def visit_scores(self, visit: Callable[[lw.Vector], None]) -> None:
