@@ -75,8 +75,8 @@ def _humming_layer(weight: torch.Tensor, rows: int, has_zeros: bool) -> Contende
     layer = importlib.import_module("humming.layer").HummingLayer(*weight.shape, config, torch_dtype=weight.dtype)
     layer.to(weight.device).load_from_unquantized(weight)
     layer.transform()
-    tuning = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config, rows)
-    return functools.partial(layer, tuning_config=tuning)
+    table = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config)
+    return functools.partial(layer, tuning_config=[entry for entry in table if entry[0] < rows <= entry[1]])
 
 
 def _humming(rows: int, has_zeros: bool) -> Contender:

@@ -10,12 +10,15 @@ from lanewise.ops.common.checks import FLOATS, output, require_array, require_ch
 from lanewise.ops.common.results import AnyArray
 from lanewise.ops.gemm.api import require_mma
 from lanewise.ops.gemm.launch import gemm
+from lanewise.ops.gemv.launch import Weight
 from lanewise.ops.layers import int8
 from lanewise.ops.layers.int4 import Int4Weight
 from lanewise.ops.layers.int4_linear import linear_int4
 from lanewise.ops.layers.quantized import FORMATS, QuantizedArray, launch_quantize, require_int8, require_rows
 from lanewise.ops.layers.tail import Tail, require_tail
 from lanewise.ops.registry import DTypeLike, implementation, operator
+
+_GEMV_ROWS = 2  # up to which the GEMV beats quantising `x` for the INT8 GEMM, on an H100
 
 
 def _require_weight(weight: lw.ArrayLike, weight_scales: lw.ArrayLike | None, x: lw.ArrayLike, columns: int) -> None:
@@ -76,14 +79,17 @@ def _launch_linear(
     if not result.size:
         return
     weight_scales = weight_scales and dataclasses.replace(weight_scales, dtype=lw.f32)
+    if x.ndim == 1:
+        x, result, residual = x.unsqueeze(0), result.unsqueeze(0), residual and residual.unsqueeze(0)
+    tail = Tail(bias, activation, gate, residual)
     if weight_scales is not None and x_scales is None:
+        if tail.suits_gemv(x, _GEMV_ROWS):
+            tail.after_gemv(x, Weight(weight, weight_scales, weight.shape[0]), result)
+            return
         codes, x_scales = int8.new_rows(x)
         launch_quantize(x, None, (codes, x_scales))
         x = codes
-    epilogue = Tail(bias, activation, gate, residual).epilogue(x_scales and x_scales.unsqueeze(-1), weight_scales)
-    if x.ndim == 1:
-        x, result = x.unsqueeze(0), result.unsqueeze(0)
-    gemm(x, weight, result, epilogue)
+    gemm(x, weight, result, tail.epilogue(x_scales and x_scales.unsqueeze(-1), weight_scales))
 
 
 def linear(
@@ -98,8 +104,8 @@ def linear(
 ) -> AnyArray:
     """`activation(x @ weight.T + bias) * gate + residual`, in the type of `x`.
 
-    `weight` is [N, K]: from `quantize_weight`, or an array of the 16-bit type of `x`. With an INT8 weight each row of
-    `x` is quantised too, unless it is a `QuantizedArray` already. With an int4 weight `x` stays in 16 bits.
+    `weight` is [N, K]: from `quantize_weight`, or an array of the 16-bit type of `x`. With an INT8 weight `x` is
+    quantised too, unless it is a `QuantizedArray` already or has at most two rows. With int4 it stays in 16 bits.
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". `gate` broadcasts to the result, and `out` may be `residual`.
     """
     if isinstance(weight, Int4Weight):
