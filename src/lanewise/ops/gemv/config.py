@@ -24,7 +24,9 @@ KIB = 1024
 _MOST_VECTORS = 5
 _MOST_INT8_VECTORS = 8
 _MOST_STAGES = 16
-_MANY_TILES = 32  # for each block that fits. Past that, short blocks even out the SMs' speeds for little more cost.
+_X_STAGES = 4
+_RESERVED_BYTES = KIB + 768  # of a block's shared memory, for the system, the barriers and alignment
+_MANY_TILES = 64  # for each SM. Past that, short blocks even out the SMs' speeds for little more cost.
 
 
 class Stream(NamedTuple):
@@ -41,7 +43,10 @@ class Stream(NamedTuple):
 
 
 class GemvConfig(NamedTuple):
-    """The order of each sum depends only on the first five, and those only on K and the weight's format."""
+    """The order of each sum depends only on the first five, and those only on K and the weight's format.
+
+    For int4 they also depend on whether there are over four rows of x.
+    """
 
     format: str  # "float", "int8" or "int4"
     warps: int
@@ -149,72 +154,76 @@ def _divide_k(k: int, vector: int, most_vectors: int) -> tuple[int, int]:
     return warps, lw.cdiv(quad_loads, warps * k_blocks)
 
 
-def tiling(args: GemvArgs, is_constant: bool, target: lw.Target) -> GemvConfig:
-    """All but the pipeline, and with no rows staged."""
+def _tiling(args: GemvArgs, is_constant: bool, target: lw.Target) -> GemvConfig:
     x = on_host(args.x)
-    projections = args.parts[0].projections
-    values, groups, scales, _ = projections[0]
+    projections = len(args.parts[0].projections)
+    values, groups, scales, _ = args.parts[0].projections[0]
+    uses_mma = has_mma(x.dtype, target) and (values.dtype is x.dtype or not values.dtype.is_float)
+    block_m = min(next_power_of_two(x.shape[-2]), MOST_ROWS if uses_mma else MMA_ROWS)
     if groups is not None:
         group_size = values.shape[1] * 8 // groups.shape[1]
-        warps = min(lw.cdiv(values.shape[1], 2 * INT4_COLUMNS), 8)
-        shape = "int4", warps, INT4_COLUMNS // (QUAD * 8), 8, group_size, 2
+        # With many rows of x, two runs share each load of them. With few, short tiles reach more SMs.
+        runs, warp_k = (2, INT4_COLUMNS) if block_m >= MMA_ROWS else (projections, 2 * INT4_COLUMNS)
+        shape = "int4", min(lw.cdiv(x.shape[-1], warp_k), 8), warp_k // (QUAD * 8), 8, group_size, runs
     else:
         vector = min(16 // values.dtype.itemsize, 8)
         warps, vectors = _divide_k(values.shape[1], vector, _MOST_VECTORS if scales is None else _MOST_INT8_VECTORS)
         shape = "float" if scales is None else "int8", warps, vectors, vector, 0, MMA_ROWS
-    uses_mma = has_mma(x.dtype, target) and (values.dtype is x.dtype or not values.dtype.is_float)
-    block_m = min(next_power_of_two(x.shape[-2]), MOST_ROWS if uses_mma else MMA_ROWS)
-    return GemvConfig(*shape, len(projections), block_m, 0, uses_mma, is_constant and pdl.is_supported(target))
+    return GemvConfig(*shape, projections, block_m, 0, uses_mma, is_constant and pdl.is_supported(target))
 
 
-def with_staged_rows(config: GemvConfig, args: GemvArgs, target: lw.Target) -> GemvConfig:
+def _with_staged_rows(config: GemvConfig, args: GemvArgs, target: lw.Target) -> GemvConfig:
     """A norm and multiply-adds need them, and so take fewer rows at a time if need be."""
     x = on_host(args.x)
-    staged_k = lw.cdiv(x.shape[-1] or 1, config.block_k) * config.block_k
-    fitting_rows = target.shared_bytes * 3 // 5 // (staged_k * x.dtype.itemsize)
     if not can_stage_rows(x):
         return config if config.uses_mma else config._replace(block_m=min(config.block_m, 2))
+    staged_k = lw.cdiv(x.shape[-1], config.block_k) * config.block_k
+    fitting_rows = target.shared_bytes * 3 // 5 // (staged_k * x.dtype.itemsize)
     if args.gamma is not None or not config.uses_mma:
         block_m = min(config.block_m, next_power_of_two(max(fitting_rows, 1) + 1) // 2)
         return config._replace(block_m=block_m, staged_k=staged_k)
-    return config._replace(staged_k=staged_k) if fitting_rows >= config.block_m else config
+    has_one_tile = sum(args.tile_counts(config.block_n)) <= target.sm_count
+    starts_sooner_unstaged = config.format == "int4" and config.block_m == MOST_ROWS and has_one_tile
+    return config if fitting_rows < config.block_m or starts_sooner_unstaged else config._replace(staged_k=staged_k)
 
 
-def stage_bytes(config: GemvConfig, args: GemvArgs) -> int:
-    itemsize = args.parts[0].projections[0].values.dtype.itemsize
-    return sum(stream.size for stream in config.weight_streams) * itemsize
+def _with_pipelines(config: GemvConfig, args: GemvArgs, has_many_tiles: bool, target: lw.Target) -> GemvConfig:
+    """They fill the SM, which spreads the blocks evenly, and lets each of the next kernel's in as one ends."""
+    x = on_host(args.x)
+    stage_bytes = sum(stream.size for stream in config.weight_streams) * _streamed(args)[0].dtype.itemsize
+    row_bytes = config.staged_k * x.dtype.itemsize + PADDING + 4 * config.warps
+    other_bytes = config.block_m * row_bytes + 4 * math.prod(config.partials_shape) + _RESERVED_BYTES
+    sm_bytes = target.shared_bytes + KIB
 
+    # Where x has twice the bytes of the weights, the latency of loading it to registers would set the pace.
+    x_stage_bytes = config.x_stream(x.dtype).size * x.dtype.itemsize
+    streams_x = not config.staged_k and (config.format != "float" or config.block_m > MMA_ROWS)
+    x_stages = min(_X_STAGES, sm_bytes * 3 // 5 // x_stage_bytes) if streams_x and _can_bulk_copy(x, target) else 0
+    other_bytes += x_stages * x_stage_bytes
 
-def other_bytes(config: GemvConfig, args: GemvArgs) -> int:
-    """Of a block's shared memory, with the system's share."""
-    rows = config.block_m * (config.staged_k * args.x.dtype.itemsize + PADDING + 4 * config.warps)
-    rows += config.x_stages * config.x_stream(args.x.dtype).size * args.x.dtype.itemsize
-    return rows + 4 * math.prod(config.partials_shape) + KIB + 768
+    blocks_per_sm = 2 if config.uses_mma and not streams_x and sm_bytes // 2 - other_bytes >= 64 * KIB else 1
+    stages = min((sm_bytes // blocks_per_sm - other_bytes) // stage_bytes, _MOST_STAGES)
+    in_flight = lw.cdiv(32 * KIB, stage_bytes) + (1 if blocks_per_sm == 1 else 0)
+    is_throttled = (config.loads_early or blocks_per_sm == 1 or config.format == "int4") and in_flight < stages
+    block_prefetch = 16 * KIB if config.format == "int4" else 64 * KIB // blocks_per_sm
+    return config._replace(
+        min_blocks=blocks_per_sm,
+        stages=stages,
+        x_stages=x_stages,
+        in_flight=in_flight if is_throttled else 0,
+        prefetch_bytes=0 if has_many_tiles or config.loads_early else block_prefetch // config.runs,
+    )
 
 
 def choose(args: GemvArgs, is_constant: bool, target: lw.Target) -> tuple[GemvConfig, tuple[int, int]]:
     """It also gives the grid: groups of rows of x, and the blocks that share out the weight's tiles for each."""
-    config = with_staged_rows(tiling(args, is_constant, target), args, target)
+    config = _with_staged_rows(_tiling(args, is_constant, target), args, target)
     row_groups = math.prod(args.x.shape[:-2]) * lw.cdiv(args.x.shape[-2], config.block_m)
     tiles = sum(args.tile_counts(config.block_n))
-    blocks_per_sm = 2
-    tiles_per_block = 1 if config.block_m == 1 else None  # None if the blocks are persistent
     if all(_can_bulk_copy(array, target) for array in _streamed(args)):
-        # The pipelines fill the SM, which spreads the blocks evenly, and lets each of the next kernel's in as one ends.
-        stage = stage_bytes(config, args)
-        others = other_bytes(config, args)
-        sm_bytes = target.shared_bytes + KIB
-        has_few_registers = config.uses_mma and (config.staged_k or config.block_m <= MMA_ROWS)
-        blocks_per_sm = 2 if has_few_registers and sm_bytes // 2 - others >= 64 * KIB else 1
-        stages = min((sm_bytes // blocks_per_sm - others) // stage, _MOST_STAGES)
-        in_flight = lw.cdiv(32 * KIB, stage) + (1 if blocks_per_sm == 1 else 0)
-        is_throttled = (is_constant or blocks_per_sm == 1) and in_flight < stages
-        has_many_tiles = config.block_m == 1 and tiles > _MANY_TILES * blocks_per_sm * target.sm_count
-        tiles_per_block = 2 if has_many_tiles else None
-        prefetch_bytes = 0 if has_many_tiles or is_constant else 8 * KIB // blocks_per_sm
-        config = config._replace(
-            min_blocks=blocks_per_sm, stages=stages, in_flight=in_flight if is_throttled else 0, prefetch_bytes=prefetch_bytes
-        )
-    persistent_blocks = lw.cdiv(blocks_per_sm * target.sm_count, row_groups)
-    blocks = lw.cdiv(tiles, tiles_per_block) if tiles_per_block else persistent_blocks
+        has_many_tiles = config.block_m == 1 and tiles > _MANY_TILES * target.sm_count
+        config = _with_pipelines(config, args, has_many_tiles, target)
+        blocks = lw.cdiv(tiles, 2) if has_many_tiles else lw.cdiv(config.min_blocks * target.sm_count, row_groups)
+    else:
+        blocks = tiles if config.block_m == 1 else lw.cdiv(2 * target.sm_count, row_groups)
     return config, (row_groups, min(blocks, tiles, target.max_grid[1]))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import lanewise as lw
 from lanewise.ops.common import rotation
 from lanewise.ops.common.reduce import total, warp_sum
-from lanewise.ops.gemv.config import KIB, PADDING, GemvConfig
+from lanewise.ops.gemv.config import MMA_ROWS, PADDING, GemvConfig
 from lanewise.ops.gemv.loaders import own_part
 from lanewise.ops.gemv.sources import Activations
 from lanewise.ops.gemv.operands import GemvArgs
 from lanewise.ops.rowwise.forward import _pinned as pinned
 from lanewise.ops.rowwise.rows import row_tile
 
-_REGISTER_BYTES = 32 * KIB  # of x that a block holds at a time
+_MOST_VECTORS = 8  # of x, that a thread holds while it normalises them, if two blocks share an SM
 
 
 def rotated(x: lw.Tile) -> lw.Tile:
@@ -43,14 +43,26 @@ class StagedRows:
         rounded = [x.dtype(lw.f32(row) * inv_rms[i]) for i, row in enumerate(rows)]  # before the weight, as in Llama
         return [x.dtype(lw.f32(row) * lw.f32(gamma)) for row in rounded]
 
+    def _rows_at_a_time(self) -> int:
+        """As many as the registers hold, since each turn waits for the memory."""
+        config = self.config
+        vectors = _MOST_VECTORS * (2 if config.stages and config.min_blocks == 1 else 1)
+        count = config.block_m
+        if self.gamma is None:
+            vectors *= 2
+        else:
+            count = min(count, MMA_ROWS if count <= MMA_ROWS or config.min_blocks == 1 else MMA_ROWS // 2)
+        row_vectors = lw.cdiv(config.staged_k * self.args.x.dtype.itemsize, 16 * self.group.size)
+        while count > 1 and count * row_vectors > vectors:
+            count //= 2
+        return count
+
     @lw.device
     def start(self) -> None:
         config = self.config
         source = row_tile(self.args.x, (config.block_m, config.staged_k), lw.block_idx.x, 0)
         squares = lw.shared(lw.f32, (config.block_m, self.group.size // lw.warp.size))
-        count = config.block_m
-        while count > 1 and count * source[0].nbytes > _REGISTER_BYTES * (2 if self.gamma is None else 1):
-            count //= 2
+        count = self._rows_at_a_time()
         for first in range(0, config.block_m, count):
             rows = [self.group.load(source[first + i], self.layout) for i in lw.unroll(count)]
             if self.gamma is not None:
