@@ -1,6 +1,7 @@
 import pytest
 
 from lanewise.models.attention import AttentionPatch
+from lanewise.models.generation import prompt
 from lanewise.models.generation.engine import Engine
 from lanewise.models.norms import NormPatch
 from lanewise.models.patches import Patch
@@ -15,9 +16,16 @@ def own_code_is_pytorchs(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def first_call_is_short(request, monkeypatch):
-    """A model's first call checks its logits. That doubles a simulated test's time, so there only some do."""
+    """A model's first call compiles ahead, and checks its logits, which doubles a simulated test's time."""
+    if "compiles_ahead" not in request.fixturenames:
+        monkeypatch.setattr(prompt, "compile_ahead", lambda *_: None)
     if not request.node.get_closest_marker("gpu") and "checks_itself" not in request.fixturenames:
         monkeypatch.setattr(Engine, "_measure_error", lambda *_: 0.0)
+
+
+@pytest.fixture
+def compiles_ahead():
+    """See `first_call_is_short`."""
 
 
 @pytest.fixture

@@ -80,6 +80,15 @@ def test_a_window_on_alternate_layers(length, device):
 
 
 @only_on_gpu
+def test_prompts_that_share_a_graph(device):
+    pair = Pair(tiny(device=device))
+    for length in (100, 3, 128, 129, 200, 512, 257, 513, 100):
+        pair.check(prompts(length, device=device), max_new_tokens=3)
+        padded = {name: x[:1] for name, x in prompts(length - 2, length, device=device).items()}
+        pair.check(padded, max_new_tokens=3)
+
+
+@only_on_gpu
 @pytest.mark.parametrize("batch", [3, 16])
 def test_larger_batches(batch, device):
     Pair(tiny(device=device)).check(prompts(*range(1, 20 * batch, 20), device=device), max_new_tokens=5)
@@ -93,7 +102,7 @@ def test_the_cache_grows_while_it_generates(device):
 
 @only_on_gpu
 @pytest.mark.parametrize("padding", [0, 1])
-def test_a_new_prompt_length_compiles_nothing(padding, device, monkeypatch):
+def test_a_new_prompt_length_compiles_nothing(padding, device, monkeypatch, compiles_ahead):
     pair = Pair(tiny("mistral", device, sliding_window=700))
     pair.check(prompts(9, 9 + padding, device=device), max_new_tokens=2)
     with monkeypatch.context() as patch:

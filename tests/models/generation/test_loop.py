@@ -88,7 +88,7 @@ def test_a_cache_comes_back_for_the_next_turn(device, checks_itself):
 
 
 def test_the_cache_grows_and_earlier_results_stay(pair, device, monkeypatch):
-    tight = sizes.Sizes(rows=(16,), queries=1, slots=2)
+    tight = sizes.Sizes(rows=(16,), queries=1, slots=2, graphed=0)
     monkeypatch.setattr(sizes, "on", lambda device: tight)
     inputs = prompts(1, device=device)
     found, _ = pair.check(inputs, max_new_tokens=3)

@@ -1,10 +1,10 @@
 """`generate` of transformers' Llama, Mistral, Qwen2 and Qwen3, on the decode operators.
 
 transformers still reads the arguments and prepares the call. `patch` takes over only its loop over the tokens, once
-`network` has recognised the model and `request` the call. `loop` then runs the `prompt`, and a `decoder`'s steps.
+`families` has recognised the model and `request` the call. `loop` then runs the `prompt`, and a `decoder`'s steps.
 """
 
-from lanewise.models.generation.network import can_generate, projections
+from lanewise.models.generation.families import can_generate, projections
 from lanewise.models.generation.patch import plan
 
 __all__ = ["can_generate", "plan", "projections"]

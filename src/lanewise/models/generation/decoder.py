@@ -26,7 +26,7 @@ class Decoder:
         shape = network.shape
         self.device = network.embedding.device
         self.side_stream = SideStream(self.device)
-        self._graphs = Graphs(self.device)
+        self.graphs = Graphs(self.device)
         self._zeros = zeros = functools.partial(torch.zeros, dtype=network.embedding.dtype, device=self.device)
 
         self.hidden = zeros(batch, shape.hidden)
@@ -63,7 +63,7 @@ class Decoder:
         """Makes room for over `length` tokens. The size depends on nothing else, as it may decide the order of sums."""
         capacity = sizes.on(self.device).capacity(length)
         if capacity != self.capacity:
-            self._graphs.clear()
+            self.graphs.clear()
             self.tokens = self._resized(self.tokens, 0, capacity, kept)
             self.angles = self._resized(self.angles, 1, capacity, 0)
             for index, pair in enumerate(self.cache):  # one at a time, so that the cache is never held twice
@@ -122,7 +122,7 @@ class Decoder:
         )
 
     def step(self, network: Network, sampling: Sampling) -> None:
-        self._graphs.run(sampling, functools.partial(self._launch_step, network, sampling))
+        self.graphs.run(sampling, functools.partial(self._launch_step, network, sampling))
 
     def _launch_step(self, network: Network, sampling: Sampling) -> None:
         x = self.hidden

@@ -27,7 +27,7 @@ class Engine:
 
     def __init__(self, network: Network, signature: object) -> None:
         self.signature = signature
-        self._bytes_read = network.bytes_read()
+        self._bytes_read = sum(array.nbytes for array in network.arrays)
         self._is_on_gpu = network.embedding.is_cuda
         self._checking = threading.Lock()
         self._error: float | None = None

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lanewise.models.generation import network
-from lanewise.models.generation.network import FAMILIES, Declined
+from lanewise.models.generation import families
+from lanewise.models.generation.families import FAMILIES
+from lanewise.models.generation.network import Declined
 from lanewise.models.patches import RECORD, Note, Patch, record_of
 from lanewise.models.torch_internals import has_foreign_modes
 
@@ -101,8 +102,8 @@ class GeneratePatch(Patch):
         if not self.is_installed:
             return "its generate was since replaced; call accelerate again"
         try:
-            found = network.read(self.module)
-            if (engine := self._engine) and engine.signature == found.signature():
+            network = families.read(self.module)
+            if (engine := self._engine) and engine.signature == network.signature():
                 engine.require_trusted()
         except Declined as reason:
             return str(reason)
@@ -129,9 +130,9 @@ class GeneratePatch(Patch):
                 return f"the call has {name}"
         methods = {name: getattr(self.module, name) for name in _SKIPPED_METHODS}
         for name, method in methods.items():
-            if getattr(method, "__self__", None) is not self.module or not network.is_stock(method.__func__):
+            if getattr(method, "__self__", None) is not self.module or not families.is_stock(method.__func__):
                 return f"the model's {name} was replaced"
-        if not network.is_stock(type(self.module).generate):
+        if not families.is_stock(type(self.module).generate):
             return "the generate of the model's class was replaced"
         return "another library's function or dispatch mode is on" if has_foreign_modes() else None
 
@@ -155,22 +156,22 @@ class GeneratePatch(Patch):
         if synced_gpus:
             raise Declined("the call has synced_gpus")
         inputs.pop("tokenizer", None)  # which the stopping criteria have by now
-        found = network.read(self.module)
-        call = request.read(found, input_ids, logits_processor, stopping_criteria, generation_config, inputs)
+        network = families.read(self.module)
+        call = request.read(network, input_ids, logits_processor, stopping_criteria, generation_config, inputs)
         if call.cache is None and generation_config.use_cache:  # older releases leave it to the model to make one
             call = call._replace(cache=DynamicCache(config=self.module.config))
         if call.cache is not None:
-            caches.require_readable(call.cache, found, input_ids)
+            caches.require_readable(call.cache, network, input_ids)
         engine = self._engine
-        signature = found.signature()
+        signature = network.signature()
         if engine is None or engine.signature != signature:
-            engine = self._engine = Engine(found, signature)
-        engine.prepare(self.module, found, call)
+            engine = self._engine = Engine(network, signature)
+        engine.prepare(self.module, network, call)
 
         def run() -> object:
             self.tally.ran("decode step")
             is_dictionary = generation_config.return_dict_in_generate
-            generated = engine.generate(found, call._replace(streamer=streamer), is_cache_given or is_dictionary)
+            generated = engine.generate(network, call._replace(streamer=streamer), is_cache_given or is_dictionary)
             if streamer is not None:
                 streamer.end()
             return request.output(generated._asdict(), call.cache) if is_dictionary else generated.sequences
@@ -181,7 +182,7 @@ class GeneratePatch(Patch):
 def plan(model: torch.nn.Module, skipped: set[torch.nn.Module]) -> Patch | Note:
     """A linear layer in `skipped` is only kept from being quantised."""
     earlier = record_of(model)
-    if network.family_of(model) is None:
+    if families.family_of(model) is None:
         return Note(
             KIND, f"{type(model).__name__} is not transformers' own {', '.join(FAMILIES[:-1])} or {FAMILIES[-1]}"
         )

@@ -37,9 +37,21 @@ def _attend(layer: Layer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mas
 
 def run(network: Network, decoder: Decoder, request: Request, past: int) -> None:
     """Of the tokens after the first `past`. It leaves the last one's hidden states in the decoder."""
+    batch, length = request.prompts.shape
+    is_padded = any(request.padding)
+    rounding = sizes.on(decoder.device)
+    if batch > 1 or past or length > rounding.graphed:
+        _launch(network, decoder, past, length - past, is_padded)
+        return
+    # The GPU would wait for these launches. One sequence can run on past its end, so a few graphs serve all lengths.
+    rounded = rounding.pieces(length)[-1].stop
+    decoder.graphs.run((rounded, is_padded), functools.partial(_launch, network, decoder, 0, rounded, is_padded))
+
+
+def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padded: bool) -> None:
     shape = network.shape
-    tokens = request.prompts[:, past:]
-    batch, length = tokens.shape
+    tokens = decoder.tokens[past : past + length].T
+    batch = len(tokens)
     rows = batch * length
     rounding = sizes.on(decoder.device)
     pieces = rounding.pieces(rows)
@@ -61,7 +73,7 @@ def run(network: Network, decoder: Decoder, request: Request, past: int) -> None
     starts = torch.full_like(decoder.positions, past)
     cos, sin = decoder.angles
     mask = None
-    if any(request.padding):
+    if is_padded:
         mask = torch.arange(keys, device=decoder.device) >= decoder.first_slots.view(batch, 1, 1, 1)
 
     torch.index_select(network.embedding, 0, tokens.flatten(), out=x[:rows])
@@ -80,7 +92,8 @@ def run(network: Network, decoder: Decoder, request: Request, past: int) -> None
             layer.output(mixed_piece, x_piece, adds_to_out=True)
             layer.gate_up(x_piece, gated_piece)
             layer.down(gated_piece, x_piece, adds_to_out=True)
-    decoder.hidden.copy_(x[length - 1 : rows : length])
+    last_rows = torch.arange(-past, rows - past, length, device=decoder.device) + decoder.positions
+    torch.index_select(x, 0, last_rows, out=decoder.hidden)
 
 
 # Compiling ahead

@@ -16,6 +16,8 @@ class Sizes(NamedTuple):
     """A prompt's attention has a multiple of it."""
     slots: int
     """And so has the cache."""
+    graphed: int
+    """The longest prompt that runs in a CUDA graph. It is rounded up by at most `queries`."""
 
     def pieces(self, rows: int) -> list[slice]:
         """Covers the rows. Each piece reads all the weights, so one that is over half full beats smaller ones."""
@@ -35,8 +37,8 @@ class Sizes(NamedTuple):
         return round_up(length + self.queries, max(self.slots, 2 ** (length.bit_length() - 3)))
 
 
-_ON_GPU = Sizes(rows=(128, 512, 2048), queries=256, slots=1024)
-_IN_SIMULATOR = Sizes(rows=(16, 64), queries=8, slots=32)  # which pays for every row, and compiles nothing
+_ON_GPU = Sizes(rows=(128, 512, 2048), queries=256, slots=1024, graphed=512)
+_IN_SIMULATOR = Sizes(rows=(16, 64), queries=8, slots=32, graphed=16)  # which pays for every row
 
 
 def on(device: torch.device) -> Sizes:

@@ -11,7 +11,7 @@ import torch
 
 # PyTorch refuses to draw random numbers in one thread while another captures a graph.
 _CAPTURING = threading.Lock()
-_MOST_GRAPHS = 8
+_MOST_GRAPHS = 16
 
 
 @functools.cache
