@@ -19,7 +19,6 @@ from lanewise.bench.model_zoo import LANGUAGE_MODELS, Call
 NEW_TOKENS = 128
 _EAGER_TOKENS = 32  # its rate is the host's, which the length does not change
 _CHECKED_TOKENS = 4
-_TOLERANCE = 0.15  # against the model's own code in bf16, on the same weights
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 _NOTE = "Weights are random. The rate is that after the first token. Errors are of the logits, against the model's own."
 
@@ -73,8 +72,11 @@ def _measure(name: str, model: torch.nn.Module, contender: Contender, call: Call
         options["cache_implementation"] = "static"  # with which transformers compiles the step
     error = None
     if contender.is_ours:
+        from lanewise.models.generation.engine import INT8_TOLERANCE, TOLERANCE  # which needs transformers
+
         error = _error(model, prompts)
-        harness.require_accurate(f"{name} with {contender.label}", error, _TOLERANCE)
+        tolerance = INT8_TOLERANCE if contender.precision == "int8" else TOLERANCE
+        harness.require_accurate(f"{name} with {contender.label}", error, tolerance)
 
     def generate(tokens: int) -> None:
         model.generate(prompts, max_new_tokens=tokens, **options).cpu()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -44,11 +44,18 @@ def _plan_attention(module: torch.nn.Module, settings: Settings, skipped: set[to
     return earlier if earlier and is_current else AttentionPatch(module, settings)
 
 
-def _reasons_to_leave(places: Sequence[Place]) -> dict[torch.nn.Module, str | None]:
-    """The decode step reads K's and V's weights with Q's, so however narrow they are they take its format."""
+def _plan_linears(places: Sequence[Place], precision: str | None) -> Mapping[torch.nn.Module, Note]:
+    """What would become of each linear layer that holds floats, and the format that a quantised one should have."""
+    if precision is None:
+        return {}
     reasons = linears.reasons_to_leave(places)
-    grouped = [linear for place in places for linear in generation.projections(place.module)]
-    return reasons | {linear: None for linear in grouped if reasons.get(linear) == linears.TOO_NARROW}
+    formats = {linear: precision for linear, reason in reasons.items() if not reason or linears.is_quantized(linear)}
+    for place in places:
+        for linear, format in generation.formats(place.module, precision).items():
+            if linear in formats or reasons.get(linear) in (linears.TOO_NARROW, linears.OUTSIDE_BLOCKS):
+                formats[linear] = format
+    left = {linear: Note("linear", reason) for linear, reason in reasons.items() if reason}
+    return left | {linear: linears.NOTES[format] for linear, format in formats.items()}
 
 
 def _is_rounded(record: Patch | Note | None) -> bool:
@@ -56,23 +63,21 @@ def _is_rounded(record: Patch | Note | None) -> bool:
 
 
 def _plan(places: Sequence[Place], precision: str | None, settings: Settings, skipped: set[torch.nn.Module]) -> Plan:
-    reasons = _reasons_to_leave(places) if precision else {}
-    rounded = linears.NOTES[precision] if precision else None
+    notes = _plan_linears(places, precision)
     plan: Plan = {}
     for name, module, _ in trees.once_each(places):
         kind = _kind(module)
         earlier = record_of(module)
         if kind is None:
             continue
-        if _is_rounded(earlier) and (module in skipped or earlier != rounded):
+        if _is_rounded(earlier) and (module in skipped or earlier != notes.get(module)):
             raise ValueError(f"{name} is quantised already, and its weights cannot be had back; load the model again")
         if module in skipped:
             plan[module] = Note(kind, SKIPPED)
         elif linears.is_quantized(module):
-            plan[module] = rounded if rounded and earlier == rounded else linears.CAME_QUANTIZED
+            plan[module] = notes[module] if _is_rounded(earlier) else linears.CAME_QUANTIZED
         elif kind == "linear":
-            reason = reasons.get(module)
-            plan[module] = rounded if rounded and not reason else Note(kind, reason or "precision is None")
+            plan[module] = notes.get(module, Note(kind, "precision is None"))
         elif kind == "attention":
             plan[module] = _plan_attention(module, settings, skipped)
         elif kind == "block":
@@ -148,8 +153,8 @@ def accelerate(
     for root, (_, share) in settings.items():
         vars(root)[_ROOT] = True
         _set_schedule(root, share if isinstance(share, sparsity.Schedule) else None)
-    if precision:
-        linears.quantize(to_quantize, precision)
+    for format, note in linears.NOTES.items():
+        linears.quantize([place for place in to_quantize if plan[place.module] == note], format)
     _warn_of_nothing(model, plan, precision, keep is not None)
 
 

@@ -21,6 +21,7 @@ NOTES = {
     "int4": Note("linear", "int4 weights", is_replaced=True),
 }
 CAME_QUANTIZED = Note("linear", "it was a QuantizedLinear already", is_replaced=True)
+OUTSIDE_BLOCKS = "it is outside the repeated blocks, as embedders and the last layer are"
 TOO_NARROW = "it is too small to gain"
 
 # By the words of a layer's name, split at dots and underscores.
@@ -107,7 +108,7 @@ def _obstacle(place: Place, holders: Counter[int], has_halves: bool) -> str | No
     if role := _role(place):
         return role
     if _is_outside_blocks(place):
-        return "it is outside the repeated blocks, as embedders and the last layer are"
+        return OUTSIDE_BLOCKS
     if _is_weight_read(place):
         return "the model reads its weight directly"
     return None

@@ -70,6 +70,7 @@ class Pair:
 
     def __init__(self, model, precision=None, tolerance=None):
         self.exact = copy.deepcopy(model).float()
+        self.exact.set_attn_implementation("eager")
         self.model = lw.accelerate(model, precision)
         self.tolerance = tolerance or TOLERANCES[model.dtype]
 
@@ -89,7 +90,10 @@ class Pair:
         def substitute(head, args, logits):
             assert steps, "ours ended early"
             ours = steps.pop(0)
-            assert max(map(error, ours, logits[:, -1])) < self.tolerance
+            worst = max(map(error, ours, logits[:, -1]))
+            assert worst < self.tolerance, (
+                f"{worst} for a prompt of {inputs['input_ids'].shape}, {len(steps)} steps left"
+            )
             return ours[:, None]
 
         torch.manual_seed(1)

@@ -123,16 +123,21 @@ def test_a_prompts_pieces_cover_it_and_waste_little(rows):
     assert set(lengths) <= {128, 512, 2048} and lengths[0] == max(lengths)
 
 
+def use_quantised_weights(pair):
+    """Gives the reference the weights that the codes stand for, and returns their formats."""
+    quantized = {name: x for name, x in pair.model.named_modules() if isinstance(x, QuantizedLinear)}
+    for name, layer in quantized.items():
+        pair.exact.get_submodule(name).weight.copy_(layer.weight.clone())
+    return [layer.format for layer in quantized.values()]
+
+
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_quantised_weights_and_a_tied_head(precision, device):
-    """The reference has the weights that the codes stand for. In INT8 the activations are rounded too."""
+    """In INT8 a prompt's activations are rounded too."""
     model = tiny("qwen2", device, tie_word_embeddings=True)
     embedding = model.lm_head.weight.clone()
     pair = Pair(model, precision, tolerance=0.04 if precision == "int8" else None)
-    quantized = {name: x for name, x in model.named_modules() if isinstance(x, QuantizedLinear)}
-    assert [x.format for x in quantized.values()] == [precision] * 7
-    for name, layer in quantized.items():
-        pair.exact.get_submodule(name).weight.copy_(layer.weight.clone())
+    assert use_quantised_weights(pair) == [precision] * 7
     model.tie_weights()
     assert model.lm_head.weight is model.model.embed_tokens.weight and torch.equal(model.lm_head.weight, embedding)
     pair.check(prompts(5, device=device), max_new_tokens=2)
@@ -160,9 +165,19 @@ def test_the_manuals_examples_run():
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
 
 
-def test_a_linear_layer_in_skip_keeps_its_floats_and_the_decode_step():
-    model = lw.accelerate(tiny(), "int8", skip=["down_proj"])
-    assert set(entries(model, "linear", "left")) == {"model.layers.0.mlp.down_proj", "lm_head"}
+@only_on_gpu
+def test_an_int8_head_over_int4_layers(device):
+    pair = Pair(tiny(device=device), "int4", tolerance=0.01)  # the head's activations are rotated, and so rounded again
+    use_quantised_weights(pair)
+    pair.check(prompts(5, 30, device=device), max_new_tokens=9)
+
+
+def test_an_untied_head_takes_int8_and_a_layer_in_skip_keeps_its_floats():
+    model = tiny()
+    for _ in range(2):
+        lw.accelerate(model, "int4", skip=["down_proj"])
+    assert (model.lm_head.format, model.model.layers[0].self_attn.k_proj.format) == ("int8", "int4")
+    assert set(entries(model, "linear", "left")) == {"model.layers.0.mlp.down_proj"}
     assert entry(model) in lw.report(model).replaced
 
 

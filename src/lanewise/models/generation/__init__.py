@@ -4,7 +4,7 @@ transformers still reads the arguments and prepares the call. `patch` takes over
 `families` has recognised the model and `request` the call. `loop` then runs the `prompt`, and a `decoder`'s steps.
 """
 
-from lanewise.models.generation.families import can_generate, projections
+from lanewise.models.generation.families import can_generate, formats
 from lanewise.models.generation.patch import plan
 
-__all__ = ["can_generate", "plan", "projections"]
+__all__ = ["can_generate", "formats", "plan"]

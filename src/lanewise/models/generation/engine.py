@@ -16,7 +16,10 @@ from lanewise.models.generation.network import Declined, Network
 from lanewise.models.generation.request import Request
 from lanewise.models.patches import switched_off
 
-TOLERANCE = 0.15  # of the logits' relative error. Two runs in bf16 differ by a few hundredths.
+# Of the logits' relative error. With 32 layers of random weights, two runs in bf16 differ by 0.05. In INT8 they differ by
+# 0.14, since the model's own code rounds the activations too. Unrelated logits differ by 1.4.
+TOLERANCE = 0.15
+INT8_TOLERANCE = 0.4
 _PROBE = (11, 263, 290, 13, 310, 257)  # common tokens in most vocabularies
 _PROBE_STEPS = 2
 _LARGEST_IDLE_CACHE = 2**30  # bytes
@@ -29,6 +32,8 @@ class Engine:
         self.signature = signature
         self._bytes_read = sum(array.nbytes for array in network.arrays)
         self._is_on_gpu = network.embedding.is_cuda
+        is_int8 = any(layer.gate_up.format == "int8" for layer in network.layers)
+        self._tolerance = INT8_TOLERANCE if is_int8 else TOLERANCE
         self._checking = threading.Lock()
         self._error: float | None = None
         self._compiled: set[tuple[int, bool]] = set()
@@ -48,7 +53,7 @@ class Engine:
         self.require_trusted()
 
     def require_trusted(self) -> None:
-        if self._error is not None and not self._error <= TOLERANCE:
+        if self._error is not None and not self._error <= self._tolerance:
             raise Declined(f"the decode step's logits differ from the model's own, by {self._error:.2g} of their size")
 
     def _measure_error(self, model: torch.nn.Module, network: Network, batch: int) -> float:

@@ -51,10 +51,16 @@ def family_of(module: torch.nn.Module) -> str | None:
     return name if name in FAMILIES and can_generate(module) and type(module).__module__ == home else None
 
 
-def projections(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The linear layers that the decode step reads in groups, if it serves this model."""
-    parts = module.named_modules() if family_of(module) else ()
-    return [part for name, part in parts if name.rpartition(".")[2] in _PROJECTIONS]
+def formats(module: torch.nn.Module, precision: str) -> dict[torch.nn.Module, str]:
+    """For the linear layers that a step reads, if this model has one.
+
+    K and V take the format of Q, however narrow they are, since one launch reads all three. The head is a large share
+    of the bytes, but its errors reach the logits undamped, so it keeps 8 bits.
+    """
+    if family_of(module) is None:
+        return {}
+    found = {part: precision for name, part in module.named_modules() if name.rpartition(".")[2] in _PROJECTIONS}
+    return found if module.config.tie_word_embeddings else found | {module.lm_head: "int8"}
 
 
 @functools.lru_cache(maxsize=256)
