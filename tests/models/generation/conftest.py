@@ -1,7 +1,7 @@
 import pytest
 
 from lanewise.models.attention import AttentionPatch
-from lanewise.models.generation import prompt
+from lanewise.models.generation import warmup
 from lanewise.models.generation.engine import Engine
 from lanewise.models.norms import NormPatch
 from lanewise.models.patches import Patch
@@ -18,7 +18,7 @@ def own_code_is_pytorchs(monkeypatch):
 def first_call_is_short(request, monkeypatch):
     """A model's first call compiles ahead, and checks its logits, which doubles a simulated test's time."""
     if "compiles_ahead" not in request.fixturenames:
-        monkeypatch.setattr(prompt, "compile_ahead", lambda *_: None)
+        monkeypatch.setattr(warmup, "compile_ahead", lambda *_: None)
     if not request.node.get_closest_marker("gpu") and "checks_itself" not in request.fixturenames:
         monkeypatch.setattr(Engine, "_measure_error", lambda *_: 0.0)
 

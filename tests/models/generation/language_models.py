@@ -13,7 +13,7 @@ F16 = torch.float16
 VOCABULARY = 64
 CACHE = "cache" if "cache" in transformers.generation.GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
-TOLERANCES = {F16: 0.004, torch.bfloat16: 0.03}  # of one step's logits against f32
+TOLERANCE = 0.004  # of one step's logits in f16, against f32
 
 only_on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -68,11 +68,11 @@ def random_state(device):
 class Pair:
     """An accelerated model, and an unchanged copy in f32."""
 
-    def __init__(self, model, precision=None, tolerance=None):
+    def __init__(self, model, precision=None, tolerance=TOLERANCE):
         self.exact = copy.deepcopy(model).float()
-        self.exact.set_attn_implementation("eager")
+        self.exact.set_attn_implementation("eager")  # PyTorch 2.11's is wrong for a mask, one KV head and 129 keys
         self.model = lw.accelerate(model, precision)
-        self.tolerance = tolerance or TOLERANCES[model.dtype]
+        self.tolerance = tolerance
 
     def check(self, inputs, each=dict, caches=(None, None), **options):
         """Holds all the results to those of transformers' loop, and returns both. `each` makes options with a state.

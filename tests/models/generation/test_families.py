@@ -10,14 +10,24 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from models.generation.language_models import CACHE, EVERYTHING, F16, Pair, entry, only_on_gpu, prompts, runs, tiny
+from models.generation.language_models import (
+    CACHE,
+    EVERYTHING,
+    TOLERANCE,
+    Pair,
+    entry,
+    only_on_gpu,
+    prompts,
+    runs,
+    tiny,
+)
 from models.test_checkpoints import write_compressed
 from models.zoo import BF16, entries, error
 
 import lanewise as lw
 from lanewise.models.generation import sizes
 from lanewise.nn import QuantizedLinear
-from lanewise.runtime.compilation import compiled
+from lanewise.runtime.specializations import Specializations
 
 ALTERNATING = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
 SCALED = {"rope_theta": 1234.0, "factor": 4.0}
@@ -48,11 +58,24 @@ def test_each_family_under_the_oldest_transformers():
 
 
 @only_on_gpu
-@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_two_layers_and_a_padded_batch(family, dtype, device):
-    model = tiny(family, device, dtype, num_hidden_layers=2, **FAMILIES[family])
+def test_two_layers_and_a_padded_batch(family, device):
+    model = tiny(family, device, num_hidden_layers=2, **FAMILIES[family])
     Pair(model).check(prompts(2, 40, device=device), max_new_tokens=20)
+
+
+def check_bf16(model, inputs, count):
+    """Against f32, it may lose what the model's own bf16 does."""
+    own, exact = copy.deepcopy(model), copy.deepcopy(model).float()
+    found = lw.accelerate(model).generate(**inputs, **EVERYTHING, max_new_tokens=count)
+    own_logits, exact_logits = (x(found.sequences[:, :-1]).logits[0, -count:] for x in (own, exact))
+    assert runs(model) == 1 and error(torch.cat(found.logits), exact_logits) < 1.25 * error(own_logits, exact_logits)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16(family, device):
+    check_bf16(tiny(family, device, BF16, num_hidden_layers=2, **FAMILIES[family]), prompts(40, device=device), 20)
 
 
 @only_on_gpu
@@ -101,16 +124,28 @@ def test_the_cache_grows_while_it_generates(device):
 
 
 @only_on_gpu
-@pytest.mark.parametrize("padding", [0, 1])
-def test_a_new_prompt_length_compiles_nothing(padding, device, monkeypatch, compiles_ahead):
-    pair = Pair(tiny("mistral", device, sliding_window=700))
-    pair.check(prompts(9, 9 + padding, device=device), max_new_tokens=2)
-    with monkeypatch.context() as patch:
-        patch.setattr(compiled.Specialization, "__init__", lambda *_, **__: pytest.fail("it made another kernel"))
-        for length in (1, 2, 16, 17, 64, 65, 127, 128, 257, 700, 1023, 2500, 5001):
-            found, expected = pair.check(prompts(length, length + padding, device=device), max_new_tokens=2)
-            turn = prompts(length + 7, length + 7 + padding, device=device)
-            pair.check(turn, caches=(found[CACHE], expected[CACHE]), max_new_tokens=2)
+@pytest.mark.parametrize(
+    ("batch", "changes"),
+    [(2, {"sliding_window": 700}), (1, {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64})],
+    ids=["window", "many heads"],
+)
+def test_a_new_prompt_length_compiles_nothing(batch, changes, device, monkeypatch, compiles_ahead):
+    pair = Pair(tiny("mistral", device, **{"sliding_window": None} | changes))
+    pair.check(prompts(*[9] * batch, device=device), max_new_tokens=2)
+    monkeypatch.setattr(Specializations, "_make", lambda _, __, kernel, ___: pytest.fail(f"it made {kernel.name}"))
+    for length in (1, 2, 16, 17, 64, 65, 127, 128, 257, 700, 1023, 1500, 2500, 4501):
+        found, expected = pair.check(prompts(*[length] * batch, device=device), max_new_tokens=2)
+        turn = prompts(*[length + 7 + length // 5] * batch, device=device)
+        pair.check(turn, caches=(found[CACHE], expected[CACHE]), max_new_tokens=2)
+        padded = {name: x[:batch] for name, x in prompts(length, length + 3, device=device).items()}
+        pair.check(padded, max_new_tokens=2)
+
+
+@only_on_gpu
+def test_a_padded_batch_has_a_second_turn(device):
+    pair = Pair(tiny(device=device))
+    found, expected = pair.check(prompts(2, 9, device=device), max_new_tokens=3)
+    pair.check(prompts(12, 19, device=device), caches=(found[CACHE], expected[CACHE]), max_new_tokens=3)
 
 
 @pytest.mark.parametrize("rows", [1, 128, 129, 257, 600, 1025, 2049, 9000])
@@ -136,7 +171,7 @@ def test_quantised_weights_and_a_tied_head(precision, device):
     """In INT8 a prompt's activations are rounded too."""
     model = tiny("qwen2", device, tie_word_embeddings=True)
     embedding = model.lm_head.weight.clone()
-    pair = Pair(model, precision, tolerance=0.04 if precision == "int8" else None)
+    pair = Pair(model, precision, tolerance=0.04 if precision == "int8" else TOLERANCE)
     assert use_quantised_weights(pair) == [precision] * 7
     model.tie_weights()
     assert model.lm_head.weight is model.model.embed_tokens.weight and torch.equal(model.lm_head.weight, embedding)
@@ -193,8 +228,4 @@ def test_the_first_layer_of_smollm2():
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=BF16, num_hidden_layers=1)
     model.resize_token_embeddings(1024)
     inputs = transformers.AutoTokenizer.from_pretrained(name)(" it is one of the", return_tensors="pt")
-    own = copy.deepcopy(model)
-    pair = Pair(model)
-    found, _ = pair.check(inputs, max_new_tokens=2)
-    exact, own_logits = (x(found.sequences[:, :-1]).logits[0, -2:] for x in (pair.exact, own))
-    assert error(torch.cat(found.logits), exact) < 1.25 * error(own_logits, exact)
+    check_bf16(model, inputs, 2)

@@ -9,15 +9,15 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from lanewise.models.generation import caches, loop, prompt
+from lanewise.models.generation import caches, loop, warmup
 from lanewise.models.generation.decoder import Decoder
 from lanewise.models.generation.loop import Generated
 from lanewise.models.generation.network import Declined, Network
 from lanewise.models.generation.request import Request
 from lanewise.models.patches import switched_off
 
-# Of the logits' relative error. With 32 layers of random weights, two runs in bf16 differ by 0.05. In INT8 they differ by
-# 0.14, since the model's own code rounds the activations too. Unrelated logits differ by 1.4.
+# Of the logits' relative error. With 32 layers of random weights, two runs in bf16 differ by 0.05. In INT8 they differ
+# by 0.14, since the model's own code rounds the activations too. Unrelated logits differ by 1.4.
 TOLERANCE = 0.15
 INT8_TOLERANCE = 0.4
 _PROBE = (11, 263, 290, 13, 310, 257)  # common tokens in most vocabularies
@@ -36,18 +36,17 @@ class Engine:
         self._tolerance = INT8_TOLERANCE if is_int8 else TOLERANCE
         self._checking = threading.Lock()
         self._error: float | None = None
-        self._compiled: set[tuple[int, bool]] = set()
+        self._compiled: set[int] = set()
         self._idle: dict[Hashable, Decoder] = {}
         idle = self._idle  # a model that leaves the GPU leaves nothing there
         self._watch = weakref.ref(network.embedding.untyped_storage(), lambda _: idle.clear())
 
-    def prepare(self, model: torch.nn.Module, network: Network, request: Request) -> None:
+    def prepare(self, model: torch.nn.Module, network: Network, batch: int) -> None:
         """Compiles and checks, the first time. Raises `Declined`."""
-        batch = len(request.prompts)
         with self._checking, self._on_device(network):
-            if self._is_on_gpu and (kind := (batch, any(request.padding))) not in self._compiled:
-                prompt.compile_ahead(network, *kind)
-                self._compiled.add(kind)
+            if self._is_on_gpu and batch not in self._compiled:
+                warmup.compile_ahead(network, batch)
+                self._compiled.add(batch)
             if self._error is None:
                 self._error = self._measure_error(model, network, batch)
         self.require_trusted()

@@ -166,7 +166,7 @@ class GeneratePatch(Patch):
         signature = network.signature()
         if engine is None or engine.signature != signature:
             engine = self._engine = Engine(network, signature)
-        engine.prepare(self.module, network, call)
+        engine.prepare(self.module, network, len(input_ids))
 
         def run() -> object:
             self.tally.ran("decode step")

@@ -1,33 +1,24 @@
 """Runs a prompt on the GEMM and exact attention, and fills the cache.
 
 Both operators choose their kernels by the shapes. So the batch's tokens are laid end to end and cut into pieces of a
-few sizes, and attention gets a rounded number of queries. The kernels for all of those are compiled at the first call.
+few sizes, and attention gets a rounded number of queries. `warmup` compiles the kernels for all of those.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-import lanewise as lw
 from lanewise import ops
 from lanewise.models.generation import sizes
 from lanewise.models.generation.decoder import Decoder
-from lanewise.models.generation.network import Layer, Network, Projection
+from lanewise.models.generation.network import Layer, Network
 from lanewise.models.generation.request import Request
-from lanewise.ops.attention import config as attention_config
 from lanewise.ops.decode.attention_inputs import rope_and_cache
 
-_FORESEEN_QUERIES = 8192  # longer prompts take the kernels of shorter ones
-_FORESEEN_PASTS = (0, 1, 4096, 4097, 32768, 32769)
-_MASK_ALIGNMENT = 16
 
-
-def _attend(layer: Layer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+def attend(layer: Layer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     """`q` and the result are [B, L, H, D]. The last query belongs to the last key."""
     band = (None if layer.window is None else layer.window - 1, 0)
     q = q.transpose(1, 2)
@@ -50,13 +41,13 @@ def run(network: Network, decoder: Decoder, request: Request, past: int) -> None
 
 def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padded: bool) -> None:
     shape = network.shape
-    tokens = decoder.tokens[past : past + length].T
-    batch = len(tokens)
+    batch = len(decoder.hidden)
     rows = batch * length
     rounding = sizes.on(decoder.device)
     pieces = rounding.pieces(rows)
     queries = rounding.padded_queries(length)
     keys = past + queries
+    arange = functools.partial(torch.arange, device=decoder.device)
 
     new_zeros = network.embedding.new_zeros
     x = new_zeros(pieces[-1].stop, shape.hidden)
@@ -65,92 +56,35 @@ def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padde
     gated = new_zeros(pieces[0].stop, shape.intermediate)
     views = [(x[piece], qkv[piece], mixed[piece], gated[: piece.stop - piece.start]) for piece in pieces]
     # A sequence's extra queries and keys are the rows that follow it. Causality hides them from its own.
-    q, k, v = shape.split_heads(
+    heads = shape.split_heads(
         qkv.as_strided((batch, queries, shape.qkv_width), (length * qkv.stride(0), *qkv.stride()))
     )
     mixed_heads = mixed[:rows].view(batch, length, shape.heads, shape.head_dim)
 
-    starts = torch.full_like(decoder.positions, past)
+    # Causality also hides padding on the right, where a mask would take other kernels. So a first turn's rows are moved
+    # to the left for their attention, and then written to the cache again, in their own slots.
+    is_moved = is_padded and not past
+    first_slots = decoder.first_slots
+    moves = first_slots if is_moved else torch.zeros_like(first_slots)
+    mask = arange(keys) >= first_slots.view(batch, 1, 1, 1) if is_padded and past else None
+    starts = torch.full_like(first_slots, past)
+    moved_first_slots = first_slots - moves
+    tokens = decoder.tokens.T.gather(1, (arange(past, past + length) + moves[:, None]).clamp_max(decoder.capacity - 1))
+    last_rows = arange(-past, rows - past, length) + decoder.positions - moves
     cos, sin = decoder.angles
-    mask = None
-    if is_padded:
-        mask = torch.arange(keys, device=decoder.device) >= decoder.first_slots.view(batch, 1, 1, 1)
 
     torch.index_select(network.embedding, 0, tokens.flatten(), out=x[:rows])
     for layer, (k_cache, v_cache) in zip(network.layers, decoder.cache, strict=True):
         for x_piece, qkv_piece, _, _ in views:
             layer.qkv(x_piece, qkv_piece)
-        rotated = rope_and_cache(
-            *(q, k, v, k_cache, v_cache, starts, cos, sin),
-            q_weight=layer.q_norm.weight,
-            k_weight=layer.k_norm.weight,
-            eps=layer.q_norm.eps,
-            first_slots=decoder.first_slots,
-        )
-        mixed_heads.copy_(_attend(layer, rotated, k_cache[:, :, :keys], v_cache[:, :, :keys], mask)[:, :length])
+        norms = {"q_weight": layer.q_norm.weight, "k_weight": layer.k_norm.weight, "eps": layer.q_norm.eps}
+        write = functools.partial(rope_and_cache, *heads, k_cache, v_cache, cos=cos, sin=sin, **norms)
+        q = write(starts, first_slots=moved_first_slots)
+        mixed_heads.copy_(attend(layer, q, k_cache[:, :, :keys], v_cache[:, :, :keys], mask)[:, :length])
+        if is_moved:
+            write(first_slots, first_slots=first_slots)
         for x_piece, _, mixed_piece, gated_piece in views:
             layer.output(mixed_piece, x_piece, adds_to_out=True)
             layer.gate_up(x_piece, gated_piece)
             layer.down(gated_piece, x_piece, adds_to_out=True)
-    last_rows = torch.arange(-past, rows - past, length, device=decoder.device) + decoder.positions
     torch.index_select(x, 0, last_rows, out=decoder.hidden)
-
-
-# Compiling ahead
-
-Trials = Iterator[tuple[Hashable, Callable[[], object]]]  # calls on zeros. Those with one key run the same kernels.
-
-
-def _projection_trials(network: Network) -> Trials:
-    shape = network.shape
-    new_zeros = network.embedding.new_zeros
-
-    def trial(projection: Projection, rows: int, k: int, n: int) -> None:
-        projection(new_zeros(rows, k), new_zeros(rows, n), adds_to_out=projection.norm.weight is None)
-
-    for layer, rows in itertools.product(network.layers, sizes.on(network.embedding.device).rows):
-        for projection, k, n in [
-            (layer.qkv, shape.hidden, shape.qkv_width),
-            (layer.output, shape.heads * shape.head_dim, shape.hidden),
-            (layer.gate_up, shape.hidden, shape.intermediate),
-            (layer.down, shape.intermediate, shape.hidden),
-        ]:
-            key = rows, k, n, projection.format, projection.activation, projection.biases is None
-            yield key, functools.partial(trial, projection, rows, k, n)
-
-
-def _attention_trials(network: Network, batch: int, is_padded: bool) -> Trials:
-    _, _, _, heads, kv_heads, head_dim = network.shape
-    new_zeros = network.embedding.new_zeros
-    target = lw.target_of(network.embedding)
-    step = sizes.on(network.embedding.device).queries
-
-    def trial(layer: Layer, queries: int, keys: int) -> None:
-        kv = new_zeros(batch, kv_heads, keys, head_dim)
-        mask = ~new_zeros(batch, 1, 1, keys, dtype=torch.bool) if is_padded else None
-        _attend(layer, new_zeros(batch, queries, heads, head_dim), kv, kv, mask)
-
-    layers = {layer.window: layer for layer in network.layers}.values()
-    for layer, past, queries in itertools.product(layers, _FORESEEN_PASTS, range(step, _FORESEEN_QUERIES + 1, step)):
-        keys = past + queries
-        problem = attention_config.Problem(batch * heads, queries, keys, head_dim, head_dim, has_mask_array=is_padded)
-        config = attention_config.choose(problem, target)
-        is_split = attention_config.splits(problem, config, target) > 1
-        is_cut = layer.window is not None and keys > layer.window
-        key = config, is_split, is_cut, is_padded and keys % _MASK_ALIGNMENT == 0
-        yield key, functools.partial(trial, layer, queries, keys)
-
-
-def compile_ahead(network: Network, batch: int, is_padded: bool) -> None:
-    """Side by side, as NVRTC lets other threads run."""
-    trials: dict[Hashable, Callable[[], object]] = {}
-    for key, trial in itertools.chain(_attention_trials(network, batch, is_padded), _projection_trials(network)):
-        trials.setdefault(key, trial)
-    stream = torch.cuda.current_stream()
-
-    def run_trial(trial: Callable[[], object]) -> None:
-        with torch.no_grad(), torch.cuda.stream(stream):
-            trial()
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(run_trial, trials.values()))
