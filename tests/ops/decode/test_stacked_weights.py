@@ -64,8 +64,9 @@ def test_a_gate_and_an_up_projection(machine, format, rows):
 
 
 @pytest.mark.parametrize("format", ["float", "int8", 128])
-def test_rows_too_long_to_stage(machine, format):
-    check(machine.call, format, 9, (17,), 4500, has_norm=False)
+@pytest.mark.parametrize("k", [4500, 4504])
+def test_rows_too_long_to_stage(machine, format, k):
+    check(machine.call, format, 9, (17,), k, has_norm=False)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])

@@ -38,9 +38,9 @@ class Accumulator:
         self.acc[:] = 0
         self.quad, self.member = divmod(lw.lane_idx % (MMA_ROWS * QUAD), QUAD)
 
-    def _words(self, x: lw.Vector) -> list[lw.Vector]:
-        """For each eight rows of x."""
-        words = x.view(lw.u32)
+    def _words(self, floats: lw.Vector) -> list[lw.Vector]:
+        """Of 16-bit floats, for each eight rows."""
+        words = floats.view(lw.u32)
         length = self.config.vectors_per_thread * self.config.vector // 2
         return [words[i : i + length] for i in range(0, len(words), length)]
 
@@ -49,22 +49,29 @@ class MmaAccumulator(Accumulator):
     """x is the MMA's first operand, and 16-bit or INT8 weights its second. Two chains of MMAs take turns."""
 
     def __init__(self, config: GemvConfig, dtype: lw.DType) -> None:
-        super().__init__(config, dtype, 8)
+        self.fragments = config.runs // MMA_ROWS
+        super().__init__(config, dtype, self.fragments * 2 * 4)
+
+    def _chain(self, fragment: int, turn: int) -> lw.Tensor:
+        return self.acc.tile(4, 2 * fragment + turn)
 
     def add(self, x: lw.Vector, weights: lw.Vector) -> None:
-        b = (weights if weights.dtype.is_float else _widened_bytes(weights, self.dtype)).view(lw.u32)
         halves = self._words(x)
         top, bottom = halves[0], halves[-1]
-        for i in range(0, len(b), 2):
-            chain = self.acc.tile(4, i // 2 % 2)
-            a = lw.vector([top[i], bottom[i], top[i + 1], bottom[i + 1]])
-            chain.store(nv.mma_sync(a, b[i : i + 2], chain.load(), shape=_MMA, atype=self.dtype))
+        floats = weights if weights.dtype.is_float else _widened_bytes(weights, self.dtype)
+        for fragment, b in enumerate(self._words(floats)):
+            for i in range(0, len(b), 2):
+                chain = self._chain(fragment, i // 2 % 2)
+                a = lw.vector([top[i], bottom[i], top[i + 1], bottom[i + 1]])
+                chain.store(nv.mma_sync(a, b[i : i + 2], chain.load(), shape=_MMA, atype=self.dtype))
 
     def store(self, partials: lw.Tensor) -> None:
-        sums = self.acc[:4].load() + self.acc[4:].load()
-        for half in range(lw.cdiv(self.config.block_m, MMA_ROWS)):
-            row = half * MMA_ROWS + self.quad
-            partials[row].tile(2, self.member).store(sums[2 * half : 2 * half + 2], mask=row < self.config.block_m)
+        for fragment in range(self.fragments):
+            sums = self._chain(fragment, 0).load() + self._chain(fragment, 1).load()
+            for half in range(lw.cdiv(self.config.block_m, MMA_ROWS)):
+                row = half * MMA_ROWS + self.quad
+                pair = partials[row].tile(2, fragment * QUAD + self.member)
+                pair.store(sums[2 * half : 2 * half + 2], mask=row < self.config.block_m)
 
 
 class Int4Accumulator(Accumulator):

@@ -22,7 +22,7 @@ QUAD = 4  # lanes that share one of an MMA's rows
 PADDING = 64  # bytes after a row in shared memory, so that two rows cover all the banks
 KIB = 1024
 _MOST_VECTORS = 5
-_MOST_INT8_VECTORS = 8
+_MOST_INT8_VECTORS = 4
 _MOST_STAGES = 16
 _X_STAGES = 4
 _RESERVED_BYTES = KIB + 768  # of a block's shared memory, for the system, the barriers and alignment
@@ -163,12 +163,14 @@ def _tiling(args: GemvArgs, is_constant: bool, target: lw.Target) -> GemvConfig:
     if groups is not None:
         group_size = values.shape[1] * 8 // groups.shape[1]
         # With many rows of x, two runs share each load of them. With few, short tiles reach more SMs.
-        runs, warp_k = (2, INT4_COLUMNS) if block_m >= MMA_ROWS else (projections, 2 * INT4_COLUMNS)
+        runs = 2 if block_m >= MMA_ROWS else projections
+        warp_k = INT4_COLUMNS * (2 if block_m < MMA_ROWS and group_size == INT4_COLUMNS else 1)
         shape = "int4", min(lw.cdiv(x.shape[-1], warp_k), 8), warp_k // (QUAD * 8), 8, group_size, runs
     else:
         vector = min(16 // values.dtype.itemsize, 8)
         warps, vectors = _divide_k(values.shape[1], vector, _MOST_VECTORS if scales is None else _MOST_INT8_VECTORS)
-        shape = "float" if scales is None else "int8", warps, vectors, vector, 0, MMA_ROWS
+        format, runs = ("float", MMA_ROWS) if scales is None else ("int8", 2 * MMA_ROWS)
+        shape = format, warps, vectors, vector, 0, runs
     return GemvConfig(*shape, projections, block_m, 0, uses_mma, is_constant and pdl.is_supported(target))
 
 
@@ -187,21 +189,29 @@ def _with_staged_rows(config: GemvConfig, args: GemvArgs, target: lw.Target) -> 
     return config if fitting_rows < config.block_m or starts_sooner_unstaged else config._replace(staged_k=staged_k)
 
 
+def _with_streamed_rows(config: GemvConfig, x: lw.Array, target: lw.Target) -> GemvConfig:
+    """Unstaged rows are read for each tile. Where they outweigh it, the latency of plain loads would set the pace."""
+    if config.staged_k or (config.format == "float" and config.block_m < MOST_ROWS):
+        return config
+    if config.format != "int8" and not _can_bulk_copy(x, target):  # INT8 reads a rotated copy
+        return config._replace(block_m=min(config.block_m, MMA_ROWS))
+    has_tall_tiles = config.format != "int4" and config.block_m == MOST_ROWS
+    stage_bytes = config.x_stream(x.dtype).size * x.dtype.itemsize
+    most_bytes = target.shared_bytes * (9 if has_tall_tiles else 12) // 20
+    return config._replace(runs=config.runs * (1 + has_tall_tiles), x_stages=min(_X_STAGES, most_bytes // stage_bytes))
+
+
 def _with_pipelines(config: GemvConfig, args: GemvArgs, has_many_tiles: bool, target: lw.Target) -> GemvConfig:
     """They fill the SM, which spreads the blocks evenly, and lets each of the next kernel's in as one ends."""
     x = on_host(args.x)
     stage_bytes = sum(stream.size for stream in config.weight_streams) * _streamed(args)[0].dtype.itemsize
     row_bytes = config.staged_k * x.dtype.itemsize + PADDING + 4 * config.warps
     other_bytes = config.block_m * row_bytes + 4 * math.prod(config.partials_shape) + _RESERVED_BYTES
+    other_bytes += config.x_stages * config.x_stream(x.dtype).size * x.dtype.itemsize
     sm_bytes = target.shared_bytes + KIB
 
-    # Where x has twice the bytes of the weights, the latency of loading it to registers would set the pace.
-    x_stage_bytes = config.x_stream(x.dtype).size * x.dtype.itemsize
-    streams_x = not config.staged_k and (config.format != "float" or config.block_m > MMA_ROWS)
-    x_stages = min(_X_STAGES, sm_bytes * 3 // 5 // x_stage_bytes) if streams_x and _can_bulk_copy(x, target) else 0
-    other_bytes += x_stages * x_stage_bytes
-
-    blocks_per_sm = 2 if config.uses_mma and not streams_x and sm_bytes // 2 - other_bytes >= 64 * KIB else 1
+    has_registers = config.uses_mma and not config.x_stages
+    blocks_per_sm = 2 if has_registers and sm_bytes // 2 - other_bytes >= 64 * KIB else 1
     stages = min((sm_bytes // blocks_per_sm - other_bytes) // stage_bytes, _MOST_STAGES)
     in_flight = lw.cdiv(32 * KIB, stage_bytes) + (1 if blocks_per_sm == 1 else 0)
     is_throttled = (config.loads_early or blocks_per_sm == 1 or config.format == "int4") and in_flight < stages
@@ -209,21 +219,31 @@ def _with_pipelines(config: GemvConfig, args: GemvArgs, has_many_tiles: bool, ta
     return config._replace(
         min_blocks=blocks_per_sm,
         stages=stages,
-        x_stages=x_stages,
         in_flight=in_flight if is_throttled else 0,
         prefetch_bytes=0 if has_many_tiles or config.loads_early else block_prefetch // config.runs,
     )
 
 
+def _leaves_room(config: GemvConfig, args: GemvArgs, tiles: int, target: lw.Target) -> bool:
+    """A small weight nearly fits in one block of each SM. The next kernel's blocks then start their loads beside it."""
+    nbytes = sum(array.size * array.dtype.itemsize for array in _streamed(args))
+    is_small = tiles <= 3 * target.sm_count and nbytes <= target.shared_bytes // 2 * target.sm_count
+    return is_small and config.loads_early and config.block_m == 1
+
+
 def choose(args: GemvArgs, is_constant: bool, target: lw.Target) -> tuple[GemvConfig, tuple[int, int]]:
     """It also gives the grid: groups of rows of x, and the blocks that share out the weight's tiles for each."""
     config = _with_staged_rows(_tiling(args, is_constant, target), args, target)
+    has_pipeline = all(_can_bulk_copy(array, target) for array in _streamed(args))
+    if has_pipeline:
+        config = _with_streamed_rows(config, on_host(args.x), target)
     row_groups = math.prod(args.x.shape[:-2]) * lw.cdiv(args.x.shape[-2], config.block_m)
     tiles = sum(args.tile_counts(config.block_n))
-    if all(_can_bulk_copy(array, target) for array in _streamed(args)):
+    if has_pipeline:
         has_many_tiles = config.block_m == 1 and tiles > _MANY_TILES * target.sm_count
         config = _with_pipelines(config, args, has_many_tiles, target)
-        blocks = lw.cdiv(tiles, 2) if has_many_tiles else lw.cdiv(config.min_blocks * target.sm_count, row_groups)
+        blocks_per_sm = 1 if _leaves_room(config, args, tiles, target) else config.min_blocks
+        blocks = lw.cdiv(tiles, 2) if has_many_tiles else blocks_per_sm * target.sm_count // row_groups
     else:
-        blocks = tiles if config.block_m == 1 else lw.cdiv(2 * target.sm_count, row_groups)
-    return config, (row_groups, min(blocks, tiles, target.max_grid[1]))
+        blocks = tiles if config.block_m == 1 else 2 * target.sm_count // row_groups
+    return config, (row_groups, min(max(blocks, 1), tiles, target.max_grid[1]))

@@ -13,8 +13,8 @@ from lanewise.ops.common import pdl, rotation
 from lanewise.ops.common.reduce import total
 from lanewise.ops.gemv.accumulators import new_accumulator
 from lanewise.ops.gemv.config import MMA_ROWS, QUAD, GemvConfig
-from lanewise.ops.gemv.operands import GemvArgs
 from lanewise.ops.gemv.loaders import InPipeline, k_blocks, loader
+from lanewise.ops.gemv.operands import GemvArgs
 from lanewise.ops.gemv.sources import Activations, Weights
 from lanewise.ops.gemv.staging import StagedRows
 from lanewise.ops.rowwise.rows import row_tile

@@ -91,7 +91,9 @@ class InPipeline:
                 for i, stream in enumerate(streams):
                     for run, row in enumerate(rows[i]):
                         source = row.at(k_block * stream.length)
-                        nv.cp_async_bulk(self.buffers[i][stage, run], source, sizes[i], full.cell, cache_hint=cache_hint)
+                        nv.cp_async_bulk(
+                            self.buffers[i][stage, run], source, sizes[i], full.cell, cache_hint=cache_hint
+                        )
                 issued += 1
 
     def start(self) -> None:

@@ -46,7 +46,9 @@ class Weights:
 
     def own_runs(self) -> list[lw.Scalar]:
         """A run of int4 has something for every lane. Any other is one quad's."""
-        return list(range(self.config.runs)) if self.config.format == "int4" else [_quad()]
+        if self.config.format == "int4":
+            return list(range(self.config.runs))
+        return [first + _quad() for first in range(0, self.config.runs, MMA_ROWS)]
 
 
 class Activations:

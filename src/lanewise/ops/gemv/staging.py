@@ -7,8 +7,8 @@ from lanewise.ops.common import rotation
 from lanewise.ops.common.reduce import total, warp_sum
 from lanewise.ops.gemv.config import MMA_ROWS, PADDING, GemvConfig
 from lanewise.ops.gemv.loaders import own_part
-from lanewise.ops.gemv.sources import Activations
 from lanewise.ops.gemv.operands import GemvArgs
+from lanewise.ops.gemv.sources import Activations
 from lanewise.ops.rowwise.forward import _pinned as pinned
 from lanewise.ops.rowwise.rows import row_tile
 
