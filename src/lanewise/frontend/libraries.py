@@ -10,7 +10,7 @@ import functools
 import os
 import re
 import sys
-from types import FunctionType
+from types import FunctionType, ModuleType
 
 from lanewise.ir.source import GENERATED, PACKAGE
 
@@ -54,6 +54,15 @@ def is_fixed_module(name: object) -> bool:
     if file := getattr(sys.modules.get(top), "__file__", None):
         return is_fixed_file(file)
     return top in sys.stdlib_module_names
+
+
+def is_ours(module: ModuleType) -> bool:
+    return module.__name__.partition(".")[0] == "lanewise"
+
+
+def is_exported_by_us(module: ModuleType, name: str) -> bool:
+    """Kernels name dozens of these, too many to test at each launch. Any other attribute of a module may be set."""
+    return is_ours(module) and name in getattr(module, "__all__", ())
 
 
 def is_pure(module: str, name: str = "") -> bool:

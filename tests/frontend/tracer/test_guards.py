@@ -60,6 +60,31 @@ def test_a_global_changes(machine, monkeypatch):
         result(machine, store)
 
 
+def gain_of(module):
+    return module.GAIN[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "read"),
+    [
+        (np, lambda: np.GAIN[0]),
+        (np.linalg, lambda: np.linalg.GAIN[0]),
+        (math, lambda: math.GAIN[0]),
+        (lw, lambda: lw.GAIN[0]),
+        (np, lambda: gain_of(np)),
+        (lw, lambda: gain_of(lw)),
+        (np, lambda: getattr(np, "gain".upper())[0]),
+    ],
+)
+def test_an_attribute_set_on_a_librarys_module(machine, monkeypatch, module, read):
+    store = storing(read)
+    for gain in (2, 3):
+        monkeypatch.setattr(module, "GAIN", [gain], raising=False)
+        assert result(machine, store) == gain
+    module.GAIN[0] = 4
+    assert result(machine, store) == 4
+
+
 def test_a_global_comes_to_hide_a_builtin(machine, monkeypatch):
     @lw.kernel
     def store(out):

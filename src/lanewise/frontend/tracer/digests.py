@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lanewise.frontend.libraries import is_exported_by_us, is_ours
 from lanewise.frontend.tracer.bytecode import reads
 from lanewise.frontend.tracer.guards import is_output
 from lanewise.frontend.tracer.interpreter import DeviceFunction, device, is_helper
@@ -123,8 +124,10 @@ class _Description:
             self.add_traced(DeviceFunction.of(x)) if is_helper(x) else self._add_function(x)
         elif isinstance(x, types.BuiltinFunctionType):
             self.words.append(("builtin", x.__qualname__))
-            self.add(x.__self__)
+            self.add(x.__self__.__name__ if isinstance(x.__self__, ModuleType) else x.__self__)
         elif isinstance(x, ModuleType) and is_fixed(x):
+            if not is_ours(x):  # the code may read any attribute, and the author may have set it
+                raise _Indescribable
             self.words.append(("module", x.__name__))
         elif isinstance(x, type):
             self._add_class(x)
@@ -188,13 +191,17 @@ class _Description:
             self.add_all(self._end_of_path(value, attributes) for value in values[:1])
 
     def _end_of_path(self, value: object, attributes: list[str]) -> object:
-        """A path is followed through modules, but for Lanewise's own. Any other object counts whole."""
+        """A path is followed through modules, but for what Lanewise exports. Any other object counts whole."""
         for attribute in attributes:
             if is_output(value, attribute):  # which a process that did not trace would never write to
                 raise _Indescribable
             if not isinstance(value, ModuleType):
                 break
-            if value.__name__ in _PUBLIC_MODULES and attribute != device.__name__:
+            if (
+                value.__name__ in _PUBLIC_MODULES
+                and is_exported_by_us(value, attribute)
+                and attribute != device.__name__
+            ):
                 break
             value = getattr(value, attribute, ("missing", attribute))
         return value

@@ -17,9 +17,11 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from lanewise.frontend.libraries import is_fixed_module, is_pure
+import numpy as np
+
+from lanewise.frontend.libraries import is_exported_by_us, is_fixed_module, is_pure
 from lanewise.frontend.tracer.bytecode import Path, reads
 from lanewise.frontend.tracer.keys import constant_key, identities
 from lanewise.frontend.tracer.state import (
@@ -27,6 +29,7 @@ from lanewise.frontend.tracer.state import (
     OPAQUE,
     State,
     access_to,
+    identical,
     is_fixed,
     is_inert,
     is_native,
@@ -37,6 +40,7 @@ from lanewise.frontend.tracer.state import (
 from lanewise.ir.source import CompileError, Location
 
 _IMMUTABLE = (tuple, frozenset, slice, MethodType, BuiltinFunctionType, property, staticmethod, classmethod)
+_CONTAINERS = (tuple, list, set, dict, np.ndarray)
 _ADDERS = ("append", "extend", "add")
 _REFLECTION = ("getattr", "vars", "__dict__", "__getattribute__", "asdict", "astuple", "attrgetter")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__init_subclass__", "__del__")
@@ -93,7 +97,9 @@ class _Guards:
         self.constants: dict[str, object] = {"is_same": is_same, "state_of": state_of, "key_of": constant_key}
         self._pending: list[tuple[object, Reader | None]] = []  # with no reader, it is only watched
         self._attributes: list[tuple[str, object]] = []  # that no code has named so far
+        self._modules: list[tuple[ModuleType, Reader]] = []  # of libraries, which the code holds as values
         self._mentions: dict[str, Location] = {}
+        self._expected: set[str] = set()  # of those modules' attributes
         self._seen: dict[int, object] = {}
 
     def walk(self, function: FunctionType, constants: Mapping[str, object]) -> None:
@@ -113,6 +119,8 @@ class _Guards:
 
     def _take_named(self) -> bool:
         reflects = next((self._mentions[name] for name in _REFLECTION if name in self._mentions), None)
+        for module, reader in self._modules:
+            self._expect_named(module, reader, bool(reflects))
         attributes = self._attributes
         self._attributes = []
         for name, value in attributes:
@@ -122,6 +130,21 @@ class _Guards:
             else:
                 self._attributes.append((name, value))
         return bool(self._pending)
+
+    def _expect_named(self, module: ModuleType, reader: Reader, reflects: bool) -> None:
+        """With reflection the code may read any attribute."""
+        attributes = f"{self._name(module)}.__dict__"
+        self.tests[f"len({attributes}) == {len(vars(module))}"] = None
+        if reflects and attributes not in self._expected:
+            self._expected.add(attributes)
+            values = self._name(tuple(vars(module).values()))
+            self.tests[f"{self._name(identical)}({attributes}.values(), {values})"] = None
+        for name, value in vars(module).items():
+            text = f"{attributes}[{name!r}]"
+            is_read = name in self._mentions or (reflects and type(value) in _CONTAINERS and not name.startswith("_"))
+            if is_read and text not in self._expected and not is_exported_by_us(module, name):
+                self._expected.add(text)
+                self._expect(text, value, reader if name in self._mentions else None)
 
     def _name(self, x: object) -> str:
         self.constants[f"c{id(x)}"] = x
@@ -157,6 +180,8 @@ class _Guards:
                 "work the value out before the launch, and pass it as an lw.Const argument",
                 reader.location,
             )
+        elif reader and isinstance(x, ModuleType):
+            self._modules.append((x, reader))
 
     def _object(self, x: object, reader: Reader | None) -> None:
         state = state_of(x)
@@ -232,7 +257,7 @@ class _Guards:
         self._follow(text, value, attributes, reader)
 
     def _follow(self, text: str, value: object, attributes: list[str], reader: Reader | None) -> None:
-        """Watch the end of a path alone. Past a library's module nothing is tested, unless it holds settings."""
+        """Watch the end of a path alone. Past a name that Lanewise exports, nothing is tested."""
         is_tested = True
         for attribute in attributes:
             library = _library_name(value) if isinstance(value, ModuleType) else None
@@ -249,9 +274,9 @@ class _Guards:
                 return
             if is_computed:
                 break
-            if is_tested and library and is_pure(library[0], attribute):
+            if is_tested and library:
                 self.tests[f"{text} is {self._name(value)}"] = None
-            is_tested = not (library and is_pure(library[0], attribute))
+            is_tested = not (library and is_exported_by_us(cast(ModuleType, value), attribute))
             text = f"{self._name(value) if library else text}.{attribute}"
             value = inner
         if reader and isinstance(value, type) and not is_fixed(value):

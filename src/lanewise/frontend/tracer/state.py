@@ -73,7 +73,7 @@ _INERT = (*_OURS, np.dtype, logging.Logger, type(threading.Lock()), type(threadi
 
 def is_inert(x: object) -> bool:
     """Whether an object neither changes nor holds anything that does."""
-    return type(x) in ATOMS or isinstance(x, _INERT)
+    return type(x) in ATOMS or isinstance(x, _INERT) or type(x) is getattr(sys.modules.get("torch"), "dtype", None)
 
 
 def too_many_objects() -> CompileError:
@@ -239,14 +239,14 @@ def state_of(x: object) -> State:
     return State(*contents(x), attributes)
 
 
-def _identical(some: Collection[object], others: Collection[object]) -> bool:
+def identical(some: Collection[object], others: Collection[object]) -> bool:
     return len(some) == len(others) and all(map(operator.is_, some, others))
 
 
 def is_same(now: State, before: State) -> bool:
     return (
-        _identical(now.held, before.held)
+        identical(now.held, before.held)
         and now.data == before.data
         and now.attributes.keys() == before.attributes.keys()
-        and _identical(now.attributes.values(), before.attributes.values())
+        and identical(now.attributes.values(), before.attributes.values())
     )
