@@ -85,6 +85,57 @@ def test_one_look_at_a_neighbours_flag_is_not_a_wait(step):
 
 
 @lw.kernel
+def one_pair(data, flags, seen, reader, writer, BY_TICKET: lw.Const):
+    """One block in the middle of the grid takes it that another has been there."""
+    b = lw.block_idx.x
+    data[b] = b
+    if BY_TICKET:
+        seen[b] = lw.atomic_add(flags, 0, 1, order="acq_rel")
+    else:
+        nv.st(flags.at(b), 1, order="release")
+        seen[b] = nv.ld(flags.at(writer), order="acquire")
+    if b == reader:
+        seen[b] += data[writer]
+
+
+@pytest.mark.parametrize("by_ticket", [False, True])
+@pytest.mark.parametrize(("blocks", "reader", "writer"), [(40, 21, 20), (40, 20, 21), (40, 17, 22), (500, 201, 200)])
+def test_any_two_blocks_come_in_either_order(blocks, reader, writer, by_ticket):
+    assert kinds(one_pair[blocks, 1], *zeros(blocks, blocks, blocks), reader, writer, by_ticket) == ["race"]
+    assert kinds(one_pair[blocks, 1], *zeros(blocks, blocks, blocks), reader, reader, by_ticket) == []
+
+
+@lw.kernel
+def unlucky_ticket(count, out, block, unlucky):
+    if lw.atomic_add(count, 0, 1) == unlucky and lw.block_idx.x == block:
+        out[block] = 1
+
+
+@pytest.mark.parametrize(("ticket", "when"), [(0, "before"), (11, "after")])
+def test_any_block_of_a_small_grid_comes_first_and_last(ticket, when):
+    (found,) = findings(unlucky_ticket[12, 1], *zeros(1, 1), 6, ticket)
+    assert found.kind == "out-of-bounds" and f"{when} the other threads" in found.message
+    assert kinds(unlucky_ticket[12, 1], *zeros(1, 12), 6, ticket) == []
+
+
+@lw.kernel
+def wrong_flag(data, flags, seen, tested, read):
+    b = lw.block_idx.x
+    if b == 0:
+        if nv.ld(flags.at(tested), order="acquire"):
+            seen[0] = data[read]
+    else:
+        data[b] = b
+        nv.st(flags.at(b), 1, order="release")
+
+
+@pytest.mark.parametrize(("tested", "read"), [(9, 10), (10, 9)])
+def test_a_look_falls_between_any_two_signals(tested, read):
+    assert kinds(wrong_flag[20, 1], *zeros(20, 20, 1), tested, read) == ["race"]
+    assert kinds(wrong_flag[20, 1], *zeros(20, 20, 1), tested, tested) == []
+
+
+@lw.kernel
 def hand_over(data, flag, SPINS: lw.Const):
     if lw.thread_idx.x == 0:
         data[0] = 1

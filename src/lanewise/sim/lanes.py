@@ -40,6 +40,7 @@ class Lanes:
         self.grid = grid
         self.slots = slots
         self.count = slots * function.threads
+        self.cluster_threads = function.threads * function.cluster_size
         self.warp_size = function.target.warp_size
         self.slot, self.thread = np.divmod(np.arange(self.count), function.threads)
         self.lane = (self.thread % self.warp_size).astype(np.int32)
@@ -117,8 +118,12 @@ class Lanes:
         return f"thread {_spell(_coordinates(thread, shape), shape)} of {self.describe_block(cluster, block)}"
 
     def describe(self, lane: int) -> str:
-        rank = lane % (self.function.threads * self.function.cluster_size)
-        return self.describe_thread(self.cluster_index[self.slot[lane]], rank)
+        return self.describe_thread(self.cluster_index[self.slot[lane]], lane % self.cluster_threads)
+
+    def grid_ranks(self, lanes: Array) -> Array:
+        """Their threads' numbers in the whole grid, cluster by cluster."""
+        ranks: Array = self.cluster_index[self.slot[lanes]] * self.cluster_threads + lanes % self.cluster_threads
+        return ranks
 
     def warp_masks(self, seated: Array) -> Array:
         """For each warp, the bits of the seats that are set."""

@@ -25,7 +25,8 @@ class Block:
     inputs: list[Node] = field(default_factory=list)  # made in other blocks
     outputs: list[Node] = field(default_factory=list)  # needed by other blocks
     expired: dict[Op, list[Node]] = field(default_factory=dict)  # values to forget after an operation
-    signals: bool = False  # it starts with an atomic write
+    signals: bool = False  # it starts with an atomic write, and is only that if the write has a result
+    looks: bool = False  # it starts with a read of a flag, outside any `while`
     loops: list[Op] = field(default_factory=list)  # that it is in
     tests: dict[Op, Op] = field(default_factory=dict)  # its comparisons of integers that can end a loop, and that loop
 
@@ -37,12 +38,10 @@ def _can_wait(op: Op) -> bool:
     )
 
 
-def _signals(op: Op) -> bool:
+def _strong_accesses(op: Op) -> set[str]:
+    """Their kinds."""
     accesses = op.attrs["form"].accesses.values() if op.kind == "call" else ()
-    return any(
-        x.kind != "read" and x.order != "weak" and not x.completion and not isinstance(x, BarrierAccess)
-        for x in accesses
-    )
+    return {x.kind for x in accesses if x.order != "weak" and not x.completion and not isinstance(x, BarrierAccess)}
 
 
 def _loops_around(op: Op) -> list[Op]:
@@ -90,6 +89,9 @@ class Program:
             for op in inside[loop]
             if op in inside and op.attrs["counted"] and not any(map(_can_wait, inside[op]))
         }
+        used = {node for op in function.body.walk() for node in op.operands}
+        self.reads_signals = any(used.intersection(op.results) for op in function.body.walk() if _strong_accesses(op))
+        self.only_looks = not self.polling and any(block.looks for block in self.blocks)  # and waits for no flag
         self.has_open_loops = bool(open_ended)
         self.syncs_grid = syncs_grid(function)
         self.may_await_other_blocks = self.syncs_grid or any(
@@ -153,9 +155,15 @@ class Program:
                 form = op.attrs.get("form")
                 if form and (form.members or form.together or form.gathers):
                     self._start(("members", op))
-                if _signals(op):
+                kinds = _strong_accesses(op)
+                signals = bool(kinds - {"read"})
+                if signals:
                     self.blocks[self._start()].signals = True
+                elif kinds and all(loop.attrs["counted"] for loop in _loops_around(op)):
+                    self.blocks[self._start()].looks = True
                 self.blocks[-1].ops.append(op)
+                if signals and op.results:
+                    self._start()
                 if form and form.until:
                     self._start(("until", op))
 

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -31,15 +30,17 @@ from lanewise.sim.memory import HostArray, Memory
 from lanewise.sim.operations import Operations
 from lanewise.sim.program import Block, Program
 from lanewise.sim.residency import resident_blocks
-from lanewise.sim.turns import Turns
+from lanewise.sim.turns import MOST_SIGNALLERS, Order, other_orders
 
 DEFAULT_MAX_STEPS = 250_000
 _TRIPS_PER_TURN = 256  # after which a loop lets the other lanes run
 _REPEATS = 3  # a value read just before the last change can take this many rounds to show
 
+_SETUP_WORK = 40
+_LANES_PER_WORK = 2048  # on which an operation takes twice as long as on one
+
 _ALONE = Neighbours()
 
-Order = Literal["forwards", "backwards"]
 Progress = Callable[[int, int, int], None]  # blocks finished, blocks in all, loop trips so far
 
 
@@ -88,7 +89,9 @@ class Simulation:
         self._returned = np.zeros(self._lanes.count, np.int64)  # the number of the return that each lane has taken
         self._attendance = Attendance(self._lanes, self.findings.append)
         self._operations = Operations(self._machine, self._report, self._attendance, prints=order is None)
-        self._turns = order and Turns(self._lanes, backwards=order == "backwards")
+        self._turns = order and order.turns(self._lanes)
+        self._signallers = np.zeros(0, np.int64)  # the threads with atomic writes, until there are too many
+        self.work = float(_SETUP_WORK)  # in operations on a few lanes. Unlike time, it is the same on any machine.
         self._endless = Endless(max_steps)
         self._ready: dict[int, Array] = {}
         self._parked: dict[int, Array] = {}
@@ -128,6 +131,12 @@ class Simulation:
         if self.checker:
             self.checker.dependent_launch.finish()
 
+    def other_orders(self) -> Iterator[Order]:
+        """In which to run the launch again, once this run has found nothing."""
+        if self.checker and not self.findings:
+            is_lucky = self.checker.relied_on_order
+            yield from other_orders(self._program, self._lanes, self._signallers, is_lucky, self.work)
+
     def _show_progress(self) -> None:
         blocks = self._clusters * self._function.cluster_size
         self._progress(self._finished // self._function.threads, blocks, self._trips)
@@ -164,7 +173,7 @@ class Simulation:
         self._attendance.close(free := self._lanes.free_slots())
         slots = free[: (self._clusters - self._started) * size]
         clusters = np.arange(self._started, self._started + len(slots) // size)
-        if self._turns and self._turns.backwards and not self._program.may_await_other_blocks:
+        if self._turns and self._turns.starts_backwards and not self._program.may_await_other_blocks:
             clusters = self._clusters - 1 - clusters  # blocks that wait may rely on the earlier ones having started
         if len(slots):
             self._started += len(clusters)
@@ -214,13 +223,21 @@ class Simulation:
 
     def _run_block(self, pc: int, lanes: Array) -> None:
         block = self._program.blocks[pc]
-        registers = self._registers
         if self._program.in_step and not len(lanes := self._keep_in_step(pc, lanes)):
             return
         if block.gate and not len(lanes := self._pass_gate(pc, block, lanes)):
             return
-        if self._turns and block.signals and not len(lanes := self._turns.admit(pc, lanes)):
+        if self._turns and (block.signals or block.looks):
+            for going in filter(len, self._turns.admit(pc, block, lanes)):
+                self._execute(pc, block, going)
             return
+        if block.signals and len(self._signallers) <= MOST_SIGNALLERS:
+            self._signallers = np.union1d(self._signallers, self._lanes.grid_ranks(lanes))
+        self._execute(pc, block, lanes)
+
+    def _execute(self, pc: int, block: Block, lanes: Array) -> None:
+        registers = self._registers
+        self.work += (1 + len(block.ops)) * (1 + len(lanes) / _LANES_PER_WORK)
         self._machine.active = lanes
         values = {node: registers.read(node, lanes) for node in block.inputs}
         for op in block.ops:

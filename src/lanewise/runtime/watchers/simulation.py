@@ -32,6 +32,7 @@ from lanewise.sim.costs import Cost, Ledger
 from lanewise.sim.findings import Finding, HazardError
 from lanewise.sim.memory import HostArray
 from lanewise.sim.scheduler import DEFAULT_MAX_STEPS, Progress, Simulation
+from lanewise.sim.turns import Order
 
 if TYPE_CHECKING:
     from lanewise.runtime.kernel import Launch
@@ -270,6 +271,7 @@ def _load(parts: list[Bytes], contents: list[Bytes]) -> None:
 
 
 def _in_other_orders(
+    orders: list[Order],
     start: Callable[..., Simulation],
     values: list[HostArray | float],
     parts: list[Bytes],
@@ -279,14 +281,13 @@ def _in_other_orders(
     """The findings of the runs of `sim/turns.py`. `parts` is the memory that they change, and is left as it was."""
     final = [part.copy() for part in parts]
     try:
-        for order, first in (("backwards", "last"), ("forwards", "first")):
+        for order in orders:
             _load(parts, initial)
             simulation = start(order=order)
             with suppress(AssertionError):  # such as that of a wait which gives up
                 simulation.run(values, progress)
             if findings := [finding for finding in simulation.findings if finding.kind not in _STOPS]:
-                note = f", if the grid's {first} threads reach their atomics first"
-                return [replace(finding, message=finding.message + note) for finding in findings]
+                return [replace(finding, message=f"{finding.message}, if {order.condition}") for finding in findings]
         return []
     finally:
         _load(parts, final)
@@ -322,8 +323,8 @@ def run_simulated(
     try:
         with showing_progress(specialization.function.name) as progress:
             simulation.run(values, progress)
-            if simulation.checker and simulation.checker.relied_on_order and not simulation.findings:
-                simulation.findings += _in_other_orders(start, values, parts, initial, progress)
+            if orders := list(simulation.other_orders()):
+                simulation.findings += _in_other_orders(orders, start, values, parts, initial, progress)
     except AssertionError as error:
         failure = error
         if not (settings.strict and simulation.findings):  # those came first, and are the likelier cause
