@@ -95,7 +95,7 @@ class Launch(Launchable):
         """In threads."""
         self.cluster: tuple[int, int, int] = _dim3("cluster", cluster, 1, (limits.max_cluster,) * 3)
         """In blocks."""
-        self.pdl: bool = pdl and os.environ.get("LANEWISE_PDL") != "0"
+        self.pdl: bool = pdl
         """Whether the kernel may start before the previous one has ended."""
         self.cooperative: bool = cooperative
         """Whether all its blocks run at once."""
@@ -388,6 +388,7 @@ class Kernel(Launchable):
         self._specializations = Specializations(self._body, fuse)
         self._launchers = Launchers()
         self._launches: dict[object, Launch] = {}
+        self._configured: dict[object, Launch] = {}
 
     @functools.cached_property
     def _launch_type(self) -> type[Launch]:
@@ -413,7 +414,14 @@ class Kernel(Launchable):
         parameters, or paths into a struct such as "args.weight". `cooperative` has all blocks run at once, as
         `lw.grid.sync()` needs.
         """
-        return self._launch_type(self, grid, block, cluster, stream, bool(pdl), constant_args, bool(cooperative))
+        pdl = bool(pdl) and os.environ.get("LANEWISE_PDL") != "0"
+        is_plain = type(grid) is type(block) is type(cluster) is int and stream is None and constant_args == ()
+        settings = (grid, block, cluster, pdl, bool(cooperative)) if is_plain else None
+        if (launch := self._configured.get(settings)) is None:
+            launch = self._launch_type(self, grid, block, cluster, stream, pdl, constant_args, bool(cooperative))
+            if is_plain:
+                remember(self._configured, settings, launch)
+        return launch
 
     def __getitem__(self, shape: tuple[Shape, Shape]) -> Launch:
         """`kernel[grid, block]` is `kernel.configure(grid, block)`, and is remembered."""

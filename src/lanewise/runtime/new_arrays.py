@@ -12,7 +12,7 @@ from lanewise.frontend.intrinsics import threads
 from lanewise.frontend.scalars.values import as_dtype
 from lanewise.frontend.tensors.tensor import Tensor
 from lanewise.ir.source import CompileError
-from lanewise.ir.types import u8
+from lanewise.ir.types import DType, u8
 from lanewise.isa.nvidia.tensor_map import DESCRIPTOR_BYTES
 from lanewise.runtime.arrays.array import Array, allocate
 from lanewise.runtime.kernel import kernel
@@ -30,9 +30,12 @@ def empty(shape: int | Sequence[int], dtype: object, *, like: Array, order: Sequ
     """
     if not isinstance(like, Array):
         raise TypeError(f"like must be an lw.Array, as an @lw.operator receives; found a {type(like).__name__}")
-    with contextlib.suppress(CompileError):  # `allocate` has the error for the host
-        dtype = as_dtype(dtype)
-    extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    if type(dtype) is not DType:
+        with contextlib.suppress(CompileError):  # `allocate` has the error for the host
+            dtype = as_dtype(dtype)
+    extents = tuple(map(operator.index, shape if isinstance(shape, (tuple, Iterable)) else (shape,)))
+    if min(extents, default=0) < 0:
+        raise ValueError(f"shape must have extents of 0 or more; found {extents}")
     if order is not None and sorted(order) != list(range(len(extents))):
         raise ValueError(f"order must list each of the {len(extents)} axes once; found {order!r}")
     array = allocate(extents, dtype, like, order)

@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from lanewise.codegen import nvrtc
-from lanewise.runtime.arrays.map_rules import ENCODE
+from lanewise.runtime.arrays.map_rules import ENCODE_PARAMETERS
 from lanewise.sim.memory import HostArray
 from lanewise.sim.scheduler import Simulation
 
@@ -46,6 +46,17 @@ class OnDevice:
 class _Contexts(threading.local):
     def __init__(self):
         self.stack = [0]
+
+
+class _Handle(SimpleNamespace):
+    """One of the driver's objects, which its C functions know by a number."""
+
+    def __init__(self, table, **fields):
+        super().__init__(**fields)
+        table[id(self)] = self
+
+    def __int__(self):
+        return id(self)
 
 
 def _pointing_at(address, geometry=()):
@@ -102,7 +113,37 @@ class FakeDriver:
         self.clock = 0  # in microseconds, of which each block takes one
         self.overdue = None  # the report that a launch writes for its last bounded loop before it traps
         self._status = OK  # of the work in the streams
-        self._encoder = ENCODE(self._encode)
+        self.graphs = []  # the executable ones that have not been destroyed
+        self._handles = {}
+        self._error = None  # which a C function could not raise
+        self._functions = {
+            b"cuTensorMapEncodeTiled": self._in_c(self._encode, *ENCODE_PARAMETERS),
+            b"cuCtxGetCurrent": self._in_c(self._write_context, ctypes.POINTER(ctypes.c_size_t)),
+            b"cuLaunchKernelEx": self._in_c(self._launch, *[ctypes.c_size_t] * 4),
+            b"cuStreamIsCapturing": self._in_c(self._write_capturing, ctypes.c_size_t, ctypes.POINTER(ctypes.c_int)),
+            b"cuGraphLaunch": self._in_c(self._launch_graph, *[ctypes.c_size_t] * 2),
+        }
+
+    def _in_c(self, method, *parameters):
+        def guarded(*arguments):
+            try:
+                return int(method(*arguments))
+            except BaseException as error:
+                self._error = error
+                return int(real.CUresult.CUDA_ERROR_UNKNOWN)
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(guarded)
+
+    def _write_context(self, to):
+        to[0] = self.contexts.stack[-1]
+        return OK
+
+    def _write_capturing(self, stream, to):
+        to[0] = self.is_capturing
+        return OK
+
+    def _launch(self, config, module, parameters, extra):
+        return self.cuLaunchKernelEx(real.CUlaunchConfig(_ptr=config), self._handles[module], parameters, extra)[0]
 
     def __getattr__(self, name):
         if not name.startswith("CU"):  # only the types are real
@@ -110,6 +151,9 @@ class FakeDriver:
         return getattr(real, name)
 
     def cuGetErrorString(self, status):
+        if error := self._error:
+            self._error = None
+            raise error
         return OK, b"as the test asked"
 
     def cuDeviceGet(self, index):
@@ -145,8 +189,8 @@ class FakeDriver:
             return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
         if b"probe" in binary and binary not in self.specializations:
             return OK, SimpleNamespace(specialization=None, allowed={})
-        module = SimpleNamespace(
-            specialization=self.specializations[binary], context=self.contexts.stack[-1], allowed={}
+        module = _Handle(
+            self._handles, specialization=self.specializations[binary], context=self.contexts.stack[-1], allowed={}
         )
         self.modules.append(module)
         return OK, module
@@ -191,11 +235,19 @@ class FakeDriver:
         assert function.cluster_size <= 8 or module.allowed["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"]
         attributes = _attribute_names(config)
         assert not (extra and "CU_LAUNCH_ATTRIBUTE_COOPERATIVE" in attributes)  # as graphs demand
-        self.launches.append(SimpleNamespace(stream=int(config.hStream), context=module.context, attributes=attributes))
-        self.log.append(("launch", int(config.hStream)))
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
+        kernel = module, grid, _parameters(module.specialization, parameters, extra)
+        stream = int(config.hStream)
+        if stream in self._handles:  # it is being captured
+            self._handles[stream].kernels.append(kernel)
+            return (OK,)
+        self.launches.append(SimpleNamespace(stream=stream, context=module.context, attributes=attributes))
+        self.log.append(("launch", stream))
+        return self._run(*kernel)
+
+    def _run(self, module, grid, parts):
+        function = module.specialization.function
         self.clock += int(np.prod(grid))
-        parts = _parameters(module.specialization, parameters, extra)
         if self.overdue:
             assert int.from_bytes(parts[-1], "little") == ctypes.addressof(self.host_memory[-1])
             self.host_memory[-1][-4:], self._status = self.overdue, real.CUresult.CUDA_ERROR_LAUNCH_FAILED
@@ -214,8 +266,7 @@ class FakeDriver:
         return _pointing_at(value) if node.dtype.kind == "pointer" else value
 
     def cuGetProcAddress(self, name, version, flags):
-        assert name == b"cuTensorMapEncodeTiled"
-        return OK, ctypes.cast(self._encoder, ctypes.c_void_p).value, 0
+        return OK, ctypes.cast(self._functions[name], ctypes.c_void_p).value, 0
 
     def _encode(self, to, dtype, rank, address, shape, strides, box, steps, *modes):
         """The map holds its number in `maps`."""
@@ -237,6 +288,38 @@ class FakeDriver:
 
     def cuStreamIsCapturing(self, stream):
         return OK, int(self.is_capturing)
+
+    def cuStreamCreate(self, flags):
+        return OK, _Handle(self._handles)
+
+    def cuStreamBeginCapture(self, stream, mode):
+        stream.kernels = []
+        return (OK,)
+
+    def cuStreamEndCapture(self, stream):
+        return OK, _Handle(self._handles, kernels=stream.kernels)
+
+    def cuStreamDestroy(self, handle):
+        del self._handles[int(handle)]
+        return (OK,)
+
+    cuGraphDestroy = cuStreamDestroy
+
+    def cuGraphInstantiate(self, graph, flags):
+        self.graphs.append(_Handle(self._handles, kernels=graph.kernels))
+        return OK, self.graphs[-1]
+
+    def cuGraphExecDestroy(self, graph):
+        self.graphs = [other for other in self.graphs if other is not graph]
+        return self.cuGraphDestroy(graph)
+
+    def _launch_graph(self, graph, stream):
+        assert not self.is_capturing
+        self.log.append(("graph", stream))
+        for kernel in self._handles[graph].kernels:
+            assert kernel[0].context == self.contexts.stack[-1]
+            self._run(*kernel)
+        return OK
 
     def cuEventCreate(self, flags):
         return OK, SimpleNamespace()

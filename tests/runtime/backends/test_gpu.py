@@ -108,7 +108,7 @@ def test_arrays_device_is_used_not_the_current_one(scale):
 
 
 def test_this_pytorch_has_the_quick_allocator():
-    assert "_empty_strided_cuda" in torch_internals.allocation((4,), (1,), torch.float32, full(0).device, repr)
+    assert torch_internals._quick_allocator(full(0).device) is not None
 
 
 def test_host_tensor_after_device_tensors(scale):

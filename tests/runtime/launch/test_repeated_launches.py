@@ -44,6 +44,33 @@ def test_alternating_calls_each_find_their_own_plan(tensor, scale, monkeypatch, 
     assert (scale._launchers.shortcut(scale[1, 4], view, y, factor) is None) == has_guard
 
 
+def test_alternating_calls_need_no_key(tensor, scale):
+    """Also those of one size, and those that only PyTorch's guard tells apart."""
+    x = tensor([1, 2, 3, 4])
+    views = [x, x[:2], x[::2], x[:2].double(), torch.nn.Parameter(x[:2], requires_grad=False)]
+    for lap in range(6):
+        if lap == 5:
+            scale._launchers.known.clear()
+        for view in views:
+            scale[1, 4](view, y := tensor([0] * len(view)), float(lap))
+            assert y.tolist() == [value * lap for value in view.tolist()]
+    assert not scale._launchers.known
+
+
+def test_a_function_mode_is_not_called_for_an_operators_tests(tensor, scale):
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    scaled = lw.operator(lambda x, y: scale[1, 2](x, y, 2.0))
+    x, y, seen = tensor([1, 2]), tensor([0, 0]), []
+    warm(scaled, x, y)
+    with Counting():
+        scaled(y, x)
+    assert seen == [] and x.tolist() == [4, 8]
+
+
 def test_layout_and_type_of_a_tensor(tensor, scale):
     base = tensor(range(16))
     for x in (base[:4], base[:3], base[1:5], base[:8:2], base[5].expand(4), base[:4].int(), base[:4]):

@@ -6,26 +6,27 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import NoneType, SimpleNamespace
-from typing import Any, Protocol, SupportsIndex
+from typing import Any, Generic, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from lanewise.frontend.tracer.entry import NARROW_LIMIT, TensorType
+from lanewise.frontend.tracer.entry import TensorType
 from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.types import BY_HOST_NAME, DType
-from lanewise.runtime.arrays import dlpack, torch_internals, views
+from lanewise.runtime.arrays import dlpack, torch_internals, traits, views
 from lanewise.runtime.arrays.views import row_major
 from lanewise.runtime.backends import cuda, hip
 
 # The exact types whose launches are remembered; filled in once the caller has imported PyTorch.
 TORCH_TYPES: set[type] = set()
 _NO_ARRAYS = (NoneType, int, float, str, np.generic, type)
-_WIDEST = 16  # bytes in one access
+_ARRAY_DTYPES = frozenset(BY_HOST_NAME.values())
+T = TypeVar("T")
 
 
 class ArrayLike(Protocol):
@@ -42,6 +43,20 @@ class ArrayLike(Protocol):
     @property
     def dtype(self) -> object:
         """The type of its elements, as its library names it."""
+
+
+class _computed_once(Generic[T]):
+    """`functools.cached_property`, without the lock that it takes before Python 3.12."""
+
+    def __init__(self, compute: Callable[[Array], T]) -> None:
+        self._compute = compute
+        self._name = compute.__name__
+
+    def __get__(self, array: Array, owner: type) -> T:
+        if array is None:
+            return self
+        found = array.__dict__[self._name] = self._compute(array)
+        return found
 
 
 @dataclass(eq=False)
@@ -90,9 +105,17 @@ class Array:
         _storage: Storage | None = None,
     ) -> None:
         # The one that a frozen dataclass would have takes three times as long.
-        own = vars(self)
-        own.update(_source=_source, address=address, dtype=dtype, shape=shape, strides=strides, device=device)
-        own.update(writable=writable, _stream=_stream, _capsule=_capsule, _storage=_storage or Storage())
+        own = self.__dict__
+        own["_source"] = _source
+        own["address"] = address
+        own["dtype"] = dtype
+        own["shape"] = shape
+        own["strides"] = strides
+        own["device"] = device
+        own["writable"] = writable
+        own["_stream"] = _stream
+        own["_capsule"] = _capsule
+        own["_storage"] = _storage or Storage()
 
     @property
     def ndim(self) -> int:
@@ -104,55 +127,34 @@ class Array:
         """The number of elements."""
         return math.prod(self.shape)
 
+    @_computed_once
+    def _traits(self) -> traits.Traits:
+        return traits.of(self.dtype, self.shape, self.strides)
+
     @property
     def _span(self) -> tuple[int, int]:
         """The address of its lowest byte, and the one past its highest."""
-        below = above = 0
-        for n, stride in zip(self.shape, self.strides, strict=True):
-            if not n:
-                return self.address, self.address
-            if stride < 0:
-                below += (n - 1) * stride
-            else:
-                above += (n - 1) * stride
-        size = self.dtype.itemsize
-        return self.address + below * size, self.address + (above + 1) * size
+        below, above = self._traits.reach
+        return self.address + below, self.address + above
 
     @property
     def _tensor_type(self) -> TensorType:
-        size = self.dtype.itemsize
-        unit = _WIDEST // size
-        strides = tuple([0 if stride == 1 else 1 if stride % unit else unit for stride in self.strides])
-        row = self.shape[-1] if self.shape else 1
-        return TensorType(self.dtype, size if self.address % _WIDEST else _WIDEST, 1 if row % unit else unit, strides)
+        whole = self._traits.aligned_type
+        return whole._replace(address_bytes=self.dtype.itemsize) if self.address % traits.WIDEST else whole
 
-    @property
-    def _is_huge(self) -> bool:
-        low, high = self._span
-        span = (high - low) // self.dtype.itemsize
-        return max(span, math.prod(self.shape), *self.shape, *map(abs, self.strides)) >= NARROW_LIMIT
-
-    @property
-    def _sizes(self) -> list[int]:
-        """The extents and strides that a kernel is passed."""
-        return [*self.shape, *[stride for stride in self.strides if stride != 1]]
-
-    @functools.cached_property
+    @_computed_once
     def _key(self) -> tuple[object, ...]:
         """All that a launch checks of it, and that selects the code."""
-        return Array, type(self._source), self.device, self.writable, self._is_huge, self._tensor_type
+        return Array, type(self._source), self.device, self.writable, self._traits.kind, self.address % traits.WIDEST
 
     def _view(self, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-        """As `dataclasses.replace` would give, in a fifth of the time."""
-        view = object.__new__(Array)
-        vars(view).update(vars(self), address=address, shape=shape, strides=strides)
-        vars(view).pop("_key", None)
-        return view
+        own = self.device, self.writable, self._stream, self._capsule, self._storage
+        return Array(self._source, address, self.dtype, shape, strides, *own)
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Array:
         """Another view from the same first element, which must stay between this one's lowest and highest bytes."""
-        view = self._view(self.address, tuple(map(operator.index, shape)), tuple(map(operator.index, strides)))
-        if view.shape == self.shape and view.strides == self.strides:
+        view = self._viewed((tuple(map(operator.index, shape)), tuple(map(operator.index, strides)), 0))
+        if view is self:
             return self
         if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0:
             raise ValueError(f"shape {view.shape} needs extents of 0 or more and a stride each; found {view.strides}")
@@ -265,7 +267,7 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
     dtype = _dtype(name, _torch_name(tensor.dtype))
     device = tensor.get_device() if tensor.is_cuda else None
     array = Array(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device)
-    end = tensor.storage_offset() * dtype.itemsize + array._span[1] - array.address
+    end = tensor.storage_offset() * dtype.itemsize + array._traits.reach[1]
     if array.size and (not array.address or end > tensor.untyped_storage().nbytes()):
         raise ValueError(f"{name} has no memory for its elements; its storage may have been freed, as FSDP does")
     return array
@@ -348,7 +350,7 @@ def describe(name: str, source: Any) -> Array | None:
         return source
     if isinstance(source, _NO_ARRAYS):
         return None
-    if is_torch(source):
+    if type(source) in TORCH_TYPES or is_torch(source):
         array = _from_torch(name, source, sys.modules["torch"])
     elif isinstance(source, np.ndarray):
         if isinstance(source, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
@@ -394,17 +396,19 @@ def _empty_in_order(library: Any, shape: tuple[int, ...], dtype: DType, order: S
 
 def allocate(shape: tuple[int, ...], dtype: object, like: Array, order: Sequence[int] | None = None) -> Array:
     """A new array of the same library and device as `like`. `order` is as for `lw.empty`."""
-    if not isinstance(dtype, DType) or dtype not in BY_HOST_NAME.values():
+    if not isinstance(dtype, DType) or dtype not in _ARRAY_DTYPES:
         raise TypeError(f"dtype must be a type that arrays can have, such as lw.f32; found {dtype!r}")
     source = like._source
+    if type(source) in TORCH_TYPES and not torch_internals.is_intercepted():  # so it is just what is asked for
+        strides, size = views.dense(shape, order and tuple(order))
+        new = torch_internals.allocator(source.device)(shape, strides, _torch_dtype(dtype))
+        address = new.data_ptr()
+        storage = Storage((address, address + size * dtype.itemsize))
+        return Array(new, address, dtype, shape, strides, like.device, _storage=storage)
     if is_torch(source):
         torch = sys.modules["torch"]
         options = {"dtype": _torch_dtype(dtype), "device": source.device}
         new = torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
-        if type(new) is torch.Tensor and not torch_internals.is_intercepted():  # so it is just what was asked for
-            plain = Array(new, new.data_ptr(), dtype, shape, new.stride(), like.device)
-            plain._storage.span = plain.address, plain.address + plain.size * dtype.itemsize
-            return plain
     elif isinstance(source, np.ndarray):
         new = _empty_in_order(np, shape, dtype, order)
     elif _is_cupy(source):

@@ -8,7 +8,7 @@ import math
 import struct
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lanewise.ir.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
 from lanewise.runtime.backends import cuda
@@ -22,10 +22,9 @@ SWIZZLES = (None, 32, 64, 128)
 INTERLEAVES = (None, 16, 32)
 L2_PROMOTIONS = (None, 64, 128, 256)
 _TYPE_CODES = {u32: 2, i32: 3, u64: 4, i64: 5, f16: 6, f32: 7, f64: 8, bf16: 9}  # the others move as u8 or u16
-_SINCE_VERSION = 12000
 _INT = ctypes.c_uint32
 _POINTER = ctypes.c_void_p
-ENCODE = ctypes.CFUNCTYPE(_INT, _POINTER, _INT, _INT, *[_POINTER] * 5, *[_INT] * 4)
+ENCODE_PARAMETERS = (_POINTER, _INT, _INT, *[_POINTER] * 5, *[_INT] * 4)
 
 
 class Fields(NamedTuple):
@@ -78,6 +77,10 @@ class Fields(NamedTuple):
             yield f"the array's address must be a multiple of {self.align} bytes; found {address:#x}"
         yield from self._box_problems()
 
+    def check(self, address: int) -> None:
+        if problem := next(self.problems(address), None):
+            raise ValueError(problem)
+
     def _box_problems(self) -> Iterator[str]:
         inner = f"box[{len(self.box) - 1}]"
         row = self.box[-1] * self.dtype.itemsize
@@ -98,15 +101,14 @@ class Fields(NamedTuple):
         rank = len(self.shape)
         sizes = *self.shape[::-1], *self.strides[::-1], 0, *self.box[::-1], *self.element_strides[::-1]
         _sizes_layout(rank).pack_into(data, 0, *sizes)
-        api = cuda.api()
+        encode = cuda.native("cuTensorMapEncodeTiled", *ENCODE_PARAMETERS)  # the bindings would not align the map
         arguments = encoded, self.type_code, rank, address, shape, strides, box, steps, *self.modes
         if device.is_current():
-            status = _driver_function(api)(*arguments)
+            status = encode(*arguments)
         else:
             with device.current():
-                status = _driver_function(api)(*arguments)
-        if status:
-            cuda.check(api.CUresult(status), "cuTensorMapEncodeTiled")
+                status = encode(*arguments)
+        cuda.check(status, "cuTensorMapEncodeTiled")
         return ctypes.string_at(encoded, MAP_BYTES)
 
 
@@ -128,11 +130,3 @@ class _Room(threading.local):
 
 
 _room = _Room()
-
-
-@functools.cache
-def _driver_function(api: Any) -> Any:
-    """The bindings' own wrapper does not align the map as the driver demands."""
-    status, address, _ = api.cuGetProcAddress(b"cuTensorMapEncodeTiled", _SINCE_VERSION, 0)
-    cuda.check(status, "finding cuTensorMapEncodeTiled")
-    return ENCODE(int(address))

@@ -6,6 +6,7 @@ encoded for each address, so neither a new but equal map nor an operator's repla
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, cast
@@ -75,21 +76,33 @@ def _fields(kind: MapType, shape: tuple[int, ...], strides: tuple[int, ...], l2_
     )
 
 
+class _Encoded(dict[int, bytes]):
+    """What the driver has made of a map, by the array's address."""
+
+    def __init__(self, fields: Fields, device: int | None) -> None:
+        self._fields = fields
+        self._device = device
+
+    def __missing__(self, address: int) -> bytes:
+        assert self._device is not None
+        if address % self._fields.align:
+            self._fields.check(address)
+        if len(self) >= _MOST_ADDRESSES:
+            self.clear()
+        found = self[address] = self._fields.encode(address, cast(cuda.CudaDevice, cuda.device(self._device)))
+        return found
+
+
 class MapLayout:
     """A checked tensor map without its address. Compared by identity."""
 
-    def __init__(self, kind: MapType, array: Array, l2_promotion: int | None) -> None:
+    def __init__(self, kind: MapType, piece: MapType, array: Array, l2_promotion: int | None) -> None:
         self.type = kind
         self.array_layout = (array.dtype, array.shape, array.strides)
-        self._device = array.device
-        self.fields = _fields(kind.piece, array.shape, array.strides, l2_promotion)
+        self.fields = _fields(piece, array.shape, array.strides, l2_promotion)
         self.align = self.fields.align
-        self._encoded: dict[int, bytes] = {}
-        self.check(0)
-
-    def check(self, address: int) -> None:
-        if problem := next(self.fields.problems(address), None):
-            raise ValueError(problem)
+        self.fields.check(0)
+        self.encoded = _Encoded(self.fields, array.device)
 
     def require_storable(self, kernel: str, name: str) -> None:
         """A store writes whole units of 16 bytes, also where the array's row ends inside one."""
@@ -99,19 +112,6 @@ class MapLayout:
                 f"{kernel} stores through {name}, whose rows of {row} bytes are not a multiple of {RUN}, so TMA "
                 "would overwrite what follows them; map the padding too, or store from registers"
             )
-
-    def encoded(self, address: int) -> bytes:
-        found = self._encoded.get(address)
-        if found is None:
-            assert self._device is not None
-            if address % self.align:
-                self.check(address)
-            if len(self._encoded) >= _MOST_ADDRESSES:
-                self._encoded.clear()
-            found = self._encoded[address] = self.fields.encode(
-                address, cast(cuda.CudaDevice, cuda.device(self._device))
-            )
-        return found
 
 
 _layouts: dict[Hashable, MapLayout] = {}
@@ -130,18 +130,27 @@ def _described(source: Any) -> Array:
     return array
 
 
-def _layout(array: Array, box: Any, swizzle: Any, steps: Any, interleave: Any, promotion: Any, fill: Any) -> MapLayout:
+def _read_settings(
+    dtype: DType, rank: int, box: Any, swizzle: Any, steps: Any, interleave: Any, promotion: Any, fill: Any
+) -> tuple[MapType, MapType, int | None]:
+    """The map's type, the piece that one instruction moves, and the L2 promotion."""
     kind = MapType(
-        array.dtype,
-        _integers("box", box, array.ndim),
-        (1,) * array.ndim if steps is None else _integers("element_strides", steps, array.ndim),
+        dtype,
+        _integers("box", box, rank),
+        (1,) * rank if steps is None else _integers("element_strides", steps, rank),
         _chosen("swizzle", swizzle, SWIZZLES),
         _chosen("interleave", interleave, INTERLEAVES),
         _chosen("fill", fill, ("zero", "nan")) == "nan",
     )
-    promotion = _chosen("l2_promotion", promotion, L2_PROMOTIONS)
+    return kind, kind.piece, _chosen("l2_promotion", promotion, L2_PROMOTIONS)
+
+
+_read_known_settings = functools.lru_cache(maxsize=1024)(_read_settings)
+
+
+def _layout(array: Array, kind: MapType, piece: MapType, promotion: int | None) -> MapLayout:
     key = kind, array.shape, array.strides, array.device, promotion
-    return _layouts.get(key) or _remembered(key, MapLayout(kind, array, promotion))
+    return _layouts.get(key) or _remembered(key, MapLayout(kind, piece, array, promotion))
 
 
 class TensorMap:
@@ -170,21 +179,25 @@ class TensorMap:
         layout = None
         key: Hashable = None
         source: Any = array
-        if type(array) in TORCH_TYPES:
-            try:
+        try:
+            if type(array) is Array:
+                key = source.dtype, source.shape, source.strides, source.device, settings
+                address = source.address
+            elif type(array) in TORCH_TYPES:
                 key = source.dtype, source.shape, source.stride(), source.device, source.is_neg(), settings
                 address = source.data_ptr()
-                layout = _layouts.get(key)
-            except (TypeError, RuntimeError):  # a list for a box, or a tensor with no storage
-                key = None
+            layout = _layouts.get(key)
+        except (TypeError, RuntimeError):  # a list for a box, or a tensor with no storage
+            key = None
         if layout is None:
             described = _described(array)
             address = described.address
-            layout = _layout(described, *settings)
+            read = _read_settings if key is None else _read_known_settings
+            layout = _layout(described, *read(described.dtype, described.ndim, *settings))
             if key is not None:
                 _remembered(key, layout)
         if address % layout.align:
-            layout.check(address)
+            layout.fields.check(address)
         self._source = source
         self._layout = layout
         self._key: Hashable = layout

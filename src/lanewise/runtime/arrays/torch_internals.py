@@ -45,25 +45,25 @@ def _allocates_on(empty_strided: Any, device: Any) -> bool:
         return False
 
 
-@functools.cache
 def _quick_allocator(device: Any) -> Callable[..., object] | None:
     """It allocates on the current GPU."""
     found: Callable[..., object] = _private("_dynamo.guards._empty_strided_cuda")
     return found if device.type == "cuda" and _private("_cuda_getDevice") and _allocates_on(found, device) else None
 
 
-def allocation(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: object, device: Any, name_of: Callable[[Any], str]
-) -> str:
-    """The quickest expression that makes such a tensor. `name_of` names what it needs."""
+@functools.cache
+def allocator(device: Any) -> Callable[[tuple[int, ...], tuple[int, ...], object], Any]:
+    """The quickest function from a shape, strides and a type to a new tensor there."""
     torch = sys.modules["torch"]
-    public = f"{name_of(functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device))}()"
-    if (allocator := _quick_allocator(device)) is None:
-        return public
-    quick = f"{name_of(allocator)}({name_of(shape)}, {name_of(strides)}, {name_of(dtype)})"
-    if torch.cuda.device_count() == 1:
-        return quick
-    return f"{quick} if {name_of(_private('_cuda_getDevice'))}() == {device.index} else {public}"
+    quick = _quick_allocator(device)
+
+    def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: object) -> object:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    if quick is None or torch.cuda.device_count() == 1:
+        return quick or public
+    current_device = _private("_cuda_getDevice")
+    return lambda *layout: quick(*layout) if current_device() == device.index else public(*layout)
 
 
 @functools.cache
@@ -82,6 +82,11 @@ def interceptors(autocast: bool) -> tuple[Callable[[], Any], ...]:
 
 def is_intercepted(autocast: bool = False) -> bool:
     return any([test() for test in interceptors(autocast)])  # noqa: C419, as a list is quicker for so few
+
+
+# Expressions, with `{}` for the `torch` module. Under a function mode each read of a tensor's layout is a Python call.
+HAS_FUNCTION_MODE = "{}._C._is_torch_function_mode_enabled()"
+WITHOUT_FUNCTION_MODES = "{}._C.DisableTorchFunction()"
 
 
 def is_traced() -> bool:
@@ -110,6 +115,7 @@ def has_own_meaning(tensor: Any) -> bool:
     return takes_over not in (None, torch.Tensor.__torch_function__.__func__)
 
 
+@functools.cache
 def version_incrementer() -> Callable[[tuple[Any, ...]], None]:
     """Tells autograd that tensors were written, so that it refuses to use what it saved of them."""
     found: Callable[[tuple[Any, ...]], None] = _private("_increment_version")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -19,6 +20,17 @@ Geometry = tuple[Extents, Extents, int]  # the shape, the strides, and the first
 
 def row_major(shape: Sequence[int]) -> Extents:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=1024)
+def dense(shape: Extents, order: Sequence[int] | None) -> tuple[Extents, int]:
+    """The strides that PyTorch gives a new array whose axes lie in this order, and its size."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= shape[axis] or 1
+    return tuple(strides), math.prod(shape)
 
 
 def _spelled_out(index: Sequence[Index], rank: int) -> Sequence[Index]:
@@ -86,6 +98,7 @@ def _inferred(shape: Extents, wanted: Extents) -> Extents:
     return found
 
 
+@functools.lru_cache(maxsize=1024)
 def reshaped(shape: Extents, strides: Extents, wanted: Extents) -> Geometry:
     """From the last axis on, each new axis takes its elements from a stretch of evenly spaced ones."""
     wanted = _inferred(shape, wanted)

@@ -8,10 +8,10 @@ import importlib.metadata
 import math
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, SupportsInt
 
 from lanewise.codegen import nvrtc
 from lanewise.codegen.nvrtc_library import INSTALL, UnavailableError, driver_major
@@ -25,6 +25,7 @@ from lanewise.runtime.compilation import cache
 
 PARAMETERS_AT = 64  # in a thread's launch buffer, after the CUlaunchConfig and the parameters' size
 MAX_PARAMETER_BYTES = 4096
+_SINCE_VERSION = 12000
 _FLAG_ATTRIBUTE = "=i4xi60x"  # a CUlaunchAttribute: its id, and an int at the start of a union of 64 bytes
 
 
@@ -56,6 +57,7 @@ def _advice(status: Any) -> str:
 
 def check(status: Any, doing: str) -> None:
     if int(status):
+        status = api().CUresult(status)
         text = api().cuGetErrorString(status)[1] or b"the driver does not say why"
         raise DriverError(f"{doing} failed with {status.name}: {text.decode()}{_advice(status)}")
 
@@ -64,6 +66,25 @@ def call(name: str, *args: Any) -> Any:
     status, *results = getattr(api(), name)(*args)
     check(status, name)
     return results[0] if results else None
+
+
+@functools.cache
+def _native(driver: Any, name: str, parameters: tuple[type, ...]) -> Callable[..., int]:
+    status, address, _ = driver.cuGetProcAddress(name.encode(), _SINCE_VERSION, 0)
+    check(status, f"finding {name}")
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
+
+
+def native(name: str, *parameters: type) -> Callable[..., int]:
+    """The driver's own function, which gives its status. The bindings' wrappers cost a quarter of a launch.
+
+    It is quickest without the types of its `parameters`. It then takes only what `pointer` gives, and None.
+    """
+    return _native(api(), name, parameters)
+
+
+def pointer(address: SupportsInt) -> object:
+    return ctypes.c_void_p.from_param(int(address))
 
 
 def device_count() -> int:
@@ -99,6 +120,7 @@ class CudaDevice(Device):
         self.name: str = call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
         self._functions: dict[bytes, Any] = {}
         self._lock = threading.Lock()
+        self._current_context = native("cuCtxGetCurrent")
 
     def _attribute(self, name: str) -> int:
         return int(
@@ -143,7 +165,8 @@ class CudaDevice(Device):
         return call("cuDevicePrimaryCtxRetain", self._handle)
 
     def is_current(self) -> bool:
-        return int(api().cuCtxGetCurrent()[1]) == int(self.context)
+        *_, context, to_context = launch_buffers().parts
+        return not self._current_context(to_context) and context.value == int(self.context)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -212,6 +235,20 @@ class CudaDevice(Device):
         with self.current():
             return bool(int(call("cuStreamIsCapturing", stream)))
 
+    def graph_of(self, launch_on: Callable[[int], None]) -> Any:
+        """An executable graph of what `launch_on(stream)` launches. Nothing runs."""
+        with self.current(), self.beside_captures(), ExitStack() as cleanup:
+            stream = call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING)
+            cleanup.callback(api().cuStreamDestroy, stream)
+            call("cuStreamBeginCapture", stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                launch_on(int(stream))
+            finally:
+                status, graph = api().cuStreamEndCapture(stream)
+            check(status, "capturing a graph")
+            cleanup.callback(api().cuGraphDestroy, graph)
+            return call("cuGraphInstantiate", graph, 0)
+
     def synchronize(self, stream: int) -> None:
         with self.current():
             call("cuStreamSynchronize", stream)
@@ -274,7 +311,8 @@ def launch_flags(names: tuple[str, ...]) -> int:
 class LaunchBuffers(threading.local):
     """Where a launch is packed. Each thread has its own, because the launch call releases the GIL.
 
-    `parts` ends with a table for the driver: of the parameters at `offsets`, or without those, of the whole buffer.
+    `parts` has the buffer, a pointer to it, a table for the driver, and room for a context with a pointer to that.
+    The table is of the parameters at `offsets`, or without those, of the whole buffer.
     """
 
     def __init__(self, offsets: Sequence[int] = ()) -> None:
@@ -284,15 +322,17 @@ class LaunchBuffers(threading.local):
         whole = [1, start + PARAMETERS_AT, 2, start + PARAMETERS_AT - 8, 0]
         entries = [start + PARAMETERS_AT + offset for offset in offsets] or whole
         self._table = (ctypes.c_uint64 * len(entries))(*entries)
-        self.parts = memoryview(data).cast("B"), api().CUlaunchConfig(_ptr=start), ctypes.addressof(self._table)
+        context = ctypes.c_void_p()
+        table = ctypes.byref(self._table)
+        self.parts = memoryview(data).cast("B"), pointer(start), table, context, ctypes.byref(context)
         self._parameters = start + PARAMETERS_AT
         self._others: dict[tuple[int, ...], ctypes.Array[ctypes.c_uint64]] = {}
 
-    def table_of(self, offsets: tuple[int, ...]) -> int:
+    def table_of(self, offsets: tuple[int, ...]) -> object:
         """A further table, of the parameters at these offsets."""
         if offsets not in self._others:
             self._others[offsets] = (ctypes.c_uint64 * len(offsets))(*(self._parameters + at for at in offsets))
-        return ctypes.addressof(self._others[offsets])
+        return self._others[offsets]
 
 
 @functools.cache

@@ -128,7 +128,7 @@ def classify(call: Flattened) -> Arguments:
         elif declared.allows_array and (array := describe(name, value)):
             arrays[name] = array
             kinds[name] = array._tensor_type
-            sizes += array._sizes
+            sizes += array._traits.sizes
         else:
             kinds[name], values[name] = checked_number(name, value, declared)
         if name in arrays:
@@ -136,6 +136,6 @@ def classify(call: Flattened) -> Arguments:
             if declared.element not in (None, arrays[name].dtype):
                 raise TypeError(f"{name} is annotated {declared.text}, but is an array of {arrays[name].dtype}")
         keys.append(kinds[name])
-    wide = any(max(x.shape) >= NARROW_LIMIT if name in maps else x._is_huge for name, x in arrays.items())
+    wide = any(max(x.shape) >= NARROW_LIMIT if name in maps else x._traits.is_huge for name, x in arrays.items())
     key = wide, *keys, *call.structs.items()
     return Arguments(kinds | call.structs, key, wide, arrays, maps, values, sizes)

@@ -5,10 +5,15 @@ For `def scale(x, TILE: lw.Const)` the text is, in short:
     def call(launch, x, TILE):
         if (result := launchers.shortcut(launch, x, TILE)) is not MISS:    # just like the last call
             return result
+        sizes = launch.key, x.numel() if type(x) in TORCH_TYPES else None
+        for shortcut in launchers.by_sizes.get(sizes, ()):                 # just like an earlier one
+            if (result := shortcut(launch, x, TILE)) is not MISS:
+                launchers.shortcut = shortcut
+                return result
         if type(x) in TORCH_TYPES:
             value0 = x.data_ptr(); key0 = x.dtype, x.shape, x.stride(), x.get_device(), value0 & 15, ...
         launcher = launchers.get((launch.key, key0, TILE))
-        if launcher is not None and not watched and (result := launcher(launch, value0)) is not MISS:
+        if launcher is not None and not watched and (result := launcher(sizes, launch, value0)) is not MISS:
             return result
         return first_call(launch, key, (x, TILE))
 
@@ -32,6 +37,7 @@ from lanewise.ir.source import CompileError, hide_library_frames
 from lanewise.ir.types import DType
 from lanewise.runtime.arrays.array import TORCH_TYPES, Array, is_array_type
 from lanewise.runtime.arrays.tensor_map import MapLayout, TensorMap
+from lanewise.runtime.arrays.torch_internals import HAS_FUNCTION_MODE, WITHOUT_FUNCTION_MODES
 from lanewise.runtime.launch.arguments import named_parameters
 from lanewise.runtime.launch.structs import fields, is_struct
 from lanewise.sim.findings import HazardError
@@ -42,6 +48,7 @@ Launcher = Callable[..., Any]  # repeats a call whose checks have been made
 
 MISS = object()  # a launcher's answer when it no longer applies
 MOST_REMEMBERED = 4096
+_MOST_SHORTCUTS = 8  # for calls of the same sizes, which try them in turn
 
 watched = ContextVar("watched", default=False)
 
@@ -69,14 +76,19 @@ def no_shortcut(*given: object) -> object:
 
 
 class Launchers:
-    """A function's launchers by their keys. Each may have a shortcut, which tests the call's arguments itself."""
+    """A function's launchers by their keys. Each may have shortcuts, which test the call's arguments themselves."""
 
     def __init__(self) -> None:
         self.known: dict[Hashable, Launcher] = {}
-        self.shortcut: Launcher = no_shortcut  # of the launcher that was used last
+        self.shortcut: Launcher = no_shortcut  # the one that was used last
+        self.by_sizes: dict[Hashable, tuple[Launcher, ...]] = {}
 
     def add(self, key: Hashable, launcher: Launcher) -> None:
         remember(self.known, key, launcher)
+
+    def add_shortcut(self, sizes: Hashable, shortcut: Launcher) -> None:
+        self.shortcut = shortcut
+        remember(self.by_sizes, sizes, (shortcut, *self.by_sizes.get(sizes, ()))[:_MOST_SHORTCUTS])
 
 
 def describes_its_arrays(key: Hashable) -> bool:
@@ -130,14 +142,17 @@ def _layout_of(tensor: str) -> str:
 def _read_argument(name: str, otherwise: str, more: str = "", cases: Sequence[str] = ()) -> list[str]:
     """Lines that set an argument's value and key. `otherwise` is the key of what is no tensor, struct or other case."""
     return [
-        f"if _lw_type({name}) in _lw_torch:",
+        f"_lw_kind = _lw_type({name})",
+        f"_lw_value_{name} = {name}",
+        "if _lw_kind is _lw_none:",
+        f" _lw_key_{name} = None",
+        *cases,
+        "elif _lw_kind in _lw_torch:",
         f" _lw_value_{name} = {name}.data_ptr()",
         f" _lw_key_{name} = {_layout_of(name)}, _lw_value_{name} & 15, {name}.is_neg(), {more}",
-        *cases,
         f"elif _lw_isinstance({name}, _lw_tuple):",
-        f" _lw_value_{name}, _lw_key_{name} = _lw_readers_{name}[_lw_type({name}), _lw_len({name})]({name})",
+        f" _lw_value_{name}, _lw_key_{name} = _lw_readers_{name}[_lw_kind, _lw_len({name})]({name})",
         "else:",
-        f" _lw_value_{name} = {name}",
         f" _lw_key_{name} = {otherwise}",
     ]
 
@@ -151,23 +166,24 @@ def _read_for_kernel(name: str, declared: Declared) -> list[str]:
     if declared.is_const:
         return _read_constant(name)
     cases = [
-        f"elif _lw_type({name}) is _lw_array:",
-        f" _lw_value_{name} = None",
+        "elif _lw_kind is _lw_int:",
+        f" _lw_key_{name} = _lw_kind",
+        "elif _lw_kind is _lw_array:",
         f" _lw_key_{name} = {name}._key",
-        f"elif _lw_type({name}) is _lw_map:",
+        "elif _lw_kind is _lw_map:",
         f" _lw_key_{name} = _lw_value_{name} = {name}._key",
         f" if _lw_type(_lw_key_{name}) is _lw_layout:",
         f"  _lw_value_{name} = {name}._source.data_ptr()",
         f"  _lw_key_{name} = {name}._key, {_layout_of(f'{name}._source')}",
     ]
-    return _read_argument(name, f"{name} if _lw_type({name}) is _lw_dtype else _lw_type({name})", cases=cases)
+    return _read_argument(name, f"{name} if _lw_kind is _lw_dtype else _lw_kind", cases=cases)
 
 
 def _read_for_operator(name: str, declared: Declared) -> list[str]:
     """Whatever is neither an array nor annotated with a number's type counts as a constant."""
     if declared.is_const:
         return _read_constant(name)
-    otherwise = f"_lw_type({name})" if declared.dtype else f"None if {name} is None else _lw_operator_key({name})"
+    otherwise = "_lw_kind" if declared.dtype else f"_lw_operator_key({name})"
     return _read_argument(name, otherwise, more=f"{name}.requires_grad")
 
 
@@ -175,6 +191,7 @@ _Read = Callable[[str, Declared], list[str]]
 _HELPERS = {
     "type": type,
     "int": int,
+    "none": type(None),
     "tuple": tuple,
     "len": len,
     "isinstance": isinstance,
@@ -217,15 +234,33 @@ class _StructReaders(dict[tuple[type, int], Launcher]):
 def kernel_entry_point(
     function: FunctionType, parameters: Mapping[str, Declared], launchers: Launchers, first: Launcher
 ) -> Launcher:
-    """A method of `Launch`. A launcher gets the launch, each argument's address or number, and the arguments."""
+    """A method of `Launch`. A launcher gets the sizes, the launch, each address or number, and the arguments."""
     return _entry_point(function, parameters, _read_for_kernel, launchers, first, receiver="_lw_launch, ")
 
 
 def operator_entry_point(
     function: FunctionType, parameters: Mapping[str, Declared], launchers: Launchers, first: Launcher, traced: Launcher
 ) -> Launcher:
-    """A launcher gets the addresses, then the arguments. `torch.compile` sees only a call of `traced`."""
+    """A launcher gets the sizes, the addresses, then the arguments. `torch.compile` sees only a call of `traced`."""
     return _entry_point(function, parameters, _read_for_operator, launchers, first, traced=traced)
+
+
+def _by_shortcut(arguments: str, sizes: str) -> list[str]:
+    """Lines that return the result if a shortcut takes the call, and otherwise set `_lw_sizes`."""
+    return [
+        f"_lw_result = _lw_launchers.shortcut({arguments})",
+        "if _lw_result is not _lw_miss:",
+        " return _lw_result",
+        "try:",
+        f" _lw_shortcuts = _lw_find_shortcuts(_lw_sizes := {sizes}, ())",
+        "except _lw_unhashable:",  # a size that is a symbol
+        " _lw_shortcuts = _lw_sizes = ()",
+        "for _lw_shortcut in _lw_shortcuts:",
+        f" _lw_result = _lw_shortcut({arguments})",
+        " if _lw_result is not _lw_miss:",
+        "  _lw_launchers.shortcut = _lw_shortcut",
+        "  return _lw_result",
+    ]
 
 
 def _entry_point(
@@ -239,29 +274,34 @@ def _entry_point(
 ) -> Launcher:
     parameters = named_parameters(function)
     reading, names = _reading(read, declarations)
-    keys = listed(f"_lw_key_{name}" for name in parameters)
-    reading.append(f"_lw_key = (_lw_launch._key, {keys})" if receiver else f"_lw_key = ({keys})")
+    launch_key = "_lw_launch._key, " if receiver else ""
+    reading.append(f"_lw_key = ({launch_key}{listed(f'_lw_key_{name}' for name in parameters)})")
+    may_be_arrays = (name for name, declared in declarations.items() if declared.allows_array and not declared.is_const)
+    sizes = listed(f"{name}.numel() if _lw_type({name}) in _lw_torch else None" for name in may_be_arrays)
     passed = [*(f"_lw_value_{name}" for name in parameters), *parameters]
     forwarded = listed(f"{name}={name}" if p.kind is p.KEYWORD_ONLY else name for name, p in parameters.items())
+    by_shortcut = _by_shortcut(f"{receiver}{listed(parameters)}", f"({launch_key}{sizes})")
     diverting = [
         " _lw_library = _lw_modules.get('torch')",
-        " if _lw_library is not None and _lw_library.compiler.is_dynamo_compiling():",
-        f"  return _lw_traced({forwarded})",
+        " if _lw_library is not None:",
+        "  if _lw_library.compiler.is_dynamo_compiling():",
+        f"   return _lw_traced({forwarded})",
+        f"  if {HAS_FUNCTION_MODE.format('_lw_library')}:",
+        f"   with {WITHOUT_FUNCTION_MODES.format('_lw_library')}:",
+        *(f"    {line}" for line in by_shortcut),
     ]
     bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters.values()])
     lines = [
         f"def call({receiver}{str(bare)[1:-1]}):",
         *(diverting if traced else ()),
-        f" _lw_result = _lw_launchers.shortcut({receiver}{listed(parameters)})",
-        " if _lw_result is not _lw_miss:",
-        "  return _lw_result",
+        *(f" {line}" for line in by_shortcut),
         " try:",
         *(f"  {line}" for line in reading),
         " except _lw_unreadable:",  # a tensor with no storage; the first call names it
         "  _lw_key = None",
         " _lw_launcher = _lw_find_launcher(_lw_key)",
         " if _lw_launcher is not None and not _lw_watched():",
-        f"  _lw_result = _lw_launcher({receiver}{listed(passed)})",
+        f"  _lw_result = _lw_launcher(_lw_sizes, {receiver}{listed(passed)})",
         "  if _lw_result is not _lw_miss:",
         "   return _lw_result",
         " try:",
@@ -271,10 +311,12 @@ def _entry_point(
         "  raise",
     ]
     helpers = {
+        "unhashable": TypeError,
         "unreadable": RuntimeError,
         "reports": (CompileError, HazardError),
         "hide_frames": hide_library_frames,
         "launchers": launchers,
+        "find_shortcuts": launchers.by_sizes.get,
         "find_launcher": launchers.known.get,
         "watched": watched.get,
         "miss": MISS,

@@ -68,8 +68,7 @@ class _DriverCall(NamedTuple):
     parts: str  # what `buffers.parts` is unpacked into
     packed: str  # the arguments of `pack`
     is_current: str  # whether the thread is on the device
-    launching: str  # a statement that sets `status`, with `{}` for the function
-    failed: str
+    launching: str  # an expression for the status, with `{}` for the function
     names: dict[str, object]
     refused: str = "False"  # whether the first call has an error for this launch
     afterwards: str = "pass"
@@ -86,8 +85,7 @@ def _hip_call(specialization: Specialization, device: hip.HipDevice, count: int)
         parts="data, table, device",
         packed=f"{listed(f'v{i}' for i in range(count))}sizes",
         is_current=f"not current_device(device) and device.value == {device.index}",
-        launching=f"status = {{}}({handle}, *launch.grid, *launch.block, 0, stream, table, None)",
-        failed="status",
+        launching=f"{{}}({handle}, *launch.grid, *launch.block, 0, stream, table, None)",
         refused="launch._is_too_wide_for_hip",
         names={
             "buffers": buffers,
@@ -101,7 +99,6 @@ def _hip_call(specialization: Specialization, device: hip.HipDevice, count: int)
 
 def _cuda_call(specialization: Specialization, device: CudaDevice, count: int) -> _DriverCall:
     function = specialization.function
-    api = cuda.api()
     has_reports = bool(bounded_loops(function))
     has_maps = any(map(is_map, function.parameters))
     layout, offsets = _parameter_layout(function, count, has_reports)
@@ -109,28 +106,26 @@ def _cuda_call(specialization: Specialization, device: CudaDevice, count: int) -
     shared_bytes = function.bytes_in("shared")
     handle = device.load(specialization.build(warn=False).binary, symbol(function), shared_bytes, function.cluster_size)
     reports = Reports(function, device) if has_reports else None
-    values = listed(f"encode{i}(v{i})" if is_map(function.parameters[i]) else f"v{i}" for i in range(count))
+    values = listed(f"encoded{i}[v{i}]" if is_map(function.parameters[i]) else f"v{i}" for i in range(count))
     values += f"sizes, {reports.address}" if reports else "sizes"
     # The assembler aligns a map in its own way, so the driver is told where each parameter is and places them itself.
-    handed = "table, 0" if has_maps else "0, table" if nbytes else "0, 0"
+    handed = "table, None" if has_maps else "None, table" if nbytes else "None, None"
     launching = f"{{0}}(config, handle, {handed})"
     if nbytes and not has_maps:  # a graph refuses a cooperative kernel whose parameters come as one buffer
-        launching += f" if not launch.cooperative else {{0}}(config, handle, buffers.table_of({tuple(offsets)}), 0)"
+        launching += f" if not launch.cooperative else {{0}}(config, handle, buffers.table_of({tuple(offsets)}), None)"
     return _DriverCall(
-        parts="data, config, table",
+        parts="data, config, table, context, to_context",
         packed=f"launch._shape, {shared_bytes}, stream, launch._attributes, {nbytes}, {values}",
-        is_current=f"int(current_context()[1]) == {int(device.context)}",
-        launching=f"status, = {launching}",
-        failed="status is not success",
+        is_current=f"not current_context(to_context) and context.value == {int(device.context)}",
+        launching=launching,
         afterwards="reports.await_launch(stream)" if reports else "pass",
         names={
             "buffers": cuda.LaunchBuffers(offsets) if has_maps else cuda.launch_buffers(),
             "reports": reports,
             "pack": struct.Struct(_CONFIG + layout).pack_into,
-            "current_context": api.cuCtxGetCurrent,
-            "launch_here": api.cuLaunchKernelEx,
-            "handle": handle,
-            "success": api.CUresult.CUDA_SUCCESS,
+            "current_context": cuda.native("cuCtxGetCurrent"),
+            "launch_here": cuda.native("cuLaunchKernelEx"),
+            "handle": cuda.pointer(handle),
             "check": cuda.check,
         },
     )
@@ -151,7 +146,7 @@ def launcher_maker(specialization: Specialization, device: Device, count: int) -
             return cast(Launcher, call.names["launch_here"])(*arguments)
 
     is_stale = "False" if specialization.still_valid is always else "not still_valid()"
-    encoders = listed(f"encode{i}" for i, node in enumerate(function.parameters) if is_map(node))
+    encoders = listed(f"encoded{i}" for i, node in enumerate(function.parameters) if is_map(node))
     lines = [
         f"def make(sizes, current_stream, still_valid, {encoders}):",
         f" def launcher(launch, {listed(f'v{i}' for i in range(count))}):",
@@ -161,9 +156,9 @@ def launcher_maker(specialization: Specialization, device: Device, count: int) -
         f"  if stream is None: stream = current_stream({device.index})",
         f"  try: pack(data, 0, {call.packed})",
         "  except unfit: return MISS",
-        f"  if {call.is_current}: {call.launching.format('launch_here')}",
-        f"  else: {call.launching.format('launch_elsewhere')}",
-        f"  if {call.failed}: check(status, doing)",
+        f"  if {call.is_current}: status = {call.launching.format('launch_here')}",
+        f"  else: status = {call.launching.format('launch_elsewhere')}",
+        "  if status: check(status, doing)",
         f"  {call.afterwards}",
         " return launcher",
     ]

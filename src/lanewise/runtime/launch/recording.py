@@ -10,6 +10,7 @@ made. For an operator that makes `y` like `x` and launches one kernel on both, t
 
 Every guard comes before the first launch, so a replay that answers MISS has written nothing. The arrays that are not
 returned share one allocation. Sizes are constants and not literals, so that one compiled text serves many shapes.
+A long run of launches goes through `graphs`.
 """
 
 from __future__ import annotations
@@ -18,22 +19,33 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import numpy as np
 
 from lanewise.frontend.tracer.guards import always
 from lanewise.ir.types import DType
+from lanewise.runtime.arrays import streams
 from lanewise.runtime.arrays.array import Array, is_torch
-from lanewise.runtime.arrays.torch_internals import allocation, no_tangents, version_incrementer
+from lanewise.runtime.arrays.torch_internals import allocator, no_tangents, version_incrementer
+from lanewise.runtime.backends import cuda
 from lanewise.runtime.compilation.compiled import Specialization
 from lanewise.runtime.launch.arguments import FORMATS, Arguments, fits
 from lanewise.runtime.launch.entry_points import MISS, Launcher, define, listed
+from lanewise.runtime.launch.graphs import FEWEST_LAUNCHES, Graphs, OnStream
 from lanewise.runtime.launch.numbers import RunTimeNumber
 from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.structs import Flattened
 
 _LOWEST_ADDRESS = 2**32
 _SCRATCH_ALIGN = 512  # bytes, as PyTorch aligns a tensor
+
+
+class _Step(NamedTuple):
+    launcher: Launcher
+    launch: OnStream
+    values: str
+    still_valid: Callable[[], bool]
 
 
 class Recording:
@@ -47,7 +59,8 @@ class Recording:
         self._next_place = len(given)
         self._written: set[int] = set()  # of the arguments
         self._guards: dict[str, None] = {}  # in order, and without repeats
-        self._launches: list[str] = []
+        self._launches: list[_Step] = []
+        self._fits_graph = True
         self._returned: set[int | None] = set()
         self._used: set[int] = set()
         self._constants: dict[str, object] = {"MISS": MISS}
@@ -100,9 +113,9 @@ class Recording:
         new = self._next_place
         self._next_place += 1
         self._arrays[new] = array
-        self.replayable &= is_torch(array._source)
-        if self.replayable and array.size:
-            self._spans.append(array._span)
+        if self.replayable:
+            self.replayable = is_torch(array._source)
+            self._spans += [array._span] if array.size else []
 
     def note_write(self, array: Array) -> None:
         place = self._place(array)
@@ -110,18 +123,22 @@ class Recording:
             self._written.add(place)
 
     def note_launch(
-        self, launch: object, launcher: Launcher, specialization: Specialization, arguments: Arguments, call: Flattened
+        self,
+        launch: OnStream,
+        launcher: Launcher,
+        specialization: Specialization,
+        arguments: Arguments,
+        call: Flattened,
     ) -> None:
-        if self._launches and specialization.still_valid is not always:
-            self.require(f"{self._constant(specialization.still_valid)}()")  # its launcher would notice too late
+        self._fits_graph &= launch._stream is None and not (launch.cooperative or specialization.function.wait_limit)
         values = []
         for name, node in zip(arguments.values, specialization.function.parameters, strict=False):
             given = call.leaves[name].value
             values.append(self._address(arguments.arrays[name]) if name in arguments.arrays else self._value(given))
+            self._fits_graph &= not isinstance(given, RunTimeNumber)
             if self._launches and isinstance(given, RunTimeNumber):
                 self.require_fit(given, node.dtype)
-        launching = f"{self._constant(launcher)}({self._constant(launch)}, {listed(values)})"
-        self._launches.append(f"if {launching} is MISS: return MISS")
+        self._launches.append(_Step(launcher, launch, listed(values), specialization.still_valid))
 
     def require_fit(self, number: RunTimeNumber, dtype: DType) -> None:
         if dtype.is_integer:
@@ -152,24 +169,51 @@ class Recording:
         items = f"({listed(map(self._expression, result))})"
         return items if type(result) is tuple else f"{self._constant(sequence_maker(result))}({items})"
 
-    def _allocations(self) -> list[str]:
+    def _allocation(self, device: object, *layout: object) -> str:
+        return f"{self._constant(allocator(device))}({listed(map(self._constant, layout))})"
+
+    def _allocations(self) -> tuple[list[str], list[str]]:
+        """The lines that allocate, and those that then find each array in the scratch memory from its `start`."""
         made = {i: x for i, x in self._arrays.items() if i >= self._given and i in self._used}
         lines = []
         offsets = {}
         nbytes = 0
         for i, x in made.items():
             if i in self._returned:
-                new = allocation(x.shape, x.strides, x._source.dtype, x._source.device, self._constant)
+                new = self._allocation(x._source.device, x.shape, x.strides, x._source.dtype)
                 lines.append(f"a{i} = {new}; p{i} = a{i}.data_ptr()")
             else:
                 offsets[i] = nbytes
                 nbytes += -(-x.size * x.dtype.itemsize // _SCRATCH_ALIGN) * _SCRATCH_ALIGN
         if offsets:
             device = next(iter(made.values()))._source.device
-            new = allocation((nbytes,), (1,), sys.modules["torch"].uint8, device, self._constant)
+            new = self._allocation(device, (nbytes,), (1,), sys.modules["torch"].uint8)
             lines.append(f"scratch = {new}; start = scratch.data_ptr()")
-            lines += [f"p{i} = start + {self._constant(offset)}" for i, offset in offsets.items()]
-        return lines
+        return lines, [f"p{i} = start + {self._constant(offset)}" for i, offset in offsets.items()]
+
+    def _launching(self, placing: list[str]) -> list[str]:
+        """Lines that make the launches. A launcher tests its guard too, but only the first does so in time."""
+        gpu = self._gpu_for_graphs()
+        for step in self._launches[0 if gpu else 1 :]:
+            if step.still_valid is not always:
+                self.require(f"{self._constant(step.still_valid)}()")
+        lines = [*placing]
+        for i, (launcher, launch, values, _) in enumerate(self._launches):
+            launch_name = f"launches[{i}]" if gpu else self._constant(launch)
+            lines.append(f"if {self._constant(launcher)}({launch_name}, {values}) is MISS: return MISS")
+        if gpu is None:
+            return lines
+        addresses = listed(f"p{i}" for i in sorted(self._used) if i < self._given or i in self._returned)
+        addresses += "start" if placing else ""
+        each = define([f"def launch_each(launches, {addresses}):", *(f" {line}" for line in lines)], self._constants)
+        graphs = Graphs(gpu, each, [step.launch for step in self._launches], streams.torch_stream())
+        return [f"if {self._constant(graphs.launch)}({addresses}) is MISS: return MISS"]
+
+    def _gpu_for_graphs(self) -> cuda.CudaDevice | None:
+        if not self._fits_graph or len(self._launches) < FEWEST_LAUNCHES:
+            return None
+        gpu = cuda.device(next(x.device for x in self._arrays.values() if x.device is not None))
+        return gpu if isinstance(gpu, cuda.CudaDevice) else None
 
     def replay(self, result: object, needs_gradients_off: bool, still_valid: Callable[[], bool]) -> Launcher | None:
         """A function of each leaf's address and then the leaves, or None if the call cannot be repeated."""
@@ -177,6 +221,8 @@ class Recording:
         if not self.replayable or not (without_tangents := no_tangents(self._constant)):
             return None
         given = range(self._given)
+        allocating, placing = self._allocations()
+        launching = self._launching(placing)
         guards = [*self._guards, without_tangents]
         guards += [self._overlap_guard(i, j) for i in self._written for j in self._arrays if i != j and j in given]
         if still_valid is not always:
@@ -184,7 +230,7 @@ class Recording:
         if needs_gradients_off:
             guards.append(f"not {self._constant(sys.modules['torch'].is_grad_enabled)}()")
         body = [f"if not ({guard}): return MISS" for guard in guards]
-        body += [*self._allocations(), *self._launches]
+        body += [*allocating, *launching]
         if self._written:
             body.append(f"{self._constant(version_incrementer())}(({listed(f'a{i}' for i in self._written)}))")
         body.append(f"return {returned}")

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.frontend.tracer.keys import constant_key
+from lanewise.frontend.tracer.keys import Identity, constant_key
+from lanewise.frontend.tracer.state import ATOMS
 from lanewise.ir.types import DType
 from lanewise.runtime.arrays import streams
 from lanewise.runtime.arrays.array import TORCH_TYPES, Array
@@ -26,24 +27,23 @@ from lanewise.runtime.launch.structs import Flattened
 
 
 @dataclass
-class _Shortcut:
+class _Shortcuts:
+    """Those of one key."""
+
     known: Launchers
-    function: Launcher
-    names: dict[str, object]  # its globals
-    tensors: str  # the arguments of its guard
+    make: Callable[[Callable[..., bool]], Launcher]  # from a guard of the tensors
+    tensors: str  # the arguments of that guard
     misses: int = 0
 
-    def take(self, *tensors: object) -> None:
-        """For the next call, after one that had this shortcut's key.
+    def note_miss(self, sizes: Hashable, *tensors: object) -> None:
+        """A call has this key, yet no shortcut took it. It gets one, ever more rarely.
 
-        If it was the one in use, it has turned down a call of its own kind. PyTorch's guard also compares the thread's
-        dispatch state, which differs within the dispatcher, for one. So it is renewed, ever more rarely.
+        PyTorch's guard tells more apart than a key does: a parameter from a tensor, and the thread's dispatch state,
+        which differs within the dispatcher, for one.
         """
-        if self.known.shortcut is self.function:
-            self.misses += 1
-            if self.misses.bit_count() == 1:
-                self.names["guard"] = tensor_guard(list(tensors)) or self.names["guard"]
-        self.known.shortcut = self.function
+        self.misses += 1
+        if self.misses.bit_count() == 1 and (guard := tensor_guard(list(tensors))):
+            self.known.add_shortcut(sizes, self.make(guard))
 
 
 def _tensor_in(value: object, variable: str) -> str:
@@ -65,9 +65,9 @@ def kernel_launcher(
     spellings = {**dict.fromkeys(TORCH_TYPES, "p{}"), TensorMap: "a{}._source.data_ptr()"}
     values = listed(spellings.get(type(call.leaves[name].value), "a{}").format(call.number[name]) for name in passed)
     constants = [name for name, leaf in call.leaves.items() if leaf.declared.is_const]
-    shortcut = _shortcut(known, f"{telling}launcher(launch, {values})", names, call, constants, launch_key)
+    shortcuts = _shortcuts(known, f"{telling}launcher(launch, {values})", names, call, constants, launch_key)
     by_key = f"{telling}launcher(launch, {call.spelled('p', passed)})"
-    return _keyed(by_key, names, call, "launch, ", shortcut, autocast=False)
+    return _keyed(by_key, names, call, "launch, ", shortcuts, autocast=False)
 
 
 def is_of_descriptions(call: Flattened, arguments: Arguments) -> bool:
@@ -83,7 +83,7 @@ def array_launcher(
     """For `lw.Array`s, whose keys tell the code but not the sizes. So it serves shapes that it has never seen."""
     variables = {name: f"a{call.number[name]}" for name in arguments.values}
     arrays = {name: _tensor_in(call.leaves[name].value, variables[name]) for name in arguments.arrays}
-    sizes = listed(f"*{x}.shape" if name in arguments.maps else f"*{x}._sizes" for name, x in arrays.items())
+    sizes = listed(f"*{x}.shape" if name in arguments.maps else f"*{x}._traits.sizes" for name, x in arrays.items())
     encoders = listed(f"{variables[name]}._layout.encoded" for name in arguments.maps)
     values = listed(f"{arrays[name]}.address" if name in arrays else x for name, x in variables.items())
     written = [arrays[name] for name in sorted(specialization.written)]
@@ -100,7 +100,7 @@ def array_launcher(
         "still_valid": specialization.still_valid,
         "increment_version": version_incrementer(),
     }
-    head = f"def on_arrays(launch, {call.spelled('p')}{call.spelled('a')}):"
+    head = f"def on_arrays(sizes, launch, {call.spelled('p')}{call.spelled('a')}):"
     return define([head, *(f" {line}" for line in body)], names)
 
 
@@ -122,7 +122,7 @@ def operator_launcher(
         attached = f"attach(result, {call.spelled('a')})"
         expression = f"{attached} if (result := {expression}) is not MISS and is_grad_enabled() else result"
         names |= {"attach": attach, "is_grad_enabled": sys.modules["torch"].is_grad_enabled}
-    return _keyed(expression, names, call, "", _shortcut(known, expression, names, call, constants, None), autocast)
+    return _keyed(expression, names, call, "", _shortcuts(known, expression, names, call, constants, None), autocast)
 
 
 def _keyed(
@@ -130,7 +130,7 @@ def _keyed(
     used: Mapping[str, object],
     call: Flattened,
     receiver: str,
-    shortcut: _Shortcut | None,
+    shortcuts: _Shortcuts | None,
     autocast: bool,
 ) -> Launcher:
     """A trace would lack the launches, and a tensor under `torch.func` may give a null address. No key tells those."""
@@ -139,23 +139,36 @@ def _keyed(
         f"if {' or '.join(f'{name}()' for name in tests)}: return MISS",
         *call.unpacking("p"),
         *call.unpacking("a"),
-        *([f"take_shortcut({shortcut.tensors})"] if shortcut else []),
+        *([f"note_miss(sizes, {shortcuts.tensors})"] if shortcuts else []),
         f"return {expression}",
     ]
-    names = {**used, **tests, "take_shortcut": shortcut and shortcut.take, "MISS": MISS}
-    head = f"def keyed({receiver}{call.spelled('p')}{call.spelled('a')}):"
+    names = {**used, **tests, "note_miss": shortcuts and shortcuts.note_miss, "MISS": MISS}
+    head = f"def keyed(sizes, {receiver}{call.spelled('p')}{call.spelled('a')}):"
     return define([head, *(f" {line}" for line in body)], names)
 
 
-def _shortcut(
+def _constant_test(i: int, value: object, names: dict[str, object]) -> str:
+    """Whether `a{i}` has the key of this value."""
+    key = names[f"k{i}"] = constant_key(value)
+    names[f"c{i}"] = value if type(value) in ATOMS or isinstance(key, Identity) else None
+    if value is None or type(value) is bool or isinstance(key, Identity):
+        return f"a{i} is c{i}"
+    if type(value) in (int, str) or (type(value) is float and value):
+        return f"(a{i} is c{i} or type(a{i}) is {type(value).__name__} and a{i} == c{i})"
+    if type(value) is float and value == 0:
+        return f"(a{i} is c{i} or type(a{i}) is float and repr(a{i}) == '{value!r}')"  # which tells 0.0 from -0.0
+    return f"(a{i} is c{i} or key_of(a{i}) == k{i})" if type(value) in ATOMS else f"key_of(a{i}) == k{i}"
+
+
+def _shortcuts(
     known: Launchers,
     expression: str,
     used: Mapping[str, object],
     call: Flattened,
     constants: Collection[str],
     key: str | None,
-) -> _Shortcut | None:
-    """It makes the same distinctions as the key does. `expression` has the names `used`."""
+) -> _Shortcuts | None:
+    """They make the same distinctions as the key does, the cheapest first. `expression` has the names `used`."""
     given: dict[int, Any] = {call.number[name]: leaf.value for name, leaf in call.leaves.items()}
     fixed = {call.number[name] for name in constants}
     tensors = [i for i, x in given.items() if type(x) in TORCH_TYPES and i not in fixed]
@@ -163,31 +176,24 @@ def _shortcut(
     guard = tensor_guard([given[i] for i in tensors] + [given[i]._source for i in maps])
     if guard is None:
         return None
-    names: dict[str, object] = {**used, "guard": guard, "watched": watched.get, "MISS": MISS, "key": key}
+    names: dict[str, object] = {**used, "watched": watched.get, "MISS": MISS, "key": key}
     names["has_modes"] = interceptors(False)[0]  # the guard notices dispatch modes, but not those of make_fx
-    names |= {"key_of": constant_key, "TensorMap": TensorMap} | {f"k{i}": given[i]._key for i in maps}
-    tests = [f"type(a{i}) is TensorMap and a{i}._key is k{i}" for i in maps]
-    guarded = listed(_tensor_in(given[i], f"a{i}") for i in tensors + maps)
-    tests.append(f"guard({guarded})")
-    tests += ["not watched()", "not has_modes()"]
-    if key:
-        tests.append("launch._key == key")
+    names |= {"key_of": constant_key, "TensorMap": TensorMap}
+    tests = ["launch._key == key"] if key else []
     for i, x in given.items():
-        if i in tensors:
-            tests.append(f"(p{i} := a{i}.data_ptr()) & 15 == {x.data_ptr() & 15}")
-        elif i in maps:
-            continue
-        elif i in fixed and type(x) is float and x:
-            names[f"c{i}"] = x
-            tests.append(f"(a{i} is c{i} or type(a{i}) is float and a{i} == c{i})")
-        elif isinstance(x, DType | None) or (i in fixed and type(x) in (bool, int, float, str)):
-            names[f"c{i}"] = x
-            names[f"k{i}"] = constant_key(x)
-            tests.append(f"(a{i} is c{i} or key_of(a{i}) == k{i})" if i in fixed else f"a{i} is c{i}")
-        else:
-            names[f"k{i}"] = constant_key(x) if i in fixed else type(x)
-            tests.append(f"key_of(a{i}) == k{i}" if i in fixed else f"type(a{i}) is k{i}")
+        if i in maps:
+            names[f"k{i}"] = x._key
+            tests.append(f"type(a{i}) is TensorMap and a{i}._key is k{i}")
+        elif i in fixed or isinstance(x, DType | None):
+            tests.append(_constant_test(i, x, names))
+        elif i not in tensors:
+            names[f"k{i}"] = type(x)
+            tests.append(f"type(a{i}) is k{i}")
+    guarded = listed(_tensor_in(given[i], f"a{i}") for i in tensors + maps)
+    tests += [f"guard({guarded})", "not watched()", "not has_modes()"]
+    tests += [f"(p{i} := a{i}.data_ptr()) & 15 == {given[i].data_ptr() & 15}" for i in tensors]
     body = [*call.tested_unpacking("a", names), f"return ({expression}) if {' and '.join(tests)} else MISS"]
-    head = f"def shortcut({'launch, ' if key else ''}{call.spelled('a')}):"
-    known.shortcut = define([head, *(f" {line}" for line in body)], names)
-    return _Shortcut(known, known.shortcut, names, guarded)
+    head = f" def shortcut({'launch, ' if key else ''}{call.spelled('a')}):"
+    make = define(["def make(guard):", head, *(f"  {line}" for line in body), " return shortcut"], names)
+    known.shortcut = make(guard)
+    return _Shortcuts(known, make, guarded)
