@@ -22,7 +22,6 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -200,11 +199,12 @@ def operator(
         OPERATORS[op_name] = found
 
         def through_pytorch(*args: object, **kwargs: object) -> object:
-            import lanewise.ops.pytorch as pytorch  # `torch.compile` really runs an import, so it can come first
+            # `torch.compile` really runs an import, so it can come first.
+            from lanewise.ops.pytorch import call, may_have_dtensors
 
-            if "torch.distributed.tensor" in sys.modules:
+            if may_have_dtensors():
                 import lanewise.ops.pytorch.sharding  # noqa: F401
-            return pytorch.OPS[op_name].call(args, kwargs)
+            return call(op_name, args, kwargs)
 
         def attacher(*arguments: object) -> Callable[..., object] | None:
             import lanewise.ops.pytorch as pytorch

@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import lanewise as lw
 from lanewise.ops.pytorch.autograd import Attacher, Context, Formula, node_class
 from lanewise.ops.pytorch.fake import TORCH_DTYPES, fake_results
-from lanewise.ops.pytorch.torch_internals import bypass_dispatcher, jagged_axis, jagged_like, quick_apply
+from lanewise.ops.pytorch.torch_internals import (
+    bypass_dispatcher,
+    is_any_autocast_enabled,
+    jagged_axis,
+    jagged_like,
+    on_tuples,
+    quick_apply,
+)
 from lanewise.ops.registry import Annotation, Kind, Operator, converted
 
 OPS: dict[str, Op] = {}
+_NAMESPACE = torch.ops.lanewise
+_READY_TYPES = {  # which the dispatcher takes as they are
+    Kind.ARRAY: ("Tensor", "tracked"),
+    Kind.FLOAT: ("float",),
+    Kind.BOOL: ("bool",),
+    Kind.STR: ("str",),
+    Kind.SIZE: ("int",),
+    Kind.DTYPE: ("dtype",),
+}
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # as in PyTorch, f64 and 8-bit floats stay
 
 
@@ -40,6 +59,47 @@ def _autocast(value: object) -> object:
     return value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
 
 
+def call(name: str, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """A call of a public operator, with all its arguments in order.
+
+    A compiled program tests at each run all that Dynamo has read, so for the usual call it reads no declaration.
+    """
+    if is_dynamo_compiling() and kwargs.get("out") is None:
+        inputs = [*args, *[value for key, value in kwargs.items() if key != "out"]]
+        int_flags = _int_flags_if_ready(name, *[_type_name(value) for value in inputs])
+        if int_flags is not None:
+            for place in int_flags:
+                inputs[place] = 1 if inputs[place] else 0
+            return getattr(_NAMESPACE, name).default(*inputs)
+    return OPS[name].call(args, kwargs)
+
+
+def _type_name(value: object) -> str:
+    if isinstance(value, Tensor):
+        return "nested" if value.is_nested else "tracked" if value.requires_grad else "Tensor"
+    return type(value).__name__
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _int_flags_if_ready(name: str, *type_names: str) -> tuple[int, ...] | None:
+    """The places of the flags that the schema has as ints, or None if anything else is to be done or checked."""
+    op = OPS[name]
+    operator = op.operator
+    is_refused = "tracked" in type_names and torch.is_grad_enabled() and operator.backward is None
+    if is_refused or (operator.autocast and is_any_autocast_enabled()):
+        return None
+    for parameter, found in zip(op.names, type_names, strict=True):
+        kind, is_optional = operator.parameters[parameter]
+        if found not in _READY_TYPES.get(kind, ()) and not (is_optional and found == "NoneType"):
+            return None
+    return tuple(map(op.names.index, operator.int_flags))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def may_have_dtensors() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
 class Op:
     """Calling it takes the schema's arguments. `torch.compile` traces that and `call`, so both are plain Python."""
 
@@ -57,12 +117,9 @@ class Op:
 
         takes_lists = any(x.kind.value.endswith("[]") for x in operator.parameters.values())
 
-        def with_tuples(*inputs: object) -> object:
-            return direct(*[tuple(x) if isinstance(x, list) else x for x in inputs])
-
         self._custom = torch.library.custom_op(
             f"{namespace}::{operator.name}",
-            with_tuples if takes_lists else direct,
+            on_tuples(direct) if takes_lists else direct,
             mutates_args=operator.mutates,
             schema=schema(operator),
         )
@@ -81,9 +138,7 @@ class Op:
         # In eager mode this takes a fifth of the time that the same formula takes through the dispatcher.
         self._tracked = quick_apply(node_class(operator, forward, formula))
         self.attacher = Attacher(operator) if operator.backward else lambda arguments: None
-        if not takes_lists:
-            overload = getattr(getattr(torch.ops, namespace), operator.name).default
-            bypass_dispatcher(overload, lambda dispatch: lw.with_custom_op(direct, dispatch, autocast=False))
+        bypass_dispatcher(getattr(getattr(torch.ops, namespace), operator.name).default, direct)
 
     def __call__(self, *inputs: object) -> torch.Tensor:
         is_tracked = False
@@ -99,7 +154,6 @@ class Op:
         return self._tracked(*inputs) if is_tracked else self._untracked(*inputs)
 
     def call(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        """A call of the public operator, with all its arguments in order."""
         out = kwargs.pop("out", None)
         inputs = [*args, *kwargs.values()]
         if out is None or self._dtype_names:  # or else a result in autocast's type would not fit `out`

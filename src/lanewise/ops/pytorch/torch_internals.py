@@ -7,11 +7,14 @@ from collections.abc import Callable
 import torch
 from torch.compiler import is_dynamo_compiling
 
+import lanewise as lw
+
 OLDEST = "2.8"
 if torch.__version__ < OLDEST:  # which compares as versions do
     raise ImportError(f"Lanewise needs PyTorch {OLDEST} or later; found {torch.__version__}")
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+without_function_modes = torch._C.DisableTorchFunction
 
 
 def widened_under_autocast(op: str) -> list[str]:
@@ -45,13 +48,20 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.
     return lambda *inputs: function.apply(*inputs) if is_transformed() else bare(*inputs)
 
 
-def bypass_dispatcher(overload: torch._ops.OpOverload, wrap: Callable[..., Callable[..., object]]) -> None:
+def on_tuples(operator: Callable[..., object]) -> Callable[..., object]:
+    """A schema's lists are an operator's structs."""
+    return lambda *inputs: operator(*[tuple(x) if isinstance(x, list) else x for x in inputs])
+
+
+def bypass_dispatcher(overload: torch._ops.OpOverload, operator: Callable[..., object]) -> None:
     """Compiled and exported programs call an op's overload, whose way through the dispatcher costs several launches.
 
-    Have it call `wrap(dispatch)` instead, which is to call `dispatch` whenever PyTorch has to see the call.
+    Have it call an `@lw.operator` instead, unless PyTorch has to see the call. That gets tuples in place of lists.
     """
     dispatch = overload._op
-    direct = wrap(dispatch)
+    direct = lw.with_custom_op(operator, dispatch, autocast=False)
+    if any(isinstance(argument.type, torch.ListType) for argument in overload._schema.arguments):
+        direct = on_tuples(direct)
     count = len(overload._schema.arguments)
     has_function_mode = torch._C._is_torch_function_mode_enabled
     is_profiling = torch._C._autograd._profiler_enabled
