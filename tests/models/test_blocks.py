@@ -17,6 +17,8 @@ from models.zoo import (
     flux,
     flux_inputs,
     paths,
+    qwen_image,
+    qwen_image_inputs,
     randn,
     unet,
     unet_inputs,
@@ -28,7 +30,12 @@ from models.zoo import (
 
 import lanewise as lw
 
-MODELS = {"Wan": (wan, wan_inputs), "Flux": (flux, flux_inputs), "UNet": (unet, unet_inputs)}
+MODELS = {
+    "Wan": (wan, wan_inputs),
+    "Flux": (flux, flux_inputs),
+    "Qwen-Image": (qwen_image, qwen_image_inputs),
+    "UNet": (unet, unet_inputs),
+}
 
 
 def run(model, inputs):
@@ -40,7 +47,7 @@ def exact(model, inputs):
 
 
 def moved(inputs, device):
-    return {name: x.to(device) for name, x in inputs.items()}
+    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
 
 
 def assert_all_fused(model):
@@ -56,6 +63,7 @@ def assert_all_fused(model):
         pytest.param("Wan", None, "cuda", marks=pytest.mark.gpu),
         pytest.param("UNet", None, "cuda", marks=pytest.mark.gpu),
         pytest.param("UNet", "int8", "cuda", marks=pytest.mark.gpu),
+        pytest.param("Qwen-Image", "int8", "cuda", marks=pytest.mark.gpu),
         pytest.param("Flux", "int8", "cuda", marks=pytest.mark.gpu),
     ],
 )
@@ -73,8 +81,9 @@ def test_a_fused_model_keeps_its_results(name, precision, device):
 
 
 @pytest.mark.gpu
-def test_inductor_compiles_fused_blocks():
-    model, inputs = flux(), flux_inputs()
+@pytest.mark.parametrize("name", ["Flux", "Qwen-Image", "UNet"])
+def test_inductor_compiles_fused_blocks(name):
+    model, inputs = (make() for make in MODELS[name])
     expected = exact(model, inputs)
     lw.accelerate(model.cuda(), "int8").compile_repeated_blocks(fullgraph=True)
     assert error(run(model, moved(inputs, "cuda")).cpu(), expected) < 0.015
@@ -106,13 +115,26 @@ def test_wans_blocks_share_one_graph_until_one_is_changed(graphs):
     assert error(run(model, inputs), run(other, widened(inputs))) < 0.015
 
 
-@pytest.mark.parametrize(("precision", "gemms"), [(None, 0), ("int8", 11)])
-def test_a_compiled_unet_is_fused_only_in_int8(graphs, precision, gemms):
+@pytest.mark.parametrize(
+    ("precision", "is_large", "counts"), [(None, False, (1, 0)), (None, True, (0, 0)), ("int8", True, (0, 11))]
+)
+def test_a_compiled_unets_block_is_one_op_or_if_large_fused_only_in_int8(
+    graphs, monkeypatch, precision, is_large, counts
+):
+    if is_large:
+        monkeypatch.setattr("lanewise.models.calls.SMALLEST_ON_GPU", 0)
     model, inputs = unet(), unet_inputs(batch=1)
     expected = exact(model, inputs)
     lw.accelerate(model, precision).compile_repeated_blocks(fullgraph=True, backend=graphs)
     assert error(run(model, inputs), expected) < 0.02
-    assert {operators(graph)["linear"] for graph in graphs} == {gemms}
+    assert {(operators(graph)["unet_block"], operators(graph)["linear"]) for graph in graphs} == {counts}
+
+
+def test_a_replacement_of_pytorchs_attention_acts_in_a_unet(monkeypatch):
+    model, inputs = lw.accelerate(unet()), unet_inputs(batch=1)
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda q, *_, **__: -3 * q)
+    assert error(run(model, inputs), exact(unet(), inputs)) < 0.02
+    assert_all_fused(model)
 
 
 def test_flux_compiles_whole():
@@ -155,6 +177,13 @@ def flux_with_an_adapter():
     return with_lora(flux(), "to_k", "to_out.0", "proj_mlp", "proj_out", "net.2", "linear"), flux_inputs(batch=1)
 
 
+def unet_with_a_layer_in_16_bits():
+    model = unet()
+    attention = model.mid_block.attentions[0].transformer_blocks[0].attn1
+    attention.to_k.weight = attention.to_v.weight  # tied, and so left alone
+    return model, unet_inputs(batch=1)
+
+
 def unet_with_an_adapter():
     return with_lora(unet(), "to_k", "to_out.0", "net.0.proj"), unet_inputs(batch=1)
 
@@ -183,6 +212,7 @@ def wan_with_hooks_on_linear_layers():
         flux_with_controlnet,
         flux_of_an_odd_width,
         flux_with_an_adapter,
+        unet_with_a_layer_in_16_bits,
         unet_with_an_adapter,
         unet_with_projections_that_were_unfused,
     ],
@@ -335,6 +365,13 @@ def test_a_mask_in_fluxs_options_acts():
     model = lw.accelerate(flux())
     assert error(run(model, inputs), exact(flux(), inputs)) < 0.01
     assert (declined(model, "block"), paths(model)) == ({"it has joint_attention_kwargs"}, {"exact"})
+
+
+def test_qwen_images_two_modulations_act():
+    inputs = qwen_image_inputs(batch=1) | {"img_shapes": [[(1, 1, 3), (1, 1, 3)]]}
+    model = lw.accelerate(qwen_image(zero_cond_t=True))
+    assert error(run(model, inputs), exact(qwen_image(zero_cond_t=True), inputs)) < 0.01
+    assert declined(model, "block") == {"its tokens have different modulations"}
 
 
 def test_f32_and_autocast_are_the_blocks_own():

@@ -76,7 +76,8 @@ def test_repeated_blocks_compile_with_no_graph_break(make, graphs):
     denoiser(call).compile_repeated_blocks(fullgraph=True, backend=graphs)
     assert error(call(), expected) < 0.02
     (graph,) = graphs
-    assert "lanewise.scaled_dot_product_attention" in graph and "lanewise.linear" in graph
+    operators = ["unet_block"] if make is sdxl_pipeline else ["scaled_dot_product_attention", "linear"]
+    assert all(f"lanewise.{name}" in graph for name in operators)
 
 
 def test_a_lora_is_loaded_scaled_and_unloaded_after_quantising():

@@ -125,6 +125,23 @@ def flux_inputs(batch=2, tokens=6):
     }
 
 
+def qwen_image(**changes):
+    from diffusers import QwenImageTransformer2DModel
+
+    sizes = {"in_channels": 16, "out_channels": 4, "num_layers": 1, "attention_head_dim": 32, "num_attention_heads": 2}
+    return built(QwenImageTransformer2DModel, **sizes, joint_attention_dim=16, axes_dims_rope=(8, 12, 12), **changes)
+
+
+def qwen_image_inputs(batch=2):
+    return {
+        "hidden_states": randn(batch, 6, 16),
+        "encoder_hidden_states": randn(batch, 3, 16),
+        "encoder_hidden_states_mask": torch.tensor([[1, 0, 1], [1, 1, 0]][:batch]),
+        "timestep": torch.tensor([0.5, 0.25][:batch]),
+        "img_shapes": [[(1, 2, 3)]] * batch,
+    }
+
+
 def unet(**changes):
     from diffusers import UNet2DConditionModel
 
@@ -188,10 +205,9 @@ def flux_pipeline():
 
 
 def qwen_image_pipeline():
-    from diffusers import AutoencoderKLQwenImage, QwenImagePipeline, QwenImageTransformer2DModel
+    from diffusers import AutoencoderKLQwenImage, QwenImagePipeline
 
-    sizes = {"in_channels": 16, "out_channels": 4, "num_layers": 1, "attention_head_dim": 32, "num_attention_heads": 2}
-    model = built(QwenImageTransformer2DModel, **sizes, joint_attention_dim=16, axes_dims_rope=(8, 12, 12))
+    model = qwen_image()
     pipeline = QwenImagePipeline(_scheduler(), _video_vae(AutoencoderKLQwenImage), **_NO_TEXT, transformer=model)
     text = {
         "prompt_embeds": randn(1, 5, 16),

@@ -53,9 +53,14 @@ def refusal(tensors: Sequence[torch.Tensor | None], gives_gradients: bool = Fals
     return None
 
 
+def is_small(x: torch.Tensor) -> bool:
+    """Not of a size that a compiled program leaves open."""
+    return bool(statically_known_true(x.numel() < SMALLEST_ON_GPU))
+
+
 def is_too_small(x: torch.Tensor) -> bool:
-    """Never on the host, where the point is to test the paths, nor of a size that a compiled program leaves open."""
-    return bool(x.is_cuda and statically_known_true(x.numel() < SMALLEST_ON_GPU))
+    """Never on the host, where the point is to test the paths."""
+    return bool(x.is_cuda and is_small(x))
 
 
 def is_too_small_to_attend(x: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from lanewise import ops
 from lanewise.models import calls, code
 from lanewise.models.patches import Note, Patch, is_wrapped
+from lanewise.ops.pytorch.torch_internals import without_function_modes
 
 Formula = Callable[[torch.nn.Module, torch.Tensor], "torch.Tensor | None"]  # None if the result's type is not x's
 
@@ -40,9 +41,10 @@ def _transformers_rms_norm(norm: torch.nn.Module, x: torch.Tensor) -> torch.Tens
 
 
 FP32_LAYER_NORM = "1eafecad4727"  # diffusers'
+RMS_NORM = "acaaeff02193"  # diffusers'
 _BY_DIGEST: dict[str | None, Formula] = {
     FP32_LAYER_NORM: _layer_norm,
-    "acaaeff02193": _diffusers_rms_norm,
+    RMS_NORM: _diffusers_rms_norm,
     "78ed4555aca3": _transformers_rms_norm,  # Llama's, of which most language models have a copy
 }
 _BY_FUNCTION: dict[object, Formula] = {torch.nn.LayerNorm.forward: _layer_norm, torch.nn.RMSNorm.forward: _rms_norm}
@@ -54,7 +56,7 @@ class NormPatch(Patch):
     def __init__(self, module: torch.nn.Module, formula: Formula) -> None:
         super().__init__(module)
         self._formula = formula
-        self._shape = _shape_of(module)
+        self._shape = normalized_shape(module)
         self._known_forward = type(module).forward
         self._is_one_launch = self._known_forward in _BY_FUNCTION
         self._operator = "ops.layer_norm" if formula is _layer_norm else "ops.rms_norm"
@@ -64,7 +66,8 @@ class NormPatch(Patch):
         if torch.compiler.is_compiling() or not self.is_active:
             return self.own(*args, **kwargs)
         x, *others = *args, *kwargs.values()
-        reason = "it has other arguments than one tensor" if others else self._refusal(x)
+        with without_function_modes():  # such as attention's, which would be called for each attribute of a tensor
+            reason = "it has other arguments than one tensor" if others else self._refusal(x)
         result = None if reason else self._formula(self.module, x)
         if result is None:
             self.tally.declined(reason or "the weight's type is not the input's")
@@ -88,7 +91,7 @@ class NormPatch(Patch):
         return None
 
 
-def _shape_of(norm: torch.nn.Module) -> tuple[int, ...]:
+def normalized_shape(norm: torch.nn.Module) -> tuple[int, ...]:
     if norm.weight is not None:
         return tuple(norm.weight.shape)
     return tuple(norm.normalized_shape if hasattr(norm, "normalized_shape") else norm.dim)
@@ -109,7 +112,7 @@ def plan(norm: torch.nn.Module) -> Patch | Note:
         return Note("norm", "its forward is wrapped, as by offloading; call accelerate first")
     if hasattr(norm, "parametrizations"):
         return Note("norm", "its weight is computed")
-    if len(_shape_of(norm)) != 1:
+    if len(normalized_shape(norm)) != 1:
         return Note("norm", "it normalises several axes")
     if formula is _diffusers_rms_norm and norm.bias is not None:
         return Note("norm", "it is an RMS norm with a bias")

@@ -46,6 +46,11 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     return model._modules.get("_orig_mod", model)
 
 
+def parameter(module: torch.nn.Module, name: str) -> torch.Tensor:
+    """`getattr` in a fifth of the time. An absent bias is None."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name)
+
+
 def weights_of(module: torch.nn.Module) -> list[torch.Tensor | None]:
     """`module.parameters()` in a fifth of the time, with the absent ones and with repeats."""
     weights = []

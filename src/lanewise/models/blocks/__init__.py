@@ -14,6 +14,7 @@ _FUSED = {
     "WanTransformerBlock": ("wan", "WanBlock"),
     "FluxTransformerBlock": ("flux", "DoubleBlock"),
     "FluxSingleTransformerBlock": ("flux", "SingleBlock"),
+    "QwenImageTransformerBlock": ("qwen_image", "QwenImageBlock"),
     "BasicTransformerBlock": ("unet", "BasicBlock"),
 }
 

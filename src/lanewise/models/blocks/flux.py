@@ -9,9 +9,9 @@ import torch
 from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from diffusers.models.transformers import transformer_flux as flux
 
-from lanewise.models.blocks import steps
+from lanewise.models.blocks import joint, steps
 from lanewise.models.blocks.fused import FusedBlock, Known, Miniature
-from lanewise.models.blocks.steps import Operand, Rotation
+from lanewise.models.blocks.steps import Rotation
 
 _ATTENTION_CODE = (
     Known(flux.FluxAttention, "forward", "88cc8d998d6b"),
@@ -74,15 +74,6 @@ def _modulation(adaptive_norm: torch.nn.Module, temb: torch.Tensor, count: int) 
     return tuple(adaptive_norm.linear(adaptive_norm.silu(temb)).unsqueeze(1).chunk(count, -1))
 
 
-def _heads(attention: torch.nn.Module, layer: torch.nn.Module, hidden: Operand) -> torch.Tensor:
-    return torch.unflatten(steps.project(layer, hidden), -1, (-1, attention.head_dim))
-
-
-def _finite_in_f16(x: torch.Tensor) -> torch.Tensor:
-    largest = torch.finfo(torch.float16).max
-    return x.clamp(-largest, largest) if x.dtype == torch.float16 else x
-
-
 class DoubleBlock(_FluxBlock):
     CODE = (
         Known(flux.FluxTransformerBlock, "forward", "8527538ed859"),
@@ -107,43 +98,20 @@ class DoubleBlock(_FluxBlock):
     def advance(
         self, text: torch.Tensor, image: torch.Tensor, temb: torch.Tensor, rotation: Rotation
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        block, attention = self.module, self.module.attn
-        text_modulation = _modulation(block.norm1_context, temb, 6)
-        image_modulation = _modulation(block.norm1, temb, 6)
-
-        def qkv(
-            x: torch.Tensor, norm: torch.nn.Module, modulation: tuple[torch.Tensor, ...], *layers: torch.nn.Module
-        ) -> list[torch.Tensor]:
-            shift, scale = modulation[:2]
-            hidden = steps.normalized(norm, x, scale, shift, layers)
-            return [_heads(attention, layer, hidden) for layer in layers]
-
-        text_layers = attention.add_q_proj, attention.add_k_proj, attention.add_v_proj
-        image_layers = attention.to_q, attention.to_k, attention.to_v
-        text_q, text_k, text_v = qkv(text, block.norm1_context.norm, text_modulation, *text_layers)
-        image_q, image_k, image_v = qkv(image, block.norm1.norm, image_modulation, *image_layers)
-        q = _rotated_together(attention.norm_added_q, text_q, attention.norm_q, image_q, rotation)
-        k = _rotated_together(attention.norm_added_k, text_k, attention.norm_k, image_k, rotation)
-        attended = steps.attend(attention, q, k, torch.cat([text_v, image_v], 1))
-
+        block = self.module
+        text_parts = block.norm1_context.norm, block.norm2_context, block.ff_context
+        image_parts = block.norm1.norm, block.norm2, block.ff
+        cos, sin = rotation
         text_tokens = text.shape[1]
-        text = steps.project_onto(text, attention.to_add_out, attended[:, :text_tokens], text_modulation[2])
-        image = steps.project_onto(image, attention.to_out[0], attended[:, text_tokens:], image_modulation[2])
-        text = steps.feed_forward(text, block.norm2_context, block.ff_context, text_modulation[3:])
-        image = steps.feed_forward(image, block.norm2, block.ff, image_modulation[3:])
-        return _finite_in_f16(text), image
-
-
-def _rotated_together(
-    text_norm: torch.nn.Module, text: torch.Tensor, image_norm: torch.nn.Module, image: torch.Tensor, rotation: Rotation
-) -> torch.Tensor:
-    """Each is written to its place in the joint sequence."""
-    cos, sin = rotation
-    batch, text_tokens, *head_shape = text.shape
-    joint = text.new_empty(batch, text_tokens + image.shape[1], *head_shape)
-    steps.rotated(text_norm, text, (cos[:text_tokens], sin[:text_tokens]), out=joint[:, :text_tokens])
-    steps.rotated(image_norm, image, (cos[text_tokens:], sin[text_tokens:]), out=joint[:, text_tokens:])
-    return joint
+        text_rotation = cos[:text_tokens], sin[:text_tokens]
+        image_rotation = cos[text_tokens:], sin[text_tokens:]
+        text, image = joint.advance(
+            block.attn,
+            block.attn.head_dim,
+            joint.Stream(text, _modulation(block.norm1_context, temb, 6), text_rotation, *text_parts),
+            joint.Stream(image, _modulation(block.norm1, temb, 6), image_rotation, *image_parts),
+        )
+        return steps.finite_in_f16(text), image
 
 
 class SingleBlock(_FluxBlock):
@@ -172,7 +140,7 @@ class SingleBlock(_FluxBlock):
         layers = attention.to_q, attention.to_k, attention.to_v
         hidden = steps.normalized(block.norm.norm, x, scale, shift, [*layers, block.proj_mlp])
 
-        q, k, v = [_heads(attention, layer, hidden) for layer in layers]
+        q, k, v = [steps.project_heads(layer, hidden, attention.head_dim) for layer in layers]
         q = steps.rotated(attention.norm_q, q, rotation)
         k = steps.rotated(attention.norm_k, k, rotation)
         attended = steps.attend(attention, q, k, v)
@@ -183,5 +151,5 @@ class SingleBlock(_FluxBlock):
         else:
             joined = torch.cat([attended, steps.project_gelu(block.proj_mlp, hidden)], -1)
             x = steps.project_onto(x, block.proj_out, joined, gate)
-        x = _finite_in_f16(x)
+        x = steps.finite_in_f16(x)
         return x[:, : text.shape[1]], x[:, text.shape[1] :]

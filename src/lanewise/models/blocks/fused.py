@@ -62,6 +62,10 @@ class FusedBlock(Patch, Generic[Inputs]):
     def fused(self, inputs: Inputs) -> Results:
         raise NotImplementedError
 
+    def versions(self) -> Sequence[Callable[[Inputs], Results]]:
+        """Each way that `fused` may take, to be compared with the block's own code."""
+        return [self.fused]
+
     @classmethod
     def objection(cls, block: torch.nn.Module) -> str | None:
         """Why the block is not to be patched."""
@@ -104,7 +108,7 @@ class FusedBlock(Patch, Generic[Inputs]):
             return "has another processor"
         return "has fused projections" if self.READS_FUSED_PROJECTIONS and attention.fused_projections else None
 
-    def tensor_refusal(self, streams: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> str | None:
+    def tensor_refusal(self, streams: Sequence[torch.Tensor], others: Sequence[torch.Tensor | None]) -> str | None:
         """`streams` are the hidden states, each [B, L, C]."""
         first = streams[0]
         if reason := calls.refusal([*streams, *others, *weights_of(self.module)]):
@@ -161,17 +165,19 @@ def _disagreement(fused: type[FusedBlock[Inputs]]) -> str | None:
             weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.7)
         block.eval().to(torch.bfloat16)
         patch = fused(block)
-        found = patch.fused(patch.bind(*[_cast(x, torch.bfloat16) for x in arguments]))
+        inputs = patch.bind(*[_cast(x, torch.bfloat16) for x in arguments])
+        found = [_each(version(inputs)) for version in patch.versions()]
         expected = block.float()(*[_cast(x, torch.float32) for x in arguments])
-    for ours, theirs, before in zip(_each(found), _each(expected), streams, strict=True):
-        error = float((ours - theirs).norm() / (theirs - before).norm())
-        if not error <= _TOLERANCE:
-            return f"on a small input the fused path differs from the block's own by {error:.2g}"
+    for results in found:
+        for ours, theirs, before in zip(results, _each(expected), streams, strict=True):
+            error = float((ours - theirs).norm() / (theirs - before).norm())
+            if not error <= _TOLERANCE:
+                return f"on a small input the fused path differs from the block's own by {error:.2g}"
     return None
 
 
 def _cast(argument: object, dtype: torch.dtype) -> object:
-    return argument.to(dtype) if isinstance(argument, torch.Tensor) else argument
+    return argument.to(dtype) if isinstance(argument, torch.Tensor) and argument.is_floating_point() else argument
 
 
 def _each(results: Results) -> tuple[torch.Tensor, ...]:

@@ -14,18 +14,21 @@ import torch.nn.functional as F
 from diffusers.models import attention_dispatch
 from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
+from diffusers.models.attention_processor import Attention
 
 from lanewise import ops
 from lanewise.models.attention import AttentionPatch
 from lanewise.models.blocks.fused import Known
-from lanewise.models.norms import rms_eps
+from lanewise.models.norms import normalized_shape, rms_eps
 from lanewise.models.patches import SKIPPED, Note, is_bare, record_of
+from lanewise.models.torch_internals import parameter
 from lanewise.nn import QuantizedLinear
 from lanewise.ops.common.rotation import GROUP
 
 Operand: TypeAlias = torch.Tensor | ops.QuantizedArray
 Rotation = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines
 
+ATTENTION = Known(Attention, "forward", "a7e1787d5cdc")
 FEED_FORWARD = Known(FeedForward, "forward", "ce319c1e7f26")
 FEED_FORWARD_CODE = FEED_FORWARD, Known(GELU, "forward", "c65a2b43a4c9"), Known(GELU, "gelu", "8e7a26e12aed")
 
@@ -34,7 +37,7 @@ def feed_forward_parts(path: str, activation: type = GELU) -> dict[str, type]:
     return {path: FeedForward, f"{path}.net.0": activation, f"{path}.net.1": torch.nn.Dropout}
 
 
-def _is_open(layer: torch.nn.Module) -> bool:
+def is_open(layer: torch.nn.Module) -> bool:
     record = record_of(layer)
     is_skipped = isinstance(record, Note) and record.detail == SKIPPED
     is_known = type(layer) is torch.nn.Linear or (type(layer) is QuantizedLinear and layer.format == "int8")
@@ -42,7 +45,7 @@ def _is_open(layer: torch.nn.Module) -> bool:
 
 
 def _take_int8(*layers: torch.nn.Module) -> bool:
-    return all(type(layer) is QuantizedLinear and _is_open(layer) for layer in layers)
+    return all(type(layer) is QuantizedLinear and is_open(layer) for layer in layers)
 
 
 def shared(x: torch.Tensor, readers: Sequence[torch.nn.Module]) -> Operand:
@@ -63,26 +66,34 @@ def normalized(
 
 
 def _weight(layer: torch.nn.Module) -> Operand:
-    return layer.quantized_weight if type(layer) is QuantizedLinear else layer.weight
+    """`ops.linear` takes scales as they are stored, which spares the view that `quantized_weight` makes."""
+    if type(layer) is not QuantizedLinear:
+        return layer.weight
+    codes, scales = parameter(layer, "weight_codes"), parameter(layer, "weight_scales")
+    return ops.QuantizedArray(codes, scales, layer.in_features, layer._dtype)
 
 
 def project(layer: torch.nn.Module, x: Operand) -> torch.Tensor:
     """With nothing to fuse, a 16-bit layer stays on cuBLAS."""
-    return ops.linear(x, layer.quantized_weight, layer.bias) if isinstance(x, ops.QuantizedArray) else layer(x)
+    return ops.linear(x, _weight(layer), layer.bias) if isinstance(x, ops.QuantizedArray) else layer(x)
+
+
+def project_heads(layer: torch.nn.Module, x: Operand, head_dim: int) -> torch.Tensor:
+    return torch.unflatten(project(layer, x), -1, (-1, head_dim))
 
 
 def project_gelu(layer: torch.nn.Module, x: Operand, reader: torch.nn.Module | None = None) -> Operand:
     """The GELU joins the quantisation for its reader if there is one, and otherwise the GEMM."""
     if reader is not None and _take_int8(reader):
         return ops.quantize_activations(project(layer, x), activation="gelu_tanh")
-    if _is_open(layer):
+    if is_open(layer):
         return ops.linear(x, _weight(layer), layer.bias, activation="gelu_tanh")
     return F.gelu(layer(x), approximate="tanh")
 
 
 def project_geglu(layer: torch.nn.Module, x: Operand) -> torch.Tensor:
     """The first half of its outputs times the GELU of the second, with a GEMM for each."""
-    if not _is_open(layer):
+    if not is_open(layer):
         values, gates = layer(x).chunk(2, -1)
         return values * F.gelu(gates)
     value_weight, gate_weight = _halves(_weight(layer))
@@ -101,13 +112,13 @@ def project_onto(
     residual: torch.Tensor, layer: torch.nn.Module, x: Operand, gate: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`residual + gate * layer(x)`."""
-    if _is_open(layer):
+    if is_open(layer):
         return ops.linear(x, _weight(layer), layer.bias, gate=gate, residual=residual)
     return residual + layer(x) if gate is None else torch.addcmul(residual, layer(x), gate).to(residual.dtype)
 
 
 def can_split(layer: torch.nn.Module, column: int) -> bool:
-    return _is_open(layer) and column % GROUP == 0
+    return is_open(layer) and column % GROUP == 0
 
 
 def project_pair_onto(
@@ -144,7 +155,7 @@ def rotated(
     norm: torch.nn.Module, x: torch.Tensor, rotation: Rotation, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """An RMSNorm, of each head or of all together, and RoPE."""
-    across_heads = norm.normalized_shape[0] != x.shape[-1]
+    across_heads = normalized_shape(norm)[0] != x.shape[-1]
     return ops.rms_norm_rope(x, norm.weight, *rotation, rms_eps(norm), across_heads=across_heads, out=out)
 
 
@@ -158,11 +169,18 @@ def intercepted(
     return function(*qkv, **options)
 
 
-def attend(attention: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def attend(
+    attention: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None
+) -> torch.Tensor:
     """From [B, L, H, D] to [B, L, H * D]. It goes through diffusers, so a backend that the user chose still runs."""
     backend = attention.processor._attention_backend
-    out = intercepted(attention, attention_dispatch.dispatch_attention_fn, q, k, v, backend=backend)
+    out = intercepted(attention, attention_dispatch.dispatch_attention_fn, q, k, v, attn_mask=mask, backend=backend)
     return out.flatten(2).to(q.dtype)
+
+
+def finite_in_f16(x: torch.Tensor) -> torch.Tensor:
+    largest = torch.finfo(torch.float16).max
+    return x.clamp(-largest, largest) if x.dtype == torch.float16 else x
 
 
 def with_native_attention(block: torch.nn.Module) -> torch.nn.Module:
