@@ -26,6 +26,7 @@ from lanewise.bench import (
     matmul,
     norm,
     overheads,
+    pytorch_calls,
     sweep,
 )
 from lanewise.cli import app
@@ -300,13 +301,16 @@ def test_the_overheads_of_first_calls_and_within_pytorch(with_triton, monkeypatc
     monkeypatch.setattr(harness, "host_microseconds", lambda contenders, *_, **__: dict.fromkeys(contenders, 2.0))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     for name in ("SHORT_ATTENTION", "LONG_ATTENTION"):
-        monkeypatch.setattr(overheads, name, (1, 1, 8, 64))
+        monkeypatch.setattr(pytorch_calls, name, (1, 1, 8, 64))
+    monkeypatch.setattr(pytorch_calls, "LINEAR_ROWS", 2)
+    monkeypatch.setattr(pytorch_calls, "LINEAR_WIDTH", 64)
+    monkeypatch.setattr(first_calls, "LINEAR_ROW_COUNTS", [2])
     here = SimpleNamespace(submit=lambda measure: SimpleNamespace(result=measure))
     sizes = {"WIDTH": 64, "ROW_COUNTS": [1, 3], "HEADS": 1, "HEAD_SIZE": 64, "EXACT_LENGTHS": [8], "INT8_LENGTHS": [8]}
     for name, value in {**sizes, "new_processes": lambda count: nullcontext([here] * count)}.items():
         monkeypatch.setattr(first_calls, name, value)
     rows = document_of("overheads --pytorch-only")["results"]
-    assert len({row["measure"] for row in rows}) == 12 and all(row["lanewise"] > 0 < row["theirs"] for row in rows)
+    assert len({row["measure"] for row in rows}) == 18 and all(row["lanewise"] > 0 < row["theirs"] for row in rows)
     monkeypatch.setattr(ops, "matmul", lambda a, b: 0 * a @ b)
     with pytest.raises(harness.AccuracyError, match="matmul of"):
         first_calls.new_row_counts()

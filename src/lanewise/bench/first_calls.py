@@ -22,12 +22,13 @@ if TYPE_CHECKING:
 
 WIDTH = 3584
 ROW_COUNTS = range(1, 4096, 37)
+LINEAR_ROW_COUNTS = range(4100, 4345, 7)
 HEADS = 16
 HEAD_SIZE = 128
 EXACT_LENGTHS = range(300, 475, 7)
 INT8_LENGTHS = range(8200, 8375, 7)  # long enough for INT8 to pay
 _MATMUL_TOLERANCE = 2**-7
-_ATTENTION_TOLERANCE = 0.05
+_INT8_TOLERANCE = 0.05
 
 
 class Times(NamedTuple):
@@ -83,11 +84,29 @@ def _compared(
     return Times(our_times, their_times)
 
 
+def _row_inputs(counts: range) -> list[torch.Tensor]:
+    rows = harness.randn(max(counts), WIDTH)
+    return [rows[:count] for count in counts]
+
+
 def new_row_counts() -> Times:
     weight = harness.randn(WIDTH, WIDTH).T
-    rows = harness.randn(max(ROW_COUNTS), WIDTH)
-    inputs = [rows[:count] for count in ROW_COUNTS]
+    inputs = _row_inputs(ROW_COUNTS)
     return _compared("matmul", lambda x: ops.matmul(x, weight), lambda x: x @ weight, inputs, _MATMUL_TOLERANCE)
+
+
+def new_linear_row_counts() -> Times:
+    import torch
+
+    weight, bias = harness.randn(WIDTH, WIDTH), harness.randn(WIDTH)
+    quantized = ops.quantize_weight(weight)
+    return _compared(
+        "linear",
+        lambda x: ops.linear(x, quantized, bias),
+        lambda x: torch.nn.functional.linear(x, weight, bias),
+        _row_inputs(LINEAR_ROW_COUNTS),
+        _INT8_TOLERANCE,
+    )
 
 
 def _new_lengths(attention: Callable[..., torch.Tensor], lengths: range) -> Times:
@@ -100,7 +119,7 @@ def _new_lengths(attention: Callable[..., torch.Tensor], lengths: range) -> Time
         lambda x: attention(x, *keys_and_values[x.shape[2]]),
         lambda x: torch.nn.functional.scaled_dot_product_attention(x, *keys_and_values[x.shape[2]]),
         [q[:, :, :length] for length in lengths],
-        _ATTENTION_TOLERANCE,
+        _INT8_TOLERANCE,
         peer_step=12,  # as cuDNN builds a plan for each length
     )
 

@@ -5,13 +5,12 @@ The rows that compare with Triton and PyTorch import them on need, so that the o
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import os
 import sys
 import tempfile
 import tracemalloc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -30,10 +29,7 @@ if TYPE_CHECKING:
 ROWS = 64
 COLUMNS = 4096
 EPS = 1e-6
-SHORT_ATTENTION = (1, 8, 256, 128)
-LONG_ATTENTION = (1, 16, 8200, 128)  # for which INT8 pays
 _GEMM_TOLERANCE = 2**-8
-_PEER_TOLERANCE = 0.05  # between two results, of which one may be from INT8
 
 Contenders = dict[str, Contender]  # ours and then one peer, which take no arguments
 
@@ -114,73 +110,10 @@ def _launch_rms_norm() -> Row:
     return _launch_row("eager RMSNorm, 1 × 1024", contenders)
 
 
-def _launch_attention(name: str, shape: tuple[int, ...], calls: int) -> Row:
-    import torch
-
-    q, k, v = (harness.randn(*shape) for _ in range(3))
-    contenders: Contenders = {
-        "lanewise": lambda: ops.int8_attention(q, k, v),
-        "F.scaled_dot_product_attention": lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v),
-    }
-    _check_agreement("attention", contenders)
-    return _launch_row(f"eager {name}, {' × '.join(map(str, shape))}", contenders, calls)
-
-
-# Within PyTorch
-
-
-def _check_agreement(name: str, contenders: Contenders) -> None:
-    ours, theirs = (contender().detach().double() for contender in contenders.values())
-    harness.require_accurate(name, harness.relative_error(ours, theirs), _PEER_TOLERANCE)
-
-
-def _module_rows() -> list[Row]:
-    import torch
-
-    import lanewise.nn
-
-    x = harness.randn(1, 1024).requires_grad_()
-    grad = harness.randn(1, 1024)
-    kinds = {"lanewise": lanewise.nn.RMSNorm, "nn.RMSNorm": torch.nn.RMSNorm}
-    modules = {name: kind(1024, EPS, device=x.device, dtype=x.dtype) for name, kind in kinds.items()}
-
-    def step(module: torch.nn.Module) -> torch.Tensor:
-        x.grad = module.weight.grad = None
-        module(x).backward(grad)
-        return x.grad
-
-    forward: Contenders = {name: functools.partial(module, x) for name, module in modules.items()}
-    both: Contenders = {name: functools.partial(step, module) for name, module in modules.items()}
-    _check_agreement("RMSNorm", forward)
-    _check_agreement("RMSNorm's gradient", both)
-    return [_launch_row("nn.RMSNorm with grad", forward), _launch_row("nn.RMSNorm with backward", both, calls=100)]
-
-
-def _compiled_norms() -> Row:
-    import torch
-
-    x = harness.randn(1, 1024)
-    weights = [harness.randn(1024) for _ in range(4)]
-
-    def four(norm: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-        for weight in weights:
-            x = norm(x, weight, EPS)
-        return x
-
-    def their_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        return torch.nn.functional.rms_norm(x, (1024,), weight, eps)
-
-    ours = torch.compile(lambda x: four(ops.rms_norm, x), fullgraph=True)
-    theirs = torch.compile(lambda x: four(their_norm, x), fullgraph=True)
-    contenders: Contenders = {"lanewise": lambda: ours(x), "F.rms_norm": lambda: theirs(x)}
-    _check_agreement("the compiled norms", contenders)
-    return _launch_row("four norms under torch.compile", contenders)
-
-
 def _pytorch_rows() -> list[Row]:
-    exact = _launch_attention("exact attention", SHORT_ATTENTION, calls=200)
-    int8 = _launch_attention("INT8 attention", LONG_ATTENTION, calls=20)  # few enough to fit in the driver's queue
-    return [exact, int8, *_module_rows(), _compiled_norms()]
+    from lanewise.bench import pytorch_calls
+
+    return [_launch_row(*case) for case in pytorch_calls.cases()]
 
 
 # New shapes and new processes
@@ -195,6 +128,7 @@ def _first_call_rows() -> list[Row]:
 
     with first_calls.new_processes(4) as processes:
         cold, warm = (process.submit(first_calls.new_row_counts).result() for process in processes[:2])
+        linear = processes[1].submit(first_calls.new_linear_row_counts).result()
         cold_int8, int8 = (process.submit(first_calls.new_int8_lengths).result() for process in processes[2:])
         exact = processes[-1].submit(first_calls.new_exact_lengths).result()
     row_counts = f"{len(cold.ours)} new row counts for matmul"
@@ -204,6 +138,7 @@ def _first_call_rows() -> list[Row]:
         row(f"{row_counts}, empty cache", "torch.matmul", cold.totals()),
         row(f"{row_counts}, warm cache", "torch.matmul", warm.totals()),
         row("a new row count, median", "torch.matmul", warm.medians(), "µs"),
+        row("a new row count for INT8 linear, median", "F.linear", linear.medians(), "µs"),
         row(
             "a new length of exact attention, median",
             "torch.matmul",
