@@ -29,6 +29,7 @@ import pytest
 import torch
 
 import lanewise as lw
+from lanewise.frontend.tracer import guards
 
 SCALE = 2
 
@@ -58,6 +59,14 @@ def test_a_global_changes(machine, monkeypatch):
     monkeypatch.delitem(globals(), "SCALE")
     with pytest.raises(lw.CompileError, match="SCALE is not defined"):
         result(machine, store)
+
+
+def test_the_languages_own_objects_cost_a_launch_nothing(monkeypatch):
+    def rank():
+        return lw.block_idx.x * lw.block_dim.x + lw.thread_idx.x + lw.grid_dim.x + lw.block.rank + lw.warp.size
+
+    monkeypatch.setattr(guards, "is_same", None)
+    assert guards.guard(rank, {})()
 
 
 def gain_of(module):

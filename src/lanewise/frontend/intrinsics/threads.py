@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from lanewise.frontend.intrinsics import signatures
 from lanewise.frontend.intrinsics.functions import named, vector, where
-from lanewise.frontend.scalars.values import TYPED, Scalar, Value, lift, wrap
+from lanewise.frontend.scalars.values import TYPED, Fixed, Scalar, Value, lift, wrap
 from lanewise.frontend.trace import builder, current, tracing
 from lanewise.ir.nodes import Facts, Node
 from lanewise.ir.types import UNSIGNED, DType, bool_, i32, i64, u8, u32
@@ -27,7 +27,7 @@ def _of_grid(name: str, axis: int, lo: int) -> Value:
     return i64(value) if current().wide else value
 
 
-class Axes(Generic[Number]):
+class Axes(Fixed, Generic[Number]):
     """Three coordinates, as `.x`, `.y` and `.z`."""
 
     def __init__(self, name: str, read: Callable[[int], Number]) -> None:
