@@ -309,7 +309,8 @@ def test_refusals(changes, kind, message):
 
 MASKS = {
     "none": {},
-    "causal": {"is_causal": True},
+    "training": {"return_lse": True},
+    "causal": {"is_causal": True, "return_lse": True},
     "window": {"window": (100, 100)},
     "keys": {"attn_mask": blank(2048, dtype=bool)},
     "bias": {"attn_mask": blank(2048), "is_causal": True},
@@ -321,7 +322,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("target", how_many(["sm_90a"], ["sm_90a", "sm_80", "sm_120"]))
-@pytest.mark.parametrize("masks", how_many(["none"], MASKS))
+@pytest.mark.parametrize("masks", how_many(["training"], MASKS))
 def test_nothing_spills(monkeypatch, target, masks):
     monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)
     for size, v_size in ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)):

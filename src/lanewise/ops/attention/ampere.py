@@ -81,7 +81,7 @@ def attention_ampere(args: AttentionArgs, *, CONFIG: lw.Const) -> None:
             args.mask.clear_unseen_values(v_shared, lw.block, work, first_row, blocks.block_at(step))
             lw.block.sync()
         lw.mma(pv, dtype(args.dropped(weights, work, work.q_block, blocks, step)), v_shared)
-    args.store(softmax, pv.load(), work, work.q_block)
+    args.store(pv.load(), args.finish(softmax, work, work.q_block), work, work.q_block)
 
 
 def launch(args: AttentionArgs, config: AttentionConfig, blocks: int, target: lw.Target) -> None:

@@ -80,20 +80,26 @@ class AttentionArgs(NamedTuple):
     def dropped(
         self, weights: lw.Tile, work: Work, row_block: lw.Scalar, blocks: KeyBlocks, step: lw.Scalar
     ) -> lw.Tile:
-        """With zeros for what dropout leaves out. `store` scales the rest."""
+        """With zeros for what dropout leaves out. `finish` makes up for them."""
         if self.dropout is None:
             return weights
         rows, keys = weights.shape
         is_kept = self.dropout.kept(weights, work.batch, work.head, row_block * rows, blocks.block_at(step) * keys)
         return lw.where(is_kept, weights, 0.0)
 
-    def store(self, softmax: OnlineSoftmax, acc: lw.Tile, work: Work, row_block: lw.Scalar) -> None:
-        inverse, lse = softmax.finish(self.softmax_scale)
+    def _place(self, work: Work) -> tuple[lw.Scalar, lw.Scalar]:
         splits = self.schedule.splits
-        place = work.batch if splits is None else work.batch * splits.value + work.split, work.head
-        store_rows(acc, inverse if self.dropout is None else inverse * self.dropout.factor, self.out[place], row_block)
+        return work.batch if splits is None else work.batch * splits.value + work.split, work.head
+
+    def finish(self, softmax: OnlineSoftmax, work: Work, row_block: lw.Scalar) -> lw.Tile:
+        """It stores the log-sum-exp, and gives the factor for `store`."""
+        inverse, lse = softmax.finish(self.softmax_scale)
         if self.lse is not None:
-            lse.store(self.lse[place].tile(lse.shape[0], row_block)[:, None])
+            lse.store(self.lse[self._place(work)].tile(lse.shape[0], row_block)[:, None])
+        return inverse if self.dropout is None else inverse * self.dropout.factor
+
+    def store(self, acc: lw.Tile, factor: lw.Tile, work: Work, row_block: lw.Scalar) -> None:
+        store_rows(acc, factor, self.out[self._place(work)], row_block)
 
 
 def store_rows(acc: lw.Tile, factor: lw.Tile | lw.Scalar, matrix: lw.Tensor, row_block: lw.Scalar) -> None:

@@ -79,7 +79,9 @@ def choose(problem: Problem, target: lw.Target) -> AttentionConfig:
         return with_stages(config, target)
     is_plain = not (problem.has_mask_array or problem.has_dropout or problem.is_packed)
     if max(qk_dim, v_dim) == 64 and is_plain and _suits_three_consumers(problem, target):
-        return with_stages(config._replace(consumers=3, ping_pong=True), target)
+        three = config._replace(consumers=3, ping_pong=True)
+        if splits(problem, three, target) == 1:  # they lack the registers for partial results
+            return with_stages(three, target)
     is_light = max(qk_dim, v_dim) <= 128 and not problem.has_mask_array
     q_in_registers = is_light and not problem.has_dropout
     return with_stages(config._replace(consumers=2, ping_pong=is_light, q_in_registers=q_in_registers), target)

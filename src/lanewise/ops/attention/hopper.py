@@ -191,8 +191,11 @@ class _Consumer:
     def pending(self, softmax: OnlineSoftmax, weights: lw.Tile, is_first: bool) -> Pending:
         return Pending(softmax, self.dtype(weights), lw.bool_(is_first))
 
-    def store(self, task: Task, softmax: OnlineSoftmax) -> None:
-        self.args.store(softmax, self.pv.load(), task.work, task.row_block)
+    def finish(self, task: Task, softmax: OnlineSoftmax) -> lw.Tile:
+        return self.args.finish(softmax, task.work, task.row_block)
+
+    def store(self, task: Task, factor: lw.Tile) -> None:
+        self.args.store(self.pv.load(), factor, task.work, task.row_block)
 
     @lw.device
     def run(self, heads: lw.Scalar) -> None:
@@ -220,12 +223,13 @@ class _Consumer:
             ending = task
             task = self.start_task(index, heads)
             self.start_mmas(task, pending, ending, ending.blocks.end - 1)
+            factor = self.finish(ending, pending.softmax)  # now, to free registers for the next softmax
             nv.wgmma_wait_group(1)
             softmax, weights, _ = self.first_softmax_step(task)
             self.finish_pv()
-            ended = pending.softmax
             pending = self.pending(softmax, weights, is_first=True)
-            self.store(ending, ended)
+            nv.schedule_barrier()  # the weights halve their registers before the store needs more
+            self.store(ending, factor)
 
         v = self.wait_for_v(task, task.blocks.end - 1)
         self.take_turn()
@@ -233,7 +237,7 @@ class _Consumer:
         if not is_last_warpgroup:
             self.pass_turn()
         self.finish_pv()
-        self.store(task, pending.softmax)
+        self.store(task, self.finish(task, pending.softmax))
 
 
 def _registers(args: AttentionArgs, config: AttentionConfig) -> tuple[int, int]:
