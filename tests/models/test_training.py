@@ -66,21 +66,18 @@ def test_lossy_settings_leave_training_exact(as_if_large):
 
 
 def test_a_learned_bias_is_left_to_pytorch():
+    """With dropout also where gradients are off, as in the first pass of a reentrant checkpoint."""
     model, q, bias = lw.accelerate(Attend()), randn(1, 1, 8, 64), randn(8, 8).requires_grad_()
     found, wanted = (torch.autograd.grad(each(q, q, q, bias).square().sum(), bias)[0] for each in (model, Attend()))
-    assert torch.equal(found, wanted) and declined(model) == {"the mask may need a gradient"}
+    with torch.no_grad():
+        model(q, q, q, 2 * bias, 0.5)
+    assert torch.equal(found, wanted) and (declined(model), paths(model)) == ({"the mask may need a gradient"}, set())
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_both_passes_of_a_reentrant_checkpoint_drop_the_same_weights(device, as_if_large, has_bias):
-    model, q, bias = (
-        lw.accelerate(Attend()),
-        randn(1, 1, 64, 64).to(device) / 8,
-        randn(64, 64).to(device).requires_grad_(),
-    )
+def test_both_passes_of_a_reentrant_checkpoint_drop_the_same_weights(device, as_if_large):
+    model, q = lw.accelerate(Attend()), randn(1, 1, 64, 64).to(device) / 8
     v = torch.eye(64).to(q)[None, None].requires_grad_()
-    layer = lambda v: model(q, q, v, bias / 8 if has_bias else None, 0.5)  # noqa: E731
-    weights = checkpoint(layer, v, use_reentrant=True)
+    weights = checkpoint(model, q, q, v, None, 0.5, use_reentrant=True)
     weights.backward(v.detach())
     assert error(v.grad, weights.detach().mT) < 0.01 and 0.4 < (weights == 0).float().mean() < 0.6
 
