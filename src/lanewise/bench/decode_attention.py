@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lanewise import ops
 from lanewise.bench import harness
@@ -53,13 +54,25 @@ def _step_inputs(case: Step) -> list[Inputs]:
     return [one_set() for _ in range(harness.sets_for(case.cache_bytes))]
 
 
-def _attend(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor) -> torch.Tensor:
-    """A group's heads go in as one head's queries, which is the form that PyTorch runs fastest."""
-    grouped = q.unflatten(1, (k_cache.shape[1], -1))
-    return F.scaled_dot_product_attention(grouped, k_cache, v_cache).flatten(1, 2)
+def _sdpa(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor) -> torch.Tensor:
+    return F.scaled_dot_product_attention(q[:, :, None], k_cache, v_cache, enable_gqa=True)[:, :, 0]
 
 
-def _step_in_pytorch(*inputs: torch.Tensor) -> torch.Tensor:
+def _sdpa_by_group(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor) -> torch.Tensor:
+    """A group's heads go in as one head's queries."""
+    return F.scaled_dot_product_attention(q.unflatten(1, (k_cache.shape[1], -1)), k_cache, v_cache).flatten(1, 2)
+
+
+def _flash(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor) -> torch.Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return _sdpa(q, k_cache, v_cache)
+
+
+def _alone(attend: Contender) -> Contender:
+    return lambda q, k, v, k_cache, v_cache, *_: attend(q, k_cache, v_cache)
+
+
+def _step_in_pytorch(*inputs: torch.Tensor, attend: Contender = _sdpa_by_group) -> torch.Tensor:
     q, k, v, k_cache, v_cache, _, cos, sin = inputs
 
     def rotated(x: torch.Tensor) -> torch.Tensor:
@@ -68,11 +81,15 @@ def _step_in_pytorch(*inputs: torch.Tensor) -> torch.Tensor:
 
     k_cache[:, :, -1] = rotated(k)
     v_cache[:, :, -1] = v
-    return _attend(rotated(q), k_cache, v_cache)
+    return attend(rotated(q), k_cache, v_cache)
 
 
 def _step_contenders(case: Step, *inputs: torch.Tensor) -> dict[str, Contender]:
-    return {"lanewise": functools.partial(ops.decode_attention, constant_cache=True), "eager PyTorch": _step_in_pytorch}
+    return {
+        "lanewise": functools.partial(ops.decode_attention, constant_cache=True),
+        "PyTorch": functools.partial(_step_in_pytorch, attend=_sdpa),
+        "PyTorch, flash": functools.partial(_step_in_pytorch, attend=_flash),
+    }
 
 
 def attention_benchmark(cases: Sequence[Step]) -> Benchmark[Step]:
@@ -86,7 +103,7 @@ def attention_benchmark(cases: Sequence[Step]) -> Benchmark[Step]:
         contenders=_step_contenders,
         tolerance=8e-3,
         work=lambda case: case.cache_bytes,
-        baseline=harness.Baseline("SDPA alone", [lambda q, k, v, k_cache, v_cache, *_: _attend(q, k_cache, v_cache)]),
+        baseline=harness.Baseline("SDPA alone", [_alone(attend) for attend in (_sdpa, _sdpa_by_group, _flash)]),
         ratios=[harness.OF_BEST_PEER, harness.Ratio("of_sdpa", "of SDPA", against=["SDPA alone"])],
         timing=_TIMING,
     )

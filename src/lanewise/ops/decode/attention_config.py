@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import lanewise as lw
 from lanewise.ops.common.copies import addressable
+from lanewise.ops.decode.attention_merge import PAIR
 
 BLOCK_M = 8  # heads in an MMA
 BLOCK_N = 16  # keys in a warp's tile
@@ -13,7 +15,8 @@ PADDING = 8  # elements after a row in shared memory, against bank conflicts
 _STAGE_BYTES = 96 * 1024  # of a block, which leaves half of an H100's SM to the kernels before and after it
 _MOST_WARPS = 8
 _MOST_STAGES = 4
-_MOST_SPLITS = 8  # on an H100, 16 is a little faster for thousands of keys, but slower for hundreds
+_MOST_SPLITS = 8
+_MOST_WIDE_SPLITS = 16  # clusters this wide find room late on a busy H100, unless they are few
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,11 @@ def choose(
     rows = max(n for n in range(1, BLOCK_M + 1) if group % n == 0)
     room = max(target.sm_count // (batch * heads // rows), 1)
     splits = min(1 << room.bit_length() - 1, _MOST_SPLITS)
+    if room >= 2 * _MOST_WIDE_SPLITS and target.max_cluster >= _MOST_WIDE_SPLITS:
+        splits = math.gcd(_MOST_WIDE_SPLITS, rows * head_dim // PAIR)  # the blocks finish equal shares
     tile_bytes = 2 * BLOCK_N * (head_dim + PADDING) * q.dtype.itemsize
     tiles = min(_STAGE_BYTES, target.shared_bytes // 2) // tile_bytes
-    has_costly_merge = head_dim > 64 and splits == _MOST_SPLITS
-    warps = min(tiles // 2, _MOST_WARPS // 2 if has_costly_merge else _MOST_WARPS)
+    warps = min(tiles, _MOST_WARPS)
     stages = min(tiles // warps, _MOST_STAGES)
     is_aligned = all(addressable(cache) for cache in caches)
     return DecodeAttentionConfig(head_dim, group, rows, splits, warps, stages, is_aligned, loads_early)
