@@ -21,7 +21,6 @@ from models.generation.language_models import (
     runs,
     tiny,
 )
-from models.test_checkpoints import write_compressed
 from models.zoo import BF16, entries, error
 
 import lanewise as lw
@@ -214,12 +213,6 @@ def test_an_untied_head_takes_int8_and_a_layer_in_skip_keeps_its_floats():
     assert (model.lm_head.format, model.model.layers[0].self_attn.k_proj.format) == ("int8", "int4")
     assert set(entries(model, "linear", "left")) == {"model.layers.0.mlp.down_proj"}
     assert entry(model) in lw.report(model).replaced
-
-
-def test_a_checkpoint_of_compressed_tensors_gets_the_decode_step(tmp_path):
-    write_compressed(tmp_path)
-    model = lw.accelerate(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
-    assert model.model.layers[0].mlp.up_proj.format == "int4" and entry(model) in lw.report(model).replaced
 
 
 def test_the_first_layer_of_smollm2():

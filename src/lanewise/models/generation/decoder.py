@@ -11,12 +11,11 @@ from collections.abc import Sequence
 
 import torch
 
+from lanewise import ops
 from lanewise.models.generation import sizes
 from lanewise.models.generation.network import Network
 from lanewise.models.generation.request import Request, Sampling
 from lanewise.models.generation.streams import Graphs, SideStream
-from lanewise.ops.decode.attention import decode_attention
-from lanewise.ops.decode.sampling import sample_and_append
 
 
 class Decoder:
@@ -103,7 +102,7 @@ class Decoder:
     def choose(self, network: Network, sampling: Sampling) -> None:
         """From the last layer's hidden states to the next tokens and their embeddings."""
         network.head(self.hidden, self.logits, constant_weights=True)
-        sample_and_append(
+        ops.sample_and_append(
             self.logits,
             self.tokens.T,
             self.positions,
@@ -131,7 +130,7 @@ class Decoder:
         cos, sin = self.angles
         for index, (layer, (keys, values)) in enumerate(zip(network.layers, self.cache, strict=True)):
             layer.qkv(x, self._qkv, constant_weights=True)
-            decode_attention(
+            ops.decode_attention(
                 *(q, k, v, keys, values, self.positions, cos, sin),
                 q_weight=layer.q_norm.weight,
                 k_weight=layer.k_norm.weight,

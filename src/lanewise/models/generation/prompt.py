@@ -7,6 +7,7 @@ few sizes, and attention gets a rounded number of queries. `warmup` compiles the
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -15,7 +16,6 @@ from lanewise.models.generation import sizes
 from lanewise.models.generation.decoder import Decoder
 from lanewise.models.generation.network import Layer, Network
 from lanewise.models.generation.request import Request
-from lanewise.ops.decode.attention_inputs import rope_and_cache
 
 
 def attend(layer: Layer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
@@ -56,7 +56,7 @@ def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padde
     gated = new_zeros(pieces[0].stop, shape.intermediate)
     views = [(x[piece], qkv[piece], mixed[piece], gated[: piece.stop - piece.start]) for piece in pieces]
     # A sequence's extra queries and keys are the rows that follow it. Causality hides them from its own.
-    heads = shape.split_heads(
+    q, k, v = shape.split_heads(
         qkv.as_strided((batch, queries, shape.qkv_width), (length * qkv.stride(0), *qkv.stride()))
     )
     mixed_heads = mixed[:rows].view(batch, length, shape.heads, shape.head_dim)
@@ -73,16 +73,24 @@ def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padde
     last_rows = arange(-past, rows - past, length) + decoder.positions - moves
     cos, sin = decoder.angles
 
+    def write(layer: Layer, cache: Sequence[torch.Tensor], starts: torch.Tensor, firsts: torch.Tensor) -> torch.Tensor:
+        """Returns the rotated queries."""
+        return ops.rope_and_cache(
+            *(q, k, v, cache[0], cache[1], starts, cos, sin),
+            q_weight=layer.q_norm.weight,
+            k_weight=layer.k_norm.weight,
+            eps=layer.q_norm.eps,
+            first_slots=firsts,
+        )
+
     torch.index_select(network.embedding, 0, tokens.flatten(), out=x[:rows])
-    for layer, (k_cache, v_cache) in zip(network.layers, decoder.cache, strict=True):
+    for layer, cache in zip(network.layers, decoder.cache, strict=True):
         for x_piece, qkv_piece, _, _ in views:
             layer.qkv(x_piece, qkv_piece)
-        norms = {"q_weight": layer.q_norm.weight, "k_weight": layer.k_norm.weight, "eps": layer.q_norm.eps}
-        write = functools.partial(rope_and_cache, *heads, k_cache, v_cache, cos=cos, sin=sin, **norms)
-        q = write(starts, first_slots=moved_first_slots)
-        mixed_heads.copy_(attend(layer, q, k_cache[:, :, :keys], v_cache[:, :, :keys], mask)[:, :length])
+        rotated = write(layer, cache, starts, moved_first_slots)
+        mixed_heads.copy_(attend(layer, rotated, cache[0][:, :, :keys], cache[1][:, :, :keys], mask)[:, :length])
         if is_moved:
-            write(first_slots, first_slots=first_slots)
+            write(layer, cache, first_slots, first_slots)
         for x_piece, _, mixed_piece, gated_piece in views:
             layer.output(mixed_piece, x_piece, adds_to_out=True)
             layer.gate_up(x_piece, gated_piece)
