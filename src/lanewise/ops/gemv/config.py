@@ -22,7 +22,6 @@ QUAD = 4  # lanes that share one of an MMA's rows
 PADDING = 64  # bytes after a row in shared memory, so that two rows cover all the banks
 KIB = 1024
 _MOST_VECTORS = 5
-_MOST_INT8_VECTORS = 4
 _MOST_STAGES = 16
 _X_STAGES = 4
 _RESERVED_BYTES = KIB + 768  # of a block's shared memory, for the system, the barriers and alignment
@@ -45,7 +44,7 @@ class Stream(NamedTuple):
 class GemvConfig(NamedTuple):
     """The order of each sum depends only on the first five, and those only on K and the weight's format.
 
-    For int4 they also depend on whether there are over four rows of x.
+    For quantised weights they also depend on whether there are over four rows of x.
     """
 
     format: str  # "float", "int8" or "int4"
@@ -160,17 +159,19 @@ def _tiling(args: GemvArgs, is_constant: bool, target: lw.Target) -> GemvConfig:
     values, groups, scales, _ = args.parts[0].projections[0]
     uses_mma = has_mma(x.dtype, target) and (values.dtype is x.dtype or not values.dtype.is_float)
     block_m = min(next_power_of_two(x.shape[-2]), MOST_ROWS if uses_mma else MMA_ROWS)
+    # With many rows of x, the runs of a tall tile share each load of them. With few, long runs read faster.
+    is_tall = block_m >= MMA_ROWS
     if groups is not None:
         group_size = values.shape[1] * 8 // groups.shape[1]
-        # With many rows of x, two runs share each load of them. With few, short tiles reach more SMs.
-        runs = 2 if block_m >= MMA_ROWS else projections
-        warp_k = INT4_COLUMNS * (2 if block_m < MMA_ROWS and group_size == INT4_COLUMNS else 1)
-        shape = "int4", min(lw.cdiv(x.shape[-1], warp_k), 8), warp_k // (QUAD * 8), 8, group_size, runs
+        warp_k = INT4_COLUMNS if is_tall or group_size < INT4_COLUMNS else 2 * INT4_COLUMNS
+        warps = min(lw.cdiv(x.shape[-1], warp_k), 8)
+        shape = "int4", warps, warp_k // (QUAD * 8), 8, group_size, 2 if is_tall else projections
+    elif scales is not None:
+        runs, most_vectors = (2 * MMA_ROWS, 4) if is_tall else (MMA_ROWS, 8)
+        shape = "int8", *_divide_k(values.shape[1], 8, most_vectors), 8, 0, runs
     else:
-        vector = min(16 // values.dtype.itemsize, 8)
-        warps, vectors = _divide_k(values.shape[1], vector, _MOST_VECTORS if scales is None else _MOST_INT8_VECTORS)
-        format, runs = ("float", MMA_ROWS) if scales is None else ("int8", 2 * MMA_ROWS)
-        shape = format, warps, vectors, vector, 0, runs
+        vector = 16 // values.dtype.itemsize
+        shape = "float", *_divide_k(values.shape[1], vector, _MOST_VECTORS), vector, 0, MMA_ROWS
     return GemvConfig(*shape, projections, block_m, 0, uses_mma, is_constant and pdl.is_supported(target))
 
 
