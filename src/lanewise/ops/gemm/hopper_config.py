@@ -112,6 +112,7 @@ class _Tiles(NamedTuple):
     subtiles: Counts
     holds_result: Counts
     is_split: Counts
+    parts: Counts
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,11 +126,12 @@ def _all_tiles(problem: Problem, target: lw.Target) -> _Tiles:
         fits = _needed_registers(problem, *shape) + heads <= REGISTERS[shape[0] // WARPGROUP_M].consumer
         if not fits or math.prod(shape) > _LARGEST_TILE or (problem.is_scaled and shape == _SPILLS_WHEN_SCALED):
             continue
-        clusters = [(1, 1), (2, 1)] + [(1, 2)] * (mma_parts(input_dtype, *shape) == 1 or shape[0] > shape[1])
+        parts = mma_parts(input_dtype, *shape)
+        clusters = [(1, 1), (2, 1)] + [(1, 2)] * (parts == 1 or shape[0] > shape[1])
         for cluster, is_split in itertools.product(clusters, (False, True)):
             tile = _tile_for(problem, target, shape, cluster, is_split)
             subtiles = _subtiles(problem, tile, is_split)
-            found.append((*shape, *cluster, tile.stages, subtiles, tile.overlaps_epilogue, is_split))
+            found.append((*shape, *cluster, tile.stages, subtiles, tile.overlaps_epilogue, is_split, parts))
     return _Tiles(*np.array(found, np.int64).T.copy())
 
 
@@ -181,12 +183,14 @@ class Candidates:
         straddles_lines = (a_length | b_length) * problem.input_dtype.itemsize % SWIZZLE
         past_m = np.minimum(-m % (block_m * cluster_m) - block_m + a_rows, a_rows / cluster_n)
         past_n = np.minimum(-problem.n % (block_n * cluster_n), block_n / cluster_m)
+        rows_from_shared = block_m / WARPGROUP_M * (WARPGROUP_M * self._tiles.parts + block_n)
 
-        tensor_cores = 0.0183 * block_m * block_n + 0.148 * block_m / 64 * (64 + block_n)  # with their reads
+        tensor_cores = 0.0183 * block_m * block_n + 0.148 * rows_from_shared
         l2 = np.where(straddles_lines, 0.0205, 0.00337) * rows_from_l2 * np.minimum(self._blocks, self._target.sm_count)
         tma = 1.22 * (a_rows + block_n) + 1.89 * np.sqrt(np.maximum(past_m, past_n)) / waves
         latency = 1450 / stages
-        heat = np.where(waves > 1, 0.14 * rows_from_l2, 0)  # a long GEMM runs at the power limit
+        rereads_of_a = block_m * (self._tiles.parts - 1)
+        heat = np.where(waves > 1, 0.14 * (rows_from_l2 + rereads_of_a), 0)  # a long GEMM runs at the power limit
         return heat + _slowest(tensor_cores, l2, tma, latency, power=6)
 
     def _dram_nanoseconds(self) -> Times:
