@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import machines
 import ml_dtypes
@@ -12,6 +13,7 @@ import lanewise as lw
 import lanewise.nn
 from lanewise import ops
 from lanewise.ir.targets import TARGETS
+from lanewise.ops.rowwise.config import forward_config
 from lanewise.ops.rowwise.layer_norm import layer_norm_backward
 
 
@@ -74,6 +76,39 @@ def test_a_mean_far_beyond_the_spread_costs_no_accuracy(machine, n, dtype, mean)
         check_gradients(machine.call, x, weight, bias)
 
 
+@pytest.mark.parametrize("n", [100, 384, 437, 768, 16384])
+def test_a_row_keeps_its_bits_beside_one_that_needs_a_second_pass(machine, n):
+    x, weight, bias = problem((9, n), F32 if n < 200 else F16)
+    alone = machine.call(ops.layer_norm, x, weight, bias)
+    x[1::4] += 1000
+    together = machine.call(ops.layer_norm, x, weight, bias)
+    assert_close(together, exact(x, weight, bias))
+    np.testing.assert_array_equal(together[::2], alone[::2])
+
+
+@pytest.mark.parametrize(("shape", "max_cluster"), [((13, 8200), 16), ((3, 2, 20_000), 2)])
+def test_persistent_clusters_take_many_rows_in_place(shape, max_cluster):
+    x, weight, bias = problem(shape, F16)
+    x = x.swapaxes(0, -2)
+    x[1::3] += 1000
+    wanted = exact(x, weight, bias)
+    target = replace(TARGETS["sm_90a"], sm_count=2, max_cluster=max_cluster)
+    assert forward_config(shape[-1], lw.f16, target, [SimpleNamespace(dtype=lw.f16)] * 2).is_persistent
+    with lw.simulate(target, seed=1):
+        assert_close(ops.layer_norm(x, weight, bias, out=x), wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3001, 16384), (700, 50_000), (203, 262144)])
+def test_many_long_rows_have_the_bits_of_each_alone(shape):
+    x, weight, bias = (torch.randn(s, device="cuda", dtype=torch.float16) for s in (shape, shape[1], shape[1]))
+    x[::3] += 1000
+    y = ops.layer_norm(x, weight, bias)
+    wanted = F.layer_norm(x.double(), shape[1:], weight.double(), bias.double())
+    torch.testing.assert_close(y.double(), wanted, rtol=2**-11, atol=2e-5)
+    assert all(torch.equal(y[i], ops.layer_norm(x[i], weight, bias)) for i in (-3, -2, -1))
+
+
 def test_a_constant_row_gives_the_bias(machine):
     _, weight, bias = problem((1, 1000), F32)
     y = machine.call(ops.layer_norm, np.full((3, 1000), 0.1, F32), weight, bias)
@@ -111,7 +146,7 @@ def test_other_chips(target):
 def test_nothing_spills(n):
     x, weight, bias = map(machines.aligned, problem((2, n)))
     kernels = machines.built(lambda: (ops.layer_norm(x, weight, bias), layer_norm_backward(x, x, weight, bias, 0.1, 0)))
-    assert [kernel.spill_bytes for kernel in kernels] == [0] * 4
+    assert [kernel.spill_bytes for kernel in kernels] == [0] * 3
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

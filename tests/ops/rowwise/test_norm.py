@@ -40,7 +40,7 @@ def test_every_pairing_of_types(machine, dtype, weight_type):
     assert_rounds_to(y, exact(x, weight))
 
 
-LENGTHS = [1, 3, 8, 22, 64, 128, 250, 256, 512, 769, 1028, 4096, 4099, 5120]
+LENGTHS = [1, 3, 8, 22, 64, 128, 250, 256, 437, 512, 769, 1024, 1028, 4096, 4099, 5120]
 LENGTHS += [16384, 20_000, 32768, 40_001, 131072, 200_000, 262144, 600_008]
 
 
@@ -100,6 +100,27 @@ def test_views_give_the_same_bits_and_leave_their_surroundings_alone(machine, vi
     assert_rounds_to(out, exact(x, weight))
     view(expected)[...] = machine.call(ops.rms_norm, x.copy(), weight.copy())
     np.testing.assert_array_equal(buffer, expected)
+
+
+@pytest.mark.parametrize("n", [530, 1028])
+def test_narrow_vectors_give_the_same_bits_at_any_alignment(machine, n):
+    """One buffer and one shape, so that only the address tells the calls apart."""
+    values, weight = normal((5, n), F16), normal(n, F16, 1)
+    wanted = machine.call(ops.rms_norm, values, weight)
+    assert_rounds_to(wanted, exact(values, weight))
+    buffer = machines.aligned(np.zeros(values.size + 4, F16))
+    for offset in (4, 2, 1):
+        x = buffer[offset : offset + values.size].reshape(values.shape)
+        x[...] = values
+        np.testing.assert_array_equal(machine.call(ops.rms_norm, x, weight), wanted)
+
+
+@pytest.mark.parametrize(("n", "access"), [(530, ".E"), (1028, ".E.64")])
+def test_rows_of_even_length_move_in_whole_words(n, access):
+    x = machines.aligned(normal((5, n), F16))
+    forward, backward, _ = machines.built(lambda: (ops.rms_norm(x, x[0]), ops.rms_norm_backward(x, x, x[0])))
+    for kernel in (forward, backward):
+        assert set(re.findall(r"\bLDG(\S+)", kernel.assembly)) == {access}
 
 
 def test_a_broadcast_input(machine):

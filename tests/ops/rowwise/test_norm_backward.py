@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 
+import machines
 import ml_dtypes
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def test_the_lengths_cover_every_way_of_sharing_a_row():
     }
 
 
-@pytest.mark.parametrize("shape", [(400, 128), (11, 4096), (5, 16384), (2, 70_000)])
+@pytest.mark.parametrize("shape", [(400, 128), (60, 530), (11, 4096), (9, 4099), (5, 16384), (2, 70_000)])
 def test_blocks_that_take_many_rows(shape):
     grad, x, weight = problem(shape, BF16, F32)
     check(on_few_sms(sm_count=8 if shape[1] > 20_000 else 2), grad, x, weight, grad_sum=normal(shape, BF16, 3))
@@ -139,6 +140,13 @@ def test_views_give_the_same_bits(machine, view):
     np.testing.assert_array_equal(found, check(machine.call, grad.copy(), x.copy(), weight.copy())[0])
 
 
+@pytest.mark.parametrize(("n", "adds"), [(768, False), (768, True), (3583, True), (4096, True), (4099, False)])
+def test_a_block_that_fills_the_registers_does_not_spill(n, adds):
+    grad, x, weight = map(machines.aligned, problem((2, n)))
+    kernels = machines.built(lambda: ops.rms_norm_backward(grad, x, weight, grad_sum=grad if adds else None))
+    assert [kernel.spill_bytes for kernel in kernels] == [0, 0]
+
+
 def test_options(machine):
     grad, x, weight = problem((3, 200), F32, BF16)
     check(machine.call, grad, x, weight, 0.5, weight_offset=1, grad_sum=normal((3, 200), F32, 3))
@@ -155,7 +163,7 @@ def test_large_and_zero_rows(machine):
     check(machine.call, grad, x, weight)
 
 
-@pytest.mark.parametrize("n", [24, 16384])
+@pytest.mark.parametrize("n", [24, 1001, 16384])
 def test_a_row_does_not_depend_on_the_others(machine, n):
     grad, x, weight = problem((7, n), F32, F32)
     x[4], grad[6] = np.nan, np.inf

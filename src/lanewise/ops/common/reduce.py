@@ -43,10 +43,14 @@ class ClusterReduce:
         self._width = 4 if count == 3 else count  # as `st.async` takes them
         self._partials = lw.shared(lw.f32, (2, lw.cluster.size // lw.warp.size, self._width))
         self._full = lw.Barrier(1, 2)
+        self._turn = lw.local(lw.u32, 1)
+        self._turn[0] = 0
         cluster_sync_relaxed()
 
     @lw.device
-    def sums(self, tiles: Sequence[lw.Tile], turn: lw.Scalar) -> lw.Vector:
+    def sums(self, tiles: Sequence[lw.Tile]) -> lw.Vector:
+        turn = self._turn[0]
+        self._turn[0] = turn + 1
         partials = self._partials[turn % 2]
         full = self._full[turn % 2]
         own_sums = warp_sum(lw.vector(sum(tile.regs) for tile in tiles))

@@ -1,19 +1,22 @@
-"""How rows are divided among threads. That depends only on their length and type, and so does the order of each sum."""
+"""How rows are divided among threads. That orders each sum, so no row count, stride or address plays a part."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import lanewise as lw
 from lanewise.layout import Layout, axes
 from lanewise.ops.common.results import round_up
 
+MaybeTensor = TypeVar("MaybeTensor", lw.Tensor, lw.Tensor | None)
+
 ROW, COL = axes(2)
 BACKWARD_THREADS_PER_SM = 512
-_BACKWARD_THREADS = 256
+_WORD = 4  # bytes
+_SECTOR = 32
+_LONGEST_BY_ELEMENT = 640  # of a row of odd length; tiles move a longer one faster by realigning it
 _FEWEST_BYTES = 2048  # of a block's rows; an H100 cannot start smaller blocks as fast as its memory feeds them
 
 
@@ -26,6 +29,9 @@ class RowConfig(NamedTuple):
     rereads: bool  # the row is longer than all that; the rest is read again for each pass
     weights_in: Literal["registers", "shared", "global"] = "registers"  # while a row is reduced
     is_ragged: bool = False  # a vector may straddle the row's end
+    is_persistent: bool = False  # a cluster of the forward pass takes row after row, and keeps its weights
+    shortest: int = 0  # no row has fewer elements, so that so many columns need no masks
+    is_aligned: bool = False  # vectors are narrow, and every array's rows are whole, aligned ones
 
     @property
     def threads(self) -> int:
@@ -38,6 +44,28 @@ class RowConfig(NamedTuple):
             ((threads, self.rows_per_block), (self.vector, self.vectors_per_thread)),
             ((self.vector * COL, ROW), (COL, threads * self.vector * COL)),
         )
+
+    def for_length(self, n: int) -> RowConfig:
+        step = self.blocks_per_row * self.threads_per_row * self.vector
+        return self._replace(is_ragged=n % self.vector != 0, shortest=min(n // step, self.vectors_per_thread) * step)
+
+    def for_arrays(self, x: lw.Array, *others: lw.Array | None) -> RowConfig:
+        """By itself the compiler learns only of alignment to 16 bytes, and would move narrower vectors by element."""
+        is_narrow = x.dtype.is_float and self.vector > 1 and self.vector * x.dtype.itemsize < 16
+        arrays = (array for array in (x, *others) if array is not None)
+        return self._replace(is_aligned=is_narrow and all(_has_whole_vectors(array, self.vector) for array in arrays))
+
+    def with_facts(self, tensor: MaybeTensor) -> MaybeTensor:
+        """The same tensor, of which the compiler now knows what `shortest` and `is_aligned` say."""
+        if tensor is None:
+            return None
+        if self.is_aligned:
+            shape = (*tensor.shape[:-1], tensor.shape[-1] // self.vector * self.vector)
+            strides = (*(stride // self.vector * self.vector for stride in tensor.strides[:-1]), 1)
+            align = self.vector * tensor.dtype.itemsize
+            tensor = lw.from_address(tensor.address, tensor.dtype, shape, strides, within=tensor, align=align)
+        lw.assume(tensor.shape[-1] >= self.shortest)
+        return tensor
 
     @lw.device
     def reread_tiles(self, length: int) -> Iterable[int]:
@@ -61,11 +89,14 @@ def next_power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _vector(n: int, dtype: lw.DType, target: lw.Target) -> int:
-    """Tiles realign a long row of odd length, where they can, and that beats accesses of under 8 bytes."""
-    widest = 16 // dtype.itemsize
-    dividing = math.gcd(n, widest)
-    return widest if 2 * dividing < widest and n >= 8 * widest and not target.is_amd else dividing
+def _has_whole_vectors(array: lw.Array, vector: int) -> bool:
+    *outer, inner = array.strides
+    sizes = (array.address // array.dtype.itemsize, array.shape[-1], *outer)
+    return inner == 1 and all(size % vector == 0 for size in sizes)
+
+
+def _dividing_vector(n: int, dtype: lw.DType) -> int:
+    return math.gcd(n, 16 // dtype.itemsize)
 
 
 def _whole_warps(threads: int, target: lw.Target) -> int:
@@ -78,52 +109,78 @@ def _can_stage(weight: lw.Array, vector: int) -> bool:
     return vector * weight.dtype.itemsize == 16 and weight.address % 16 == 0 and weight.strides == (1,)
 
 
-def forward_config(n: int, dtype: lw.DType, target: lw.Target, weights: Sequence[lw.Array] = ()) -> RowConfig:
-    """A thread takes 16 bytes while threads last, then up to 64 while blocks last, and at most 128."""
-    vector = _vector(n, dtype, target)
-    is_ragged = n % vector != 0
+def _forward_division(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:
+    """A thread takes 16 bytes while threads last, then up to 64 while blocks last, and at most 128.
+
+    A short row stays within a warp, which then needs no barrier.
+    """
+    vector = _dividing_vector(n, dtype)
+    realigns = vector * dtype.itemsize < _WORD and n > _LONGEST_BY_ELEMENT and not target.is_amd
+    vector = 16 // dtype.itemsize if realigns else vector
     vectors = lw.cdiv(n, vector)
     in_16_bytes = 16 // (vector * dtype.itemsize)
+    fewest = 3 if realigns else in_16_bytes  # a thread's vectors share the work of realigning
     preferred = min(4 * in_16_bytes, 24)
     most = min(8 * in_16_bytes, 24)
-    threads = min(_whole_warps(max(lw.cdiv(vectors, in_16_bytes), 8), target), 256)
+    stays_in_a_warp = n * dtype.itemsize < _FEWEST_BYTES and vector * dtype.itemsize >= _WORD
+    threads = min(_whole_warps(max(lw.cdiv(vectors, fewest), 8), target), target.warp_size if stays_in_a_warp else 256)
     blocks = min(next_power_of_two(lw.cdiv(vectors, threads * preferred)), target.max_cluster)
     needed = lw.cdiv(vectors, threads * blocks)
     if blocks == 1:
         threads = min(threads, round_up(lw.cdiv(vectors, needed), 64))
     rows = min(next_power_of_two(lw.cdiv(_FEWEST_BYTES, n * dtype.itemsize)), 256 // threads)
-    config = RowConfig(rows, blocks, threads, min(needed, most), vector, needed > most, is_ragged=is_ragged)
-    can_stage = bool(weights) and all(_can_stage(weight, vector) for weight in weights)
-    if len(weights) > 1 and blocks == 1 and needed > 2 * in_16_bytes:
+    return RowConfig(rows, blocks, threads, min(needed, most), vector, needed > most).for_length(n)
+
+
+def forward_config(n: int, dtype: lw.DType, target: lw.Target, weights: Sequence[lw.Array] = ()) -> RowConfig:
+    """`weights` are those that are given. Their addresses and strides decide only where they wait."""
+    config = _forward_division(n, dtype, target)
+    blocks = config.blocks_per_row
+    if len(weights) > 1 and blocks > 1 and config.vector * dtype.itemsize == 16 and not config.is_ragged:
+        # Two weights for each row would take more bandwidth than the L2 cache has.
+        threads = round_up(lw.cdiv(n, blocks * 4 * config.vector), target.warp_size)
+        are_wider = any(weight.dtype.itemsize > dtype.itemsize for weight in weights)
+        if threads <= (256 if are_wider else 512):
+            return RowConfig(1, blocks, threads, 4, config.vector, False, is_persistent=True).for_length(n)
+    can_stage = bool(weights) and all(_can_stage(weight, config.vector) for weight in weights)
+    if can_stage and blocks > 1 and config.vectors_per_thread > 4:
+        return config._replace(weights_in="shared")
+    if len(weights) > 1 and config.vectors_per_thread * config.vector * dtype.itemsize > 32:
         return config._replace(weights_in="global")  # in registers, so many would cost the SM a block
-    one_block = config._replace(blocks_per_row=1, threads_per_row=128 * blocks, weights_in="shared")
-    one_block = one_block._replace(vectors_per_thread=lw.cdiv(vectors, one_block.threads))
-    staged_bytes = 16 * len(weights) * one_block.threads * one_block.vectors_per_thread
-    if (
-        len(weights) > 1
-        and blocks in (2, 4)
-        and needed <= preferred
-        and can_stage
-        and staged_bytes < target.shared_bytes
-    ):
-        return one_block
-    return config._replace(weights_in="shared") if blocks > 1 and needed > 4 and can_stage else config
+    return config
 
 
-def backward_config(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:
-    """A thread takes 32 bytes of a row, in at most eight accesses."""
-    vector = _vector(n, dtype, target)
-    vectors = lw.cdiv(n, vector)
-    config = functools.partial(RowConfig, vector=vector, rereads=False, is_ragged=n % vector != 0)
-    per_thread = min(32 // (vector * dtype.itemsize), 8)
+def backward_config(n: int, dtype: lw.DType, target: lw.Target, weights: int = 1, adds: bool = False) -> RowConfig:
+    """For a norm with so many `weights`, which perhaps `adds` a third matrix to the gradient.
+
+    Where it can, an SM has one block, since each leaves a row of partial sums. That block takes as many rows as its
+    registers hold, for the most loads in flight.
+    """
+    vector = _dividing_vector(n, dtype)
+    vectors = n // vector
+    vector_bytes = vector * dtype.itemsize
+    # These figures are read off the assembler's counts. Loads of 16-bit pairs take half the registers.
+    is_paired = vector > 1 and dtype.itemsize == 2
+    registers_per_element = 4.1 + 1.2 * weights + (0.2 * adds if is_paired else 1 + adds)
+
+    def vectors_in(registers: int) -> int:
+        return int((registers - 40) / registers_per_element) // vector
+
+    def one_block(most_threads: int, registers: int) -> RowConfig:
+        fewest_threads = max(min(_SECTOR // vector_bytes, vectors // 4), 4)  # so that accesses fill sectors
+        threads = _whole_warps(max(lw.cdiv(vectors, vectors_in(registers)), fewest_threads), target)
+        return RowConfig(most_threads // threads, 1, threads, lw.cdiv(vectors, threads), vector, False)
+
+    config = max(one_block(BACKWARD_THREADS_PER_SM, 128), one_block(384, 168), key=lambda x: x.rows_per_block)
+    if config.rows_per_block > 1:
+        return config.for_length(n)
+    per_thread = 2 if vector_bytes == 16 else vectors_in(128)
     needed = lw.cdiv(vectors, per_thread)
-    if needed <= _BACKWARD_THREADS // 2:
-        threads = _whole_warps(max(needed, 8 if n % vector else 4), target)
-        return config(_BACKWARD_THREADS // threads, 1, threads, lw.cdiv(vectors, threads))
     blocks = next_power_of_two(lw.cdiv(needed, BACKWARD_THREADS_PER_SM))
-    if _BACKWARD_THREADS < lw.cdiv(needed, blocks) <= 320:  # an SM holds one such block, but three of half the size
+    if vector > 1 and 256 < lw.cdiv(needed, blocks) <= 320:  # an SM holds one such block, but three of half the size
         blocks *= 2
     blocks = min(blocks, target.max_cluster, 8)
     threads = min(round_up(lw.cdiv(needed, blocks), target.warp_size), BACKWARD_THREADS_PER_SM)
     rereads = blocks * threads < needed
-    return config(1, blocks, threads, per_thread // 2 if rereads else per_thread, rereads=rereads)
+    held = per_thread // 2 if rereads else lw.cdiv(vectors, blocks * threads)
+    return RowConfig(1, blocks, threads, held, vector, rereads).for_length(n)

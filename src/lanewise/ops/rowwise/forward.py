@@ -1,23 +1,29 @@
 """The skeleton of a kernel that reduces each row and then writes it.
 
 Each element is read once, stays in a register while its row is reduced, and is written once. Only what the registers
-cannot hold is read again.
+cannot hold is read again. A cluster takes one group of rows, or if it is persistent, one row after another.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import lanewise as lw
 from lanewise import nv
 from lanewise.ops.common import pdl
+from lanewise.ops.common.reduce import ClusterReduce, warp_any
 from lanewise.ops.common.structs import pack
 from lanewise.ops.rowwise.config import RowConfig, forward_config
+from lanewise.ops.rowwise.prefetch import prefetch_rows
 from lanewise.ops.rowwise.rows import merged_rows, row_tile
 
 Values = TypeVar("Values", lw.Vector, lw.Tile)
 Term = Callable[[lw.Tile], lw.Tile]
+
+_FEWEST_TURNS = 6
+_MOST_WAVES = 4
 
 
 class RowArgs(NamedTuple):
@@ -78,14 +84,36 @@ class Row:
     """
 
     def __init__(self, args: RowArgs, config: RowConfig, terms: int, operands: Sequence[lw.Tensor | None] = ()) -> None:
-        self._operands = operands
-        self._args = args
+        known = config.with_facts
+        self._operands = tuple(map(known, operands))
+        weights = tuple(map(known, args.weights))
+        self._args = RowArgs(known(args.x), known(args.y), weights, known(args.residual), known(args.total))
         self._config = config
-        self._group = lw.block_idx.x // lw.cluster.blocks
-        self._mailbox = _mailbox(terms)
+        self._group: lw.Scalar = lw.block_idx.x // lw.cluster.blocks
+        self._scratch = ClusterReduce(terms) if config.is_persistent else _mailbox(terms)
         pdl.wait_and_launch_dependents()
         self._held = self._load(0)
-        self._weights = _Weights(args.weights, config)  # behind the row's loads
+        self._weights = _Weights(weights, config)  # behind the row's loads
+
+    def _of_group(self, group: lw.Scalar, held: lw.Tile | None = None) -> Row:
+        row = copy.copy(self)
+        row._group = group
+        row._held = row._load(0) if held is None else held
+        return row
+
+    @lw.device
+    def take_turns(self, work: Callable[[Row], None]) -> None:
+        """Do `work` on this row, and in a persistent cluster on each of its later ones. Those load a turn ahead."""
+        if not self._config.is_persistent:
+            work(self)
+            return
+        upcoming = self._held
+        for group in range(self._group, self._config.row_groups(self._args.x.shape), lw.cluster.count):
+            row = self._of_group(group, upcoming)
+            upcoming = self._of_group(group + lw.cluster.count)._held
+            if lw.block.size > 256:  # it has the SM to itself, so no other block's loads fill the gaps between its own
+                prefetch_rows(self._args.x, self._config.layout.extents, group + 2 * lw.cluster.count)
+            work(row)
 
     def tile(self, tensor: lw.Tensor, j: lw.Scalar) -> lw.Tensor:
         """The `j`-th along these rows, of a tensor with the leading axes of `x`."""
@@ -97,30 +125,49 @@ class Row:
             values += lw.cluster.load(self.tile(self._args.residual, j), self._config.layout)
         return values
 
-    def means(self, *terms: Term) -> list[lw.Tile]:
+    def means(self, *terms: Term) -> list[lw.Value]:
         """The first pass: each row's mean of each `term(x)`, which must be 0 for the zeros past the row's end."""
-        return self._reduce(self._held, lambda x, j: [term(x) for term in terms], self._mailbox)
+        return self._reduce(self._held, lambda x, j: [term(x) for term in terms], self._scratch)
 
-    def means_again(self, *terms: Term, padding: lw.Tile) -> list[lw.Tile]:
+    def any(self, flag: lw.Value) -> lw.Value | bool:
+        """True if this row's flag is, and the same in all the threads that can only take a later pass together."""
+        config = self._config
+        if config.rows_per_block == 1 or config.threads_per_row == lw.warp.size:
+            return flag
+        can_vote = config.threads_per_row < lw.warp.size and not lw.target_of().is_amd
+        return warp_any(lw.vector([flag])) if can_vote else True
+
+    def means_again(self, *terms: Term, padding: lw.Value) -> list[lw.Value]:
         """A later pass. Past the row's end `x` is `padding`, for which each term must be 0."""
 
         def padded_terms(x: lw.Tile, j: lw.Scalar) -> list[lw.Tile]:
             padded = lw.where(self._config.is_inside(x, self._args.x.shape[-1], j), x, padding)
             return [term(padded) for term in terms]
 
-        return self._reduce(_pinned(self._held), padded_terms, _mailbox(len(terms)))
+        scratch = self._scratch if self._config.is_persistent else _mailbox(len(terms))
+        return self._reduce(_pinned(self._held), padded_terms, scratch)
+
+    def _sums(self, partials: tuple[lw.Tile, ...], scratch: lw.Mailbox | ClusterReduce) -> Sequence[lw.Value]:
+        if isinstance(scratch, ClusterReduce):
+            return list(scratch.sums(partials))
+        if rows_per_warp := lw.warp.size // self._config.threads_per_row:  # so that warps need not keep together
+            layout = self._config._replace(rows_per_block=rows_per_warp).layout
+            of_warp = tuple(lw.Tile(x.regs, layout, lw.warp) for x in partials)
+            sums = lw.reduce(of_warp, add_each, axis=1, keepdims=True)
+        else:
+            sums = lw.reduce(partials, add_each, axis=1, keepdims=True, scratch=scratch)
+        return [x.regs[0] for x in sums]
 
     @lw.device
     def _reduce(
-        self, held: lw.Tile, terms: Callable[[lw.Tile, lw.Scalar], list[lw.Tile]], mailbox: lw.Mailbox
-    ) -> list[lw.Tile]:
+        self, held: lw.Tile, terms: Callable[[lw.Tile, lw.Scalar], list[lw.Tile]], scratch: lw.Mailbox | ClusterReduce
+    ) -> list[lw.Value]:
         length = self._args.x.shape[-1]
         partials = tuple(terms(lw.f32(held), 0))
         for j in self._config.reread_tiles(length):
             partials = add_each(partials, terms(lw.f32(self._load(j)), j))
-        sums = lw.reduce(partials, add_each, axis=1, keepdims=True, scratch=mailbox)
         inverse_length = lw.divide(1.0, lw.f32(length), fast=True)
-        return [total * inverse_length for total in sums]
+        return [total * inverse_length for total in self._sums(partials, scratch)]
 
     def _evaluate(
         self, formula: Callable[..., lw.Tile], j: lw.Scalar, weights: Sequence[lw.Tile | None], values: lw.Tile
@@ -191,6 +238,23 @@ def launch_with(
     """The same with any config. The kernel also gets `arrays`, whose leading axes are merged like those of `x`."""
     x, y, [residual, total, *merged] = merged_rows(x, y, residual, total, *arrays.values())
     args = pack(RowArgs, x=x, y=y, weights=weights, residual=residual, total=total)
-    if grid := config.row_groups(x.shape) * config.blocks_per_row:
-        launch = pdl.launch(kernel, lw.target_of(x), grid, config.threads, config.blocks_per_row)
-        launch(args, CONFIG=config, **dict(zip(arrays, merged, strict=True)), **settings)
+    config = config.for_arrays(x, y, *weights, residual, total, *merged)
+    keywords = {"CONFIG": config, **dict(zip(arrays, merged, strict=True)), **settings}
+    blocks = config.blocks_per_row
+
+    def configured(clusters: int) -> lw.Launch:
+        return pdl.launch(kernel, lw.target_of(x), clusters * blocks, config.threads, blocks)
+
+    clusters = config.row_groups(x.shape)
+    if config.is_persistent and clusters > 1:
+        clusters = _persistent_clusters(clusters, configured(1).resident_blocks(args, target=None, **keywords) // blocks)
+    if clusters:
+        configured(clusters)(args, **keywords)
+
+
+def _persistent_clusters(rows: int, resident: int) -> int:
+    """A few waves of them, so that the SMs that get on faster take more rows. Each has enough to repay its weights."""
+    resident = max(resident, 1)
+    waves = min(max(rows // (_FEWEST_TURNS * resident), 1), _MOST_WAVES)
+    turns = lw.cdiv(rows, waves * resident)
+    return lw.cdiv(rows, turns)

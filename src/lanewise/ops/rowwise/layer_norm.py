@@ -26,11 +26,12 @@ def standardizer(row: Row, eps: float, config: RowConfig) -> Callable[[lw.Tile],
     """The function that gives the row a mean of 0 and a variance of 1. It takes two of the row's terms."""
     mean, mean_square = row.means(lambda x: x, lambda x: x**2)
     variance = mean_square - mean**2
-    mean_error = lw.cluster.full(0, lw.f32, mean)
+    mean_error = lw.f32(0)
     is_accurate = mean**2 <= variance
-    if config.rows_per_block > 1 or not is_accurate.regs[0]:  # short rows need no barrier, and so save nothing
-        mean_error, mean_square = row.means_again(lambda x: x - mean, lambda x: (x - mean) ** 2, padding=mean)
-        variance = lw.maximum(mean_square - mean_error**2, 0.0)
+    if row.any(~is_accurate):
+        error, mean_square = row.means_again(lambda x: x - mean, lambda x: (x - mean) ** 2, padding=mean)
+        mean_error = lw.where(is_accurate, 0.0, error)
+        variance = lw.where(is_accurate, variance, lw.maximum(mean_square - error**2, 0.0))
     inv_std = lw.rsqrt(variance + eps)
     correction = -mean_error * inv_std
     return lambda x: lw.fma(x - mean, inv_std, correction)
@@ -38,15 +39,17 @@ def standardizer(row: Row, eps: float, config: RowConfig) -> Callable[[lw.Tile],
 
 @lw.kernel
 def layer_norm_kernel(args: RowArgs, eps: float, *, CONFIG: lw.Const) -> None:
-    row = Row(args, CONFIG, terms=2)
-    standardize = standardizer(row, eps, CONFIG)
+    def normalize_row(row: Row) -> None:
+        standardize = standardizer(row, eps, CONFIG)
 
-    def normalize(x: lw.Tile, weight: lw.Tile | None, bias: lw.Tile | None) -> lw.Tile:
-        y = standardize(x)
-        y = y if weight is None else y * weight
-        return y if bias is None else y + bias
+        def normalize(x: lw.Tile, weight: lw.Tile | None, bias: lw.Tile | None) -> lw.Tile:
+            y = standardize(x)
+            y = y if weight is None else y * weight
+            return y if bias is None else y + bias
 
-    row.store(normalize)
+        row.store(normalize)
+
+    Row(args, CONFIG, terms=2).take_turns(normalize_row)
 
 
 def _row_gradients(row: GradientRow) -> Gradients:
