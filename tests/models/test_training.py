@@ -1,5 +1,6 @@
 """Fine-tuning an accelerated model, in one process and in two."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -22,8 +23,10 @@ TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)
-def gradients_are_on(inference):
-    with torch.enable_grad():
+def gradients_are_on(inference, request):
+    """The simulator is quickest with the kernels of sm_80."""
+    is_on_gpu = request.node.get_closest_marker("gpu")
+    with torch.enable_grad(), contextlib.nullcontext() if is_on_gpu else lw.simulate("sm_80"):
         yield
 
 
@@ -150,7 +153,8 @@ def test_ddp_fsdp2_and_dtensor_in_two_processes(tmp_path):
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=int(sys.argv[1]), world_size=2)
     both = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
-    data_parallel(int(sys.argv[1]), both)
-    sharded_attention(both)
+    with lw.simulate("sm_80"):
+        data_parallel(int(sys.argv[1]), both)
+        sharded_attention(both)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

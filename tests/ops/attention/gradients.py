@@ -67,6 +67,10 @@ def assert_close(found, wanted):
 _GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 only_on_gpu = pytest.mark.parametrize("machine", [_GPU], indirect=True)
 large = how_many(only_on_gpu, lambda test: test)  # which the simulator runs only with LANEWISE_TEST_ALL=1
+_PLACES = [("simulator", "mma.sync"), *(pytest.param("gpu", x, marks=pytest.mark.gpu) for x in ("wgmma", "mma.sync"))]
+medium = pytest.mark.parametrize(  # and these without it too, but only on the kernels that it runs fastest
+    ("machine", "either_backward"), how_many(_PLACES, [*_PLACES, ("simulator", "wgmma")]), indirect=True
+)
 
 
 @contextlib.contextmanager

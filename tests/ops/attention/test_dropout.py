@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from ops.attention.cases import configured
-from ops.attention.gradients import assert_close, differentiated, in_float64, large, plain_attention, tensors
+from ops.attention.gradients import assert_close, differentiated, in_float64, large, medium, plain_attention, tensors
 from torch.utils.checkpoint import checkpoint
 
 from lanewise import ops
@@ -78,6 +78,7 @@ def check_gradients(device, wrap=lambda function: function, queries=70, keys=128
     assert_close(found, in_float64(functools.partial(plain_attention, kept=kept, **masks), operands, grad))
 
 
+@medium
 def test_the_backward_pass_has_the_same_mask_also_when_checkpointed(either_backward, device):
     check_gradients(device, lambda function: functools.partial(checkpoint, function, use_reentrant=False))
 

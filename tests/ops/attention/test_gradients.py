@@ -10,6 +10,7 @@ from ops.attention.gradients import (
     errors,
     in_float64,
     large,
+    medium,
     only_on_gpu,
     plain_attention,
     tensors,
@@ -103,6 +104,7 @@ def test_offsets_past_2_to_the_31():
 # Masks
 
 
+@medium
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"window": (40, 3), "scale": -0.1}], ids=str)
 def test_keys_that_a_band_hides_from_every_query(either_backward, device, options):
     found = check(tensors(device, 70, 270), **options)
@@ -147,6 +149,7 @@ def test_padding_may_hold_anything(either_backward, device, hidden):
     check([q, k, v, grad], poisoned, attn_mask=is_real if hidden is False else torch.where(is_real, 0, hidden))
 
 
+@medium
 @pytest.mark.parametrize("bias", [-1e9, torch.finfo(torch.float32).min])
 def test_a_row_whose_every_key_has_a_huge_bias(either_backward, device, bias):
     """In f32 it swallows the scores. Only the lowest number does so in float64."""
@@ -166,6 +169,7 @@ def test_a_mask_that_needs_a_gradient_is_refused(device):
 # Numbers
 
 
+@medium
 @pytest.mark.parametrize("uses_the_result", [True, False])
 def test_a_loss_that_uses_the_log_sum_exp(either_backward, device, uses_the_result):
     q, k, v, grad = tensors(device, 20, 70)
@@ -220,6 +224,7 @@ def checkpointed(function, device):
     return functools.partial(checkpoint, function, use_reentrant=False)
 
 
+@large
 @pytest.mark.parametrize("wrap", [compiled, checkpointed])
 def test_the_same_bits_compiled_and_checkpointed(device, wrap):
     wrapped = wrap(lambda q, k, v: causal(q, k, v), device)
@@ -228,7 +233,8 @@ def test_the_same_bits_compiled_and_checkpointed(device, wrap):
         assert all(map(torch.equal, differentiated(wrapped, operands, grad), differentiated(causal, operands, grad)))
 
 
-def test_autocast_gives_gradients_of_the_inputs_type(device):
+@medium
+def test_autocast_gives_gradients_of_the_inputs_type(either_backward, device):
     *operands, grad = tensors(device, 9, 9, heads=2, k_heads=1)
     with torch.autocast(device, torch.bfloat16):
         out, *found = differentiated(causal, [x.float() for x in operands], grad)
@@ -236,7 +242,8 @@ def test_autocast_gives_gradients_of_the_inputs_type(device):
     torch.testing.assert_close(found, [x.float() for x in differentiated(causal, operands, grad)[1:]], rtol=0, atol=0)
 
 
-def test_a_program_that_was_traced_for_inference_has_gradients(device):
+@medium
+def test_a_program_that_was_traced_for_inference_has_gradients(either_backward, device):
     *operands, grad = tensors(device, 9, 9, heads=2, k_heads=1)
     found = differentiated(
         lambda *x: exact_attention(*x, None, True, None, True, -1, -1, None, False)[0], operands, grad
@@ -245,7 +252,7 @@ def test_a_program_that_was_traced_for_inference_has_gradients(device):
 
 
 @pytest.mark.parametrize("target", how_many(["sm_80"], ["sm_80", "sm_89", "sm_100a", "sm_120"]))
-@pytest.mark.parametrize("size", how_many([128], [64, 128, 192, 256]))
+@pytest.mark.parametrize("size", how_many([64], [64, 128, 192, 256]))
 def test_the_mma_sync_kernels_fit_and_do_not_spill(target, size):
     x, lse = torch.zeros(1, 2, 256, size, dtype=torch.bfloat16), torch.zeros(1, 2, 256)
     arguments = x, None, x, lse, x, x, x, None, True, None, -1, -1, None, 0.0, None

@@ -11,6 +11,7 @@ from ops.attention.gradients import (
     errors,
     in_float64,
     large,
+    medium,
     only_on_gpu,
     plain_attention,
     tensors,
@@ -66,6 +67,7 @@ def test_the_arguments_are_pytorchs():
     assert described[0][: len(theirs)] == described[1]
 
 
+@medium
 def test_empty_sequences_and_queries_with_no_keys(either_backward, device):
     of_queries, of_keys = offsets_of([0, 1, 0, 1, 2]), offsets_of([2, 3, 0, 5, 0])
     found, wanted = both(packed_tensors(device, 4, 10, dtype=torch.float16), of_queries, of_keys)
@@ -84,8 +86,9 @@ def test_sequences_that_share_tiles(either_backward, device, window, size):
     assert_close(*both(arrays, of_queries, of_keys, grad_lse=grad_lse, window=window, scale=0.1))
 
 
+@medium
 @pytest.mark.parametrize("spoilt", how_many([2], range(4)))
-def test_nan_stays_in_its_sequence_and_unused_tokens_may_hold_it(device, spoilt):
+def test_nan_stays_in_its_sequence_and_unused_tokens_may_hold_it(either_backward, device, spoilt):
     """The second sequence has one in Q, K, V or the result's gradient."""
     offsets = [0, 4, 6]
     arrays = packed_tensors(device, 8, 8, dtype=torch.float16)
