@@ -83,7 +83,9 @@ def _is_hopper(device: torch.device) -> bool:
 
 
 def _trains_faster(call: Call) -> bool:
-    return bool(_is_hopper(call.query.device))
+    mask = call.attn_mask
+    has_dense_bias = mask is not None and mask.is_floating_point() and mask.ndim > 1 and mask.shape[-2] != 1
+    return _is_hopper(call.query.device) and not has_dense_bias
 
 
 def _is_foreign(mode: object) -> bool:

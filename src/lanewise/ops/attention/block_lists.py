@@ -15,10 +15,12 @@ from lanewise.ops.common.structs import on_host, pack
 
 USUAL_BIAS = -100.0  # beside a key with more, one with `hiding_bias` has no weight
 _MOST_WARPS = 32
+_AT_ONCE = 8  # rows of `attn_mask` whose loads are in flight together
 _KEYS_PER_LANE = MASK_BLOCK // 32
 # What is found in a block of `attn_mask`, among the pairs that the band shows.
 HAS_FINITE, HAS_SEEN, HAS_BIAS, HAS_UNSEEN_KEY = (1 << i for i in range(4))
 HIDDEN, FULL, PARTIAL = range(3)  # the kinds of block
+_MARKED = HAS_UNSEEN_KEY  # added to a kind, it sets its entry's lowest bit
 KINDS = 4  # a listed block's *visit* is its kind, plus this times the number of lower blocks in its list
 
 
@@ -37,17 +39,19 @@ def _survey_block(mask: BlockMask, work: Work, block: lw.Scalar, is_full: lw.Val
     are_rows_alike = is_full if own.ndim == 1 else lw.bool_(False)
     is_finite = is_seen = is_biased = keys < 0
     usual_rows = lw.i32(0)
-    for row in range(1 if are_rows_alike else lw.minimum(mask.queries - first_query, MASK_BLOCK)):
-        query = first_query + row
-        bias = as_bias((own if own.ndim == 1 else own[query]).tile(_KEYS_PER_LANE, part).load())
-        in_band = keys < mask.end_of_keys(query)
-        if mask.lowest is not None:
-            in_band &= keys >= query + mask.lowest
-        is_finite |= in_band & (bias != -math.inf)
-        is_seen |= in_band & ~(bias <= mask.hiding_bias)
-        is_biased |= in_band & (bias != 0)
-        if mask.is_additive and warp_any(in_band & (bias > USUAL_BIAS)):
-            usual_rows |= 0b1111 if are_rows_alike else lw.where(row % 32 == lw.lane_idx, 1 << row // 32, 0)
+    for first_row in range(0, 1 if are_rows_alike else lw.minimum(mask.queries - first_query, MASK_BLOCK), _AT_ONCE):
+        rows = [first_row + i for i in lw.unroll(_AT_ONCE)]
+        queries = [lw.minimum(first_query + row, mask.queries - 1) for row in rows]
+        loaded = [(own if own.ndim == 1 else own[query]).tile(_KEYS_PER_LANE, part).load() for query in queries]
+        for row, query, bias in zip(rows, queries, map(as_bias, loaded), strict=True):
+            in_band = keys < mask.end_of_keys(query)
+            if mask.lowest is not None:
+                in_band &= keys >= query + mask.lowest
+            is_finite |= in_band & (bias != -math.inf)
+            is_seen |= in_band & ~(bias <= mask.hiding_bias)
+            is_biased |= in_band & (bias != 0)
+            if mask.is_additive and warp_any(in_band & (bias > USUAL_BIAS)):
+                usual_rows |= 0b1111 if are_rows_alike else lw.where(row % 32 == lw.lane_idx, 1 << row // 32, 0)
     is_unseen = ~is_seen & (keys < mask.keys)
     mask.lists.unseen[work.batch, work.head, work.q_block].tile(_KEYS_PER_LANE, part).store(is_unseen)
     found = {HAS_FINITE: is_finite, HAS_SEEN: is_seen, HAS_BIAS: is_biased, HAS_UNSEEN_KEY: is_unseen}
@@ -62,7 +66,7 @@ def _write_list(
     kind_of: Callable[[lw.Value], lw.Value],
     visits: lw.Tensor | None = None,
 ) -> None:
-    """By one warp. A block's kind may have the bit `HAS_UNSEEN_KEY` too, and past the `end` it must be `HIDDEN`."""
+    """By one warp. Past the `end`, a block's kind must be `HIDDEN`."""
     counts = lw.vector([0, 0], lw.i32)
     earlier_lanes = (lw.u32(1) << lw.lane_idx) - 1
     for start in range(first, end, 32):
@@ -72,7 +76,7 @@ def _write_list(
         ballots = lw.vector([nv.vote_sync(is_full), nv.vote_sync(kind & PARTIAL != 0)])
         before = counts + lw.i32(lw.popcount(ballots & earlier_lanes))
         place = lw.where(is_full, FIRST_ENTRY + before[FULL_COUNT], len(entries) - 1 - before[PARTIAL_COUNT])
-        entries.at(place).store(2 * block + lw.i32(kind & HAS_UNSEEN_KEY != 0), mask=kind != HIDDEN)
+        entries.at(place).store(2 * block + lw.i32(kind & _MARKED != 0), mask=kind != HIDDEN)
         if visits is not None:
             visits.at(block).store(sum(before) * KINDS + kind % KINDS, mask=kind != HIDDEN)
         counts += lw.i32(lw.popcount(ballots))
@@ -132,14 +136,15 @@ def list_blocks(
 
 @lw.kernel
 def list_query_blocks(visits: lw.Tensor, entries: lw.Tensor) -> None:
-    """A warp fills in the list of one block of keys."""
+    """A warp fills in a block of keys' list. It is in order, as if all were full, and marks those that need a mask."""
     rest, key_block = divmod(lw.block_idx.x, entries.shape[2])
     batch, head = divmod(rest, entries.shape[1])
     column = visits[batch, head, :, key_block]
     pdl.wait_and_launch_dependents()
 
     def kind_of(block: lw.Value) -> lw.Value:
-        return column.at(block).load(mask=block < len(column), fill=HIDDEN) % KINDS
+        kind = column.at(block).load(mask=block < len(column), fill=HIDDEN) % KINDS
+        return lw.where(kind == PARTIAL, FULL | _MARKED, kind)
 
     _write_list(entries[batch, head, key_block], 0, lw.i32(len(column)), kind_of)
 

@@ -72,7 +72,6 @@ def key_gradients_ampere(args: BackwardArgs, *, TILES: lw.Const, GIVES_K: lw.Con
     stage = lw.i32(0)
     for head in range(kv_head * args.group.value, (kv_head + 1) * args.group.value):
         blocks = args.query_blocks(batch, head, first_key, _OWNED, block_m)
-        first_unmasked, end_unmasked = args.unmasked_steps(blocks, first_key, _OWNED, block_m)
         start_copies(head, blocks.block_at(blocks.first), stage)
         for step in range(blocks.first, blocks.end):
             place = ScoreTile(batch, head, key_block, blocks.block_at(step))
@@ -83,7 +82,7 @@ def key_gradients_ampere(args: BackwardArgs, *, TILES: lw.Const, GIVES_K: lw.Con
                 start_copies(head, blocks.block_at(step + 1), stage ^ 1)
 
             lw.mma(scores, k_shared, q_stages[stage].T, accumulate=False)
-            logits = args.masked_logits(scores.load(), place, step < first_unmasked or step >= end_unmasked)
+            logits = args.masked_logits(scores.load(), place, blocks.is_masked(step))
             weights = lw.exp2(lw.fma(logits, args.softmax_scale, -lse), fast=True)
             is_kept = None if args.dropout is None else args.kept(weights, place)
             if GIVES_V:

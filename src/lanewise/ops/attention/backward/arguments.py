@@ -33,6 +33,29 @@ class ScoreTile(NamedTuple):
     query_block: lw.Scalar
 
 
+class QueryBlocks(NamedTuple):
+    """The steps in which some keys go through one head's queries, in order. There is one at least, if past the end."""
+
+    blocks: KeyBlocks
+    first_unmasked: lw.Value
+    end_unmasked: lw.Value
+
+    @property
+    def first(self) -> lw.Value:
+        return self.blocks.first
+
+    @property
+    def end(self) -> lw.Value:
+        return self.blocks.end
+
+    def block_at(self, step: lw.Scalar) -> lw.Scalar:
+        return self.blocks.block_at(step)
+
+    def is_masked(self, step: lw.Scalar) -> lw.Value:
+        is_outside = (self.first_unmasked > step) | (self.end_unmasked <= step)
+        return is_outside if self.blocks.entries is None else is_outside | (self.blocks.entry(step) & 1 != 0)
+
+
 class BackwardArgs(NamedTuple):
     """Operands and gradients are [batch, head, token, channel], not empty, and have the strides that TMA takes."""
 
@@ -66,16 +89,11 @@ class BackwardArgs(NamedTuple):
 
     def query_blocks(
         self, batch: lw.Scalar, head: lw.Scalar, first_key: lw.Scalar, keys: int, block_m: int
-    ) -> KeyBlocks:
-        """The steps in which these keys go through one head's queries. There is always one, if need be past the end."""
-        return self.key_mask.key_blocks(Work(batch, head, 0, 0), first_key, keys, block_m)
-
-    def unmasked_steps(
-        self, blocks: KeyBlocks, first_key: lw.Scalar, keys: int, block_m: int
-    ) -> tuple[lw.Value, lw.Value]:
-        """The range of the steps that need no mask for these keys, which may be fewer than those of `blocks`."""
-        first, end = self.key_mask.unmasked_steps(blocks, first_key, keys, block_m)
-        return first, lw.where(first_key + keys <= self.key_mask.queries, end, 0)
+    ) -> QueryBlocks:
+        blocks = self.key_mask.key_blocks(Work(batch, head, 0, 0), first_key, keys, block_m)
+        first_unmasked, end_unmasked = self.key_mask.unmasked_steps(blocks, first_key, keys, block_m)
+        are_all_keys = first_key + keys <= self.key_mask.queries
+        return QueryBlocks(blocks, first_unmasked, lw.where(are_all_keys, end_unmasked, 0))
 
     @lw.device
     def masked_logits(self, scores: lw.Tile, place: ScoreTile, is_masked: lw.Scalar) -> lw.Tile:
