@@ -9,7 +9,7 @@ import lanewise as lw
 from lanewise.layout import blocked
 from lanewise.ops.attention import block_lists
 from lanewise.ops.attention.arguments import Scale
-from lanewise.ops.attention.backward import ampere, prepare
+from lanewise.ops.attention.backward import ampere, hopper_launch, prepare
 from lanewise.ops.attention.backward.arguments import BackwardArgs
 from lanewise.ops.attention.backward.shifts import with_shifts
 from lanewise.ops.attention.launch import Inputs
@@ -76,7 +76,7 @@ def _with_heads(x: lw.Array, heads: int) -> lw.Array:
 
 
 def launch_kernels(args: BackwardArgs, target: lw.Target) -> None:
-    ampere.launch(args, target)
+    (hopper_launch if hopper_launch.serves(args, target) else ampere).launch(args, target)
 
 
 def differentiate(
