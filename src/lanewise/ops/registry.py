@@ -23,8 +23,9 @@ import enum
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from types import NoneType, UnionType
 from typing import NamedTuple, TypeVar, cast
 
@@ -104,6 +105,13 @@ def converted(name: str, value: object, annotation: Annotation, array_type: type
     return value
 
 
+def picker(places: Sequence[int]) -> Callable[[tuple[object, ...]], tuple[object, ...]]:
+    """`itemgetter`, but giving a tuple for one place or none too."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 class ByName:
     """A function that is given those of the available values that its parameters name. The rest keep their defaults."""
 
@@ -115,6 +123,13 @@ class ByName:
 
     def __call__(self, available: Mapping[str, object]) -> object:
         return self._function(*map(available.get, self.names, self._defaults))
+
+    def by_position(self, available: Sequence[str]) -> Callable[[tuple[object, ...]], object]:
+        """The same function of a tuple with a value for each of these names, which is quicker than a dictionary."""
+        function, defaults = self._function, tuple(self._defaults)
+        places = {name: len(available) + i for i, name in enumerate(self.names)} | {x: i for i, x in enumerate(available)}
+        pick = picker([places[name] for name in self.names])
+        return lambda values: function(*pick(values + defaults))
 
 
 class Backward(NamedTuple):

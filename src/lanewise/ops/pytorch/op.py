@@ -108,7 +108,7 @@ class Op:
         self.names = names = [name for name in operator.parameters if name != "out"]
         self._dtype_names = [name for name in names if operator.parameters[name].kind is Kind.DTYPE]
         self._autocast_places = [(names.index(name), operator.promises.get(name)) for name in operator.autocast]
-        self._formula = formula = Formula(operator, names)
+        self._formula = formula = Formula(operator, names, names)
         # The dispatcher leaves out the last arguments if they have the schema's defaults.
         defaults = dict.fromkeys(names, inspect.Parameter.empty) | operator.later_defaults
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
