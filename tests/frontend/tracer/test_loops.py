@@ -268,6 +268,24 @@ def test_a_refusal_shows_the_line_and_a_fix(function, words):
     assert words in str(refusal(function))
 
 
+def test_an_unpacked_generator_and_a_tuple_of_floats_do_not_make_a_loop_trace_again(monkeypatch):
+    traces, emit = [], loops._emit_loop
+    monkeypatch.setattr(loops, "_emit_loop", lambda *args: traces.append(1) or emit(*args))
+
+    @lw.kernel
+    def kernel(x):
+        state = x[0], x[1]
+        for i in range(4):
+            value = x[i]
+            first, second = (value * factor for factor in (1, 2))
+            state = state[0] + first + second, state[1]
+        x[0], x[1] = state
+
+    x = np.arange(1, 5, dtype=np.float32)
+    kernel[1, 1](x)
+    assert (len(traces), x.tolist()) == (1, [31, 2, 3, 4])
+
+
 def test_names_that_only_look_like_a_closures_do_not_make_a_loop_trace_again(monkeypatch):
     traces, emit = [], loops._emit_loop
     monkeypatch.setattr(loops, "_emit_loop", lambda *args: traces.append(1) or emit(*args))

@@ -83,10 +83,15 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (comparable and repr(a) == repr(b))
 
 
-def _is_start(x: Any) -> bool:
-    """Whether an item of a tuple looks like a sum's first value. Foreseeing that it changes saves tracing again."""
+def _may_change(x: Any) -> bool:
+    """Whether to take it that an item of a tuple changes in the loop. Foreseeing that saves tracing again.
+
+    An integer would lose its range and alignment, so it counts only if it looks like a sum's first value.
+    """
     x = x.regs if isinstance(x, Composite) else x
-    return isinstance(x, tuple) or (type(x) in (Value, Vector) and x._node.constant is not None)
+    if type(x) in (Value, Vector):
+        return x._node.constant is not None or x.dtype.is_float or x.dtype is bool_
+    return isinstance(x, tuple)
 
 
 def _is_frozen_dataclass(x: Any) -> bool:
@@ -203,7 +208,7 @@ class Merger:
 
     def _items(self, path: str, arrivals: Sequence[Any], first: tuple[Any, ...], force: bool) -> Any:
         items = [
-            self.merge(f"{path}[{i}]", [x if x is UNBOUND else x[i] for x in arrivals], force and _is_start(item))
+            self.merge(f"{path}[{i}]", [x if x is UNBOUND else x[i] for x in arrivals], force and _may_change(item))
             for i, item in enumerate(first)
         ]
         if all(map(operator.is_, items, first)):

@@ -47,12 +47,20 @@ def _reads(node: ast.AST | None) -> Names:
     return _NOTHING.union(*map(_reads, ast.iter_child_nodes(node)))
 
 
+def _drains(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(func=ast.Name(id=name)):
+            return name in _DRAINS
+        case ast.Assign(targets=[ast.Tuple() | ast.List()]) | ast.Starred():
+            return True
+    return False
+
+
 def _captured(node: ast.AST, is_drained: bool = False) -> Names:
-    """The names used by closures, which may run at any time. A generator that goes straight into `sum` runs at once."""
+    """The names used by closures, which may run at any time. A generator that is summed or unpacked runs at once."""
     if isinstance(node, ast.FunctionDef | ast.Lambda) or (isinstance(node, ast.GeneratorExp) and not is_drained):
         return _reads(node)
-    drains = isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _DRAINS
-    return _NOTHING.union(*(_captured(child, drains) for child in ast.iter_child_nodes(node)))
+    return _NOTHING.union(*(_captured(child, _drains(node)) for child in ast.iter_child_nodes(node)))
 
 
 class Liveness:
