@@ -76,7 +76,7 @@ class QwenImageBlock(FusedBlock[_Inputs]):
         if mask is not None and (mask.dtype != torch.bool or mask.shape != text.shape[:2]):
             return "its mask is not a flag for each of the prompt's tokens"
         for table, x in zip(tables, (image, text), strict=True):
-            if not table.is_complex() or table.is_conj() or table.ndim != 2 or table.shape[0] != x.shape[1]:
+            if not table.is_complex() or table.ndim != 2 or table.shape[0] != x.shape[1]:
                 return "RoPE's tables have an unusual shape"
         for name in _HEAD_NORMS:
             if block.attn._modules[name].bias is not None:
@@ -105,5 +105,5 @@ class QwenImageBlock(FusedBlock[_Inputs]):
 
 def _rotation(table: torch.Tensor) -> steps.Rotation:
     """The cosines and the sines, each twice."""
-    cos, sin = torch.view_as_real(table).float().movedim(-1, 0).repeat_interleave(2, -1)
+    cos, sin = torch.view_as_real(table.resolve_conj()).float().movedim(-1, 0).repeat_interleave(2, -1)
     return cos, sin
