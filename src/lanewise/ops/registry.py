@@ -127,7 +127,9 @@ class ByName:
     def by_position(self, available: Sequence[str]) -> Callable[[tuple[object, ...]], object]:
         """The same function of a tuple with a value for each of these names, which is quicker than a dictionary."""
         function, defaults = self._function, tuple(self._defaults)
-        places = {name: len(available) + i for i, name in enumerate(self.names)} | {x: i for i, x in enumerate(available)}
+        places = {name: len(available) + i for i, name in enumerate(self.names)} | {
+            x: i for i, x in enumerate(available)
+        }
         pick = picker([places[name] for name in self.names])
         return lambda values: function(*pick(values + defaults))
 

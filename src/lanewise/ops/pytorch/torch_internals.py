@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -15,6 +16,11 @@ if torch.__version__ < OLDEST:  # which compares as versions do
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_function_modes = torch._C.DisableTorchFunction
+
+
+def without_autocast(x: torch.Tensor) -> AbstractContextManager[object]:
+    """On its device. Turning off what is off would cost more than a launch."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False) if is_any_autocast_enabled() else nullcontext()
 
 
 def widened_under_autocast(op: str) -> list[str]:
