@@ -128,6 +128,11 @@ WORKLOADS = {
     "norm with staged weights": (replace(HOPPER, max_cluster=2), lambda: ops.rms_norm(normal(1, 32768), normal(32768))),
     "layer norm in a cluster": (HOPPER, lambda: ops.layer_norm(normal(1, 16384))),
     "backward of a layer norm": (HOPPER, lambda: layer_norm_backward(*[normal(4, 16384)] * 2, None, None, 0.1, False)),
+    "backward with two weights": (
+        HOPPER,
+        lambda: layer_norm_backward(*[normal(20, 256)] * 2, *[normal(256)] * 2, 0.1, False),
+    ),
+    "persistent layer norm": (HOPPER, lambda: ops.layer_norm(normal(7, 8200), normal(8200), normal(8200))),
     "backward of short rows": (HOPPER, lambda: ops.rms_norm_backward(normal(40, 64), normal(40, 64), normal(64))),
     "backward in a block": (HOPPER, lambda: ops.rms_norm_backward(normal(9, 4096), normal(9, 4096))),
     "backward in a cluster": (HOPPER, lambda: ops.rms_norm_backward(normal(4, 16384), normal(4, 16384))),
