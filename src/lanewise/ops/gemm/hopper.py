@@ -166,9 +166,8 @@ class _Block:
                             self.finish_subtile(result, tail, place, k)
 
             with lw.span("epilogue"):
-                if loader is None:
-                    bias = epilogue.load_bias(warpgroup, layout, config.block_n, tile.n)
-                else:
+                bias = None if loader else epilogue.load_bias(warpgroup, layout, config.block_n, tile.n)
+                if loader is not None:
                     loader.pipeline.wait()
                 if not promotes:
                     nv.wgmma_wait_group(0)

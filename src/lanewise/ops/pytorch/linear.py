@@ -12,6 +12,7 @@ from lanewise.ops.layers.api import flat_linear
 from lanewise.ops.layers.int4 import dequantize_int4
 from lanewise.ops.layers.int4_linear import linear_int4
 from lanewise.ops.layers.quantized import dequantize_int8
+from lanewise.ops.pytorch.torch_internals import without_autocast
 from lanewise.ops.registry import backward
 
 _functional, _aten = torch.nn.functional, torch.ops.aten
@@ -44,6 +45,10 @@ def _saved(
     return {"x_or_no_rows": x if needs_x else x.new_empty(0, x.shape[-1])}
 
 
+def _rows(x: torch.Tensor) -> torch.Tensor:
+    return torch.atleast_2d(x).flatten(0, -2)
+
+
 def _gradients(
     grad: torch.Tensor,
     needs: Collection[str],
@@ -56,7 +61,7 @@ def _gradients(
     """`head` computes the activation's input again. Autograd converts each gradient to its input's type."""
     dtype = grad.dtype
     found = {"residual": grad} if "residual" in needs else {}
-    with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
+    with without_autocast(grad):
         if activation is not None or gate is not None:
             function, derivative = _ACTIVATIONS[activation]
             before = head().float()
@@ -65,11 +70,10 @@ def _gradients(
                 found["gate"] = (grad * function(before)).sum_to_size(gate.shape)
             grad = derivative(grad if gate is None else grad * gate, before)
         operand_dtype = torch.bfloat16 if dtype == torch.float32 else dtype  # the tensor cores take no f32
-        rows = torch.atleast_2d(grad).flatten(0, -2)
         if "bias" in needs:
-            found["bias"] = rows.sum(0, dtype=torch.float32)
+            found["bias"] = _rows(grad).sum(0, dtype=torch.float32)
         if "weight" in needs:
-            found["weight"] = matmul(rows.to(operand_dtype).T, torch.atleast_2d(x).flatten(0, -2))
+            found["weight"] = matmul(_rows(grad).to(operand_dtype).T, _rows(x))
         if "x" in needs:
             found["x"] = matmul(grad.to(operand_dtype), weight_in(operand_dtype), out_dtype=dtype)
     return found
