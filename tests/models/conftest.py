@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lanewise.models import calls, sparsity
+from lanewise.models import calls, linears, sparsity
 from lanewise.ops.attention.int8 import config as int8_config
 
 
@@ -10,6 +10,12 @@ def inference():
     torch.compiler.reset()
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def tiny_layers_take_int8(monkeypatch):
+    """On a GPU too."""
+    monkeypatch.setattr(linears, "_is_simulated", lambda linear: True)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Which linear layers `precision="int8"` quantises, and what becomes of them."""
 
 import copy
+import warnings
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from models.zoo import Attend, Plain, built, entries, error, randn, with_lora
 
 import lanewise as lw
+from lanewise.models import linears
 from lanewise.nn import QuantizedLinear
 
 X = randn(1, 9, 64)
@@ -70,6 +72,19 @@ def test_each_layer_that_is_left_has_its_reason():
     found = reasons(model)
     assert set(found) == set(expected)
     assert [name for name in found if expected[name] not in found[name]] == []
+
+
+@pytest.mark.parametrize(("is_simulated", "widest", "taken"), [(True, 1024, {"0"}), (False, 1023, set())])
+def test_int8_leaves_the_layers_that_it_would_slow(monkeypatch, is_simulated, widest, taken):
+    monkeypatch.setattr(linears, "_is_simulated", lambda linear: is_simulated)
+    monkeypatch.setattr(linears, "quantize", lambda *_: None)
+    sides = [(512, widest), (2048, 768), (256, 4096), (8, 8)]
+    model = torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in sides), torch.nn.LayerNorm(8))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        left = reasons(lw.accelerate(model, "int8"))
+    assert {name for name in "012" if "too small" not in left[name]} == taken
+    assert any("nothing to run in" in str(x.message) for x in caught) == (not taken)
 
 
 class ReadsOne(torch.nn.Module):

@@ -48,7 +48,7 @@ def _plan_linears(places: Sequence[Place], precision: str | None) -> Mapping[tor
     """What would become of each linear layer that holds floats, and the format that a quantised one should have."""
     if precision is None:
         return {}
-    reasons = linears.reasons_to_leave(places)
+    reasons = linears.reasons_to_leave(places, precision)
     formats = {linear: precision for linear, reason in reasons.items() if not reason or linears.is_quantized(linear)}
     for place in places:
         for linear, format in generation.formats(place.module, precision).items():

@@ -15,7 +15,8 @@ from lanewise.models.patches import RECORD, Note, is_wrapped
 from lanewise.models.trees import Place
 from lanewise.nn import QuantizedLinear
 
-NARROWEST = 512  # of a layer's two sides. Below that, quantising the input costs what the GEMM saves.
+NARROWEST = 512  # of a layer's two sides
+FEWEST_INT8_OUTPUTS = 1024  # with fewer, quantising the input costs more than the GEMM saves
 NOTES = {
     "int8": Note("linear", "INT8 weights and activations", is_replaced=True),
     "int4": Note("linear", "int4 weights", is_replaced=True),
@@ -80,11 +81,10 @@ def _is_offloaded_in_groups(place: Place) -> bool:
     return any("group_offloading" in getattr(registry, "hooks", ()) for registry in registries)
 
 
-def _has_kernels(weight: torch.Tensor) -> bool:
+def _destination(weight: torch.Tensor) -> torch.device:
     """A weight on the host is bound for the GPU, if there is one."""
     is_bound_for_gpu = weight.device.type == "cpu" and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if is_bound_for_gpu else weight.device
-    return bool(calls.is_served(device))
+    return torch.device("cuda", torch.cuda.current_device()) if is_bound_for_gpu else weight.device
 
 
 def _obstacle(place: Place, holders: Counter[int], has_halves: bool) -> str | None:
@@ -95,7 +95,7 @@ def _obstacle(place: Place, holders: Counter[int], has_halves: bool) -> str | No
         return "its weight is computed, sharded or quantised already"
     if is_wrapped(linear) or linear.weight.is_meta or _is_offloaded_in_groups(place):
         return "it is offloaded or wrapped, or has no weights yet; call accelerate after loading and before offloading"
-    if not _has_kernels(linear.weight):
+    if not calls.is_served(_destination(linear.weight)):
         return calls.NOT_SERVED
     if linear.weight.numel() == 0:
         return TOO_NARROW
@@ -118,7 +118,21 @@ def _width(linear: torch.nn.Linear) -> int:
     return int(min(linear.in_features, linear.out_features))
 
 
-def reasons_to_leave(places: Sequence[Place]) -> dict[torch.nn.Module, str | None]:
+def _is_simulated(linear: torch.nn.Linear) -> bool:
+    return bool(_destination(linear.weight).type == "cpu")
+
+
+def _too_narrow(candidates: Sequence[torch.nn.Linear], format: str) -> list[torch.nn.Linear]:
+    """In a model with no large layer the widest count as large, unless INT8 would slow them on a GPU."""
+    fewest_outputs = FEWEST_INT8_OUTPUTS if format == "int8" else NARROWEST
+    narrow = [x for x in candidates if x.in_features < NARROWEST or x.out_features < fewest_outputs]
+    if len(narrow) < len(candidates) or (format == "int8" and not all(map(_is_simulated, candidates))):
+        return narrow
+    widest = min(NARROWEST, max(map(_width, candidates), default=0))
+    return [x for x in candidates if _width(x) < widest]
+
+
+def reasons_to_leave(places: Sequence[Place], format: str) -> dict[torch.nn.Module, str | None]:
     """For each linear layer among all of a model's modules. None is for one to quantise."""
     holders = Counter(id(weight) for place in places for weight in place.module.parameters(recurse=False))
     linears = [place for place in places if isinstance(place.module, torch.nn.Linear)]
@@ -128,10 +142,8 @@ def reasons_to_leave(places: Sequence[Place]) -> dict[torch.nn.Module, str | Non
     layers = [place for place in linears if not _role(place)]
     if layers and _is_outside_blocks(layers[-1]) is None:
         reasons[layers[-1].module] = reasons[layers[-1].module] or "it is the last layer"
-    # A narrow model was asked for in INT8 all the same, so its widest layers count as large.
     candidates = [linear for linear, reason in reasons.items() if not reason or is_quantized(linear)]
-    narrowest = min(NARROWEST, max(map(_width, candidates), default=0))
-    return reasons | {linear: TOO_NARROW for linear in candidates if _width(linear) < narrowest}
+    return reasons | dict.fromkeys(_too_narrow(candidates, format), TOO_NARROW)
 
 
 def require_finite(places: Sequence[Place]) -> None:
