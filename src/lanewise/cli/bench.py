@@ -258,6 +258,30 @@ def attention(
 
 
 @app.command()
+def attention_backward(
+    batch: Annotated[int | None, typer.Option(min=1, help="With no size or option, the standard cases.")] = None,
+    heads: Annotated[int | None, typer.Option(min=1, help="By default 16.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, max=_LONGEST_SEQUENCE, help="By default 4096.")] = None,
+    head_size: Annotated[int | None, typer.Option(min=1, max=256, help="By default 128.")] = None,
+    group: Annotated[int | None, typer.Option(min=1, help="Query heads that share a head of K and V.")] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Query i sees no key after i.")] = False,
+    deterministic: Annotated[bool, typer.Option("--deterministic", help="Against PyTorch's choice then.")] = False,
+    rounds: Annotated[int, typer.Option(min=1, help="In which the contenders take turns.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Check attention's gradients against float64, then time the backward pass beside cuDNN's and FlashAttention's."""
+    sizes = _given(batch=batch, heads=heads, tokens=tokens, head_size=head_size, group=group)
+    harness.require_gpu()
+    from lanewise.bench import attention_backward
+
+    case = attention_backward.Case(**sizes, causal=causal, deterministic=deterministic)
+    if case.heads % case.group:
+        raise typer.BadParameter(f"{case.heads} heads do not make groups of {case.group}", param_hint="--group")
+    cases = [case] if sizes or causal or deterministic else attention_backward.STANDARD_CASES
+    _report(attention_backward.benchmark(cases, rounds).run, as_json)
+
+
+@app.command()
 def model(
     names: Annotated[list[str] | None, typer.Argument(help="Such as flux or llama-3-8b; by default all.")] = None,
     blocks: Annotated[int | None, typer.Option(min=1, help="By default a few, or all of a language model's.")] = None,
