@@ -108,7 +108,7 @@ def test_dependent_layers_in_place(device, m, k):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
-@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize("rows", [3, 161])
 def test_int4_weights_on_other_chips(target, rows):
     x, weight = normal(rows, 100, dtype=F16), int4_weight(24, 100)
     with lw.simulate(replace(TARGETS[target], sm_count=2)):
@@ -156,7 +156,7 @@ def int4_weight(n, k, group_size=128):
         ((3,), 8, 0, 128, BF16),
         ((2, 8), 40, 301, 32, BF16),
         ((17,), 40, 192, 64, F16),
-        ((2, 50), 24, 200, -1, BF16),
+        ((2, 81), 24, 200, -1, BF16),
     ],
 )
 def test_int4_weights(machine, rows, n, k, group_size, dtype):
@@ -167,7 +167,7 @@ def test_int4_weights(machine, rows, n, k, group_size, dtype):
     assert_linear(y, x, weight, **options)
 
 
-@pytest.mark.parametrize("rows", [2, 50])
+@pytest.mark.parametrize("rows", [2, 81])
 def test_int4_weights_with_strided_arrays_and_f32_rows(machine, rows):
     x, weight = normal(rows, 2, 140).astype(F32).swapaxes(0, 1)[..., ::2], int4_weight(9, 70)
     options = {"bias": normal(18)[::-2], "residual": normal(9, rows, 2).T}
@@ -184,7 +184,7 @@ def test_an_int4_weight_in_slabs(machine, monkeypatch, gate):
     assert_linear(call_linear(machine, x, weight, **options), x, weight, **options)
 
 
-@pytest.mark.parametrize("rows", [5, 100])
+@pytest.mark.parametrize("rows", [5, 161])
 def test_unusual_rows_touch_no_others_with_an_int4_weight(machine, rows):
     x, plain, bias = normal(rows, 200), normal(24, 200), normal(24)
     plain[5] = 0
@@ -230,8 +230,8 @@ def test_unusual_rows_touch_no_others(machine):
     assert y[4:].tobytes() == before[4:].tobytes()
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [((), F16), ((2, 1), BF16)])
-def test_one_or_two_rows_are_not_quantised(machine, rows, dtype):
+@pytest.mark.parametrize(("rows", "dtype"), [((), F16), ((2, 2), BF16)])
+def test_a_few_rows_are_not_quantised(machine, rows, dtype):
     """So only the weight's rounding is left. The weight is a slice, with strided scales."""
     x, whole = normal(*rows, 237, dtype=dtype), ops.quantize_weight(normal(80, 301))
     weight = whole._replace(codes=whole.codes[::2, 64:], scales=whole.scales[::2], columns=237)

@@ -18,7 +18,7 @@ from lanewise.ops.layers.quantized import FORMATS, QuantizedArray, launch_quanti
 from lanewise.ops.layers.tail import Tail, require_tail
 from lanewise.ops.registry import DTypeLike, implementation, operator
 
-_GEMV_ROWS = 2  # up to which the GEMV beats quantising `x` for the INT8 GEMM, on an H100
+_GEMV_ROWS = 4  # up to which the GEMV beats quantising `x` for the INT8 GEMM, on an H100
 
 
 def _require_weight(weight: lw.ArrayLike, weight_scales: lw.ArrayLike | None, x: lw.ArrayLike, columns: int) -> None:
@@ -105,7 +105,7 @@ def linear(
     """`activation(x @ weight.T + bias) * gate + residual`, in the type of `x`.
 
     `weight` is [N, K]: from `quantize_weight`, or an array of the 16-bit type of `x`. With an INT8 weight `x` is
-    quantised too, unless it is a `QuantizedArray` already or has at most two rows. With int4 it stays in 16 bits.
+    quantised too, unless it is a `QuantizedArray` already or has at most four rows. With int4 it stays in 16 bits.
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". `gate` broadcasts to the result, and `out` may be `residual`.
     """
     if isinstance(weight, Int4Weight):

@@ -14,7 +14,7 @@ from lanewise.ops.layers.quantized import require_rows
 from lanewise.ops.layers.tail import Tail, require_tail
 from lanewise.ops.registry import implementation, operator
 
-_GEMV_ROWS = 96  # up to which a pass over the codes for each 16 rows beats dequantising, on an H100
+_GEMV_ROWS = 160  # up to which a pass over the codes for each 16 rows beats dequantising, on an H100
 _SLAB_BYTES = 64 << 20  # of a dequantised weight that exist at once
 _SLAB_UNIT = 256  # rows, which is the GEMM's widest tile
 
