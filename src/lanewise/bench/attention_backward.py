@@ -71,7 +71,9 @@ def _make_inputs(case: Case) -> list[Inputs]:
 def _reference(case: Case, *inputs: torch.Tensor) -> ErrorMeter:
     """The largest error of the three gradients, on the last head of K and V and its queries."""
     counts = case.group, 1, 1, case.group
-    q, k, v, grad = (x[-1, -count:].double().requires_grad_() for x, count in zip(inputs, counts, strict=True))
+    q, k, v, grad = (
+        x[-1, -count:].to(torch.float64, copy=True).requires_grad_() for x, count in zip(inputs, counts, strict=True)
+    )
     tokens = torch.arange(case.tokens, device=harness.DEVICE)
     for rows in tokens.split(_REFERENCE_ROWS):
         logits = q[:, rows] @ k.mT / math.sqrt(case.head_size)

@@ -39,6 +39,15 @@ def test_queries_that_no_block_visits(device):
     assert not found[1][:, :, :140].any()
 
 
+def test_a_window_that_starts_past_the_keys_in_their_last_block(device):
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new tensors with NaN
+    try:
+        found = check(tensors(device, 140, 200), is_causal=True, window=(10, 0))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any(x.any() for x in found)
+
+
 def test_wide_heads_with_lists_that_differ_in_a_group(device):
     block_mask = torch.tensor([[[True]], [[False]]], device=device)
     check(tensors(device, 20, 60, size=136, v_size=8, heads=2, k_heads=1), block_mask=block_mask)

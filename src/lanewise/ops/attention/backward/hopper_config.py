@@ -12,10 +12,10 @@ PIECE = 64  # queries and channels of dQ that one MMA gives
 SCORE_STAGES = 2  # of dS
 _RESERVED_BYTES = 640  # for barriers and records
 # By how many steps a block of keys should trail the one before. With fewer it waits for its turns, and with more the
-# sums leave L2 between visits. Uneven work starts in bursts, and so needs more room.
-_LAG = 2
-_UNEVEN_LAG = 3
-_FEWEST_UNEVEN_HEADS = 8
+# sums leave L2 between visits. Those of wide heads take more room there.
+_LAG = 1.5
+_WIDE_LAG = 1.1
+_UNEVEN_HEADS = 6  # more in a band, since uneven work starts in bursts
 _FEWEST_STEPS = 4  # in a split
 
 
@@ -84,6 +84,5 @@ class Workload(NamedTuple):
 
     def band(self, config: BackwardConfig, splits: int, target: lw.Target) -> int:
         """How many heads go together, block of keys by block of keys."""
-        lag, fewest = (_LAG, 1) if self.is_even else (_UNEVEN_LAG, _FEWEST_UNEVEN_HEADS)
-        heads = max(lag * target.sm_count * splits / self.mean, fewest)
-        return math.ceil(heads * min(2 / config.pieces, 1))
+        lag = _WIDE_LAG if config.shares_keys else _LAG
+        return math.ceil(lag * target.sm_count * splits / self.mean) + (0 if self.is_even else _UNEVEN_HEADS)

@@ -6,7 +6,6 @@ import math
 from typing import cast
 
 import lanewise as lw
-from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.attention.backward import hopper, hopper_config, prepare
 from lanewise.ops.attention.backward.arguments import BackwardArgs
@@ -24,10 +23,6 @@ _PACKED_QUERIES = 1536  # a guess at a sequence's; one too high costs far more t
 _ADDED_TILE = (32, 64)
 
 
-def serves(args: BackwardArgs, target: lw.Target) -> bool:
-    return target.supports(nv.wgmma_mma_async)
-
-
 @lw.kernel
 def clear_unvisited(args: BackwardArgs, *, CONFIG: lw.Const) -> None:
     """dQ of the blocks of queries that see no key."""
@@ -36,9 +31,8 @@ def clear_unvisited(args: BackwardArgs, *, CONFIG: lw.Const) -> None:
     shape = CONFIG.block_m, CONFIG.qk_dim
     pdl.wait_and_launch_dependents()
     if visitors(args, CONFIG, batch, head, lw.i32(query_block)) == 0:
-        lw.block.full(0, args.grad_q.dtype, shape).store(
-            cast(lw.Tensor, args.grad_q)[batch, head].tile(shape, (query_block, 0))
-        )
+        own = cast(lw.Tensor, args.grad_q)[batch, head].tile(shape, (query_block, 0))
+        lw.block.full(0, own.dtype, shape).store(own)
 
 
 @lw.kernel
@@ -115,6 +109,21 @@ def _with_maps(args: BackwardArgs, config: BackwardConfig) -> BackwardArgs:
     )
 
 
+def _schedule(batch: int, split_heads: int, key_blocks: int, band: int, counter: lw.Array) -> Schedule:
+    """The forward kernel's order for causal queries, whose last block stands here for the first block of keys."""
+    return pack(
+        Schedule,
+        heads=batch * split_heads,
+        heads_per_batch=Divisor.of(split_heads),
+        first_q_block=0,
+        q_blocks=Divisor.of(key_blocks),
+        splits=None,
+        band=min(band, batch * split_heads),
+        chosen=None,
+        counter=counter,
+    )
+
+
 def launch(args: BackwardArgs, target: lw.Target) -> None:
     q = on_host(args.q)
     batch, heads, queries, qk_dim = q.shape
@@ -127,18 +136,8 @@ def launch(args: BackwardArgs, target: lw.Target) -> None:
     counters = lw.empty(math.prod(query_blocks) + 1, lw.i32, like=q)
     summed = query_blocks if key_blocks > 1 else (1, 1, 1)
     partial = lw.empty((*summed, config.pieces, PIECE * PIECE), lw.f32, like=q)
-    split_heads = args.k.shape[1] * splits
-    schedule = pack(
-        Schedule,
-        heads=batch * split_heads,
-        heads_per_batch=Divisor.of(split_heads),
-        first_q_block=0,
-        q_blocks=Divisor.of(key_blocks),
-        splits=None,
-        band=min(workload.band(config, splits, target), batch * split_heads),
-        chosen=None,
-        counter=counters[-1:],
-    )
+    band = workload.band(config, splits, target)
+    schedule = _schedule(batch, args.k.shape[1] * splits, key_blocks, band, counters[-1:])
     gradients = {"grad_k": on_host(args.grad_k), "grad_v": on_host(args.grad_v)}
     parts = {name: _new_parts(x, splits) for name, x in gradients.items()} if splits > 1 else {}
 

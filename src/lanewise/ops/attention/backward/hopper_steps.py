@@ -114,7 +114,10 @@ def visitors(
     if args.query_mask.lists is not None:
         counts = args.query_mask.lists.entries[batch, head, first_query // MASK_BLOCK, :FIRST_ENTRY].load()
         return lw.i32(sum(counts) * (MASK_BLOCK // config.block_n))
-    first, end = args.query_mask.seen_range(first_query, config.block_m, config.block_n)
+    mask = args.query_mask
+    first, end = mask.seen_range(first_query, config.block_m, config.block_n)
+    if mask.lowest is not None:  # the range may hold the last block for the sake of its padding alone
+        end = lw.where(first_query + mask.lowest < mask.keys, end, 0)
     return lw.maximum(end - first, 0)
 
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import lanewise as lw
+from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.attention import block_lists
 from lanewise.ops.attention.arguments import Scale
@@ -76,7 +77,8 @@ def _with_heads(x: lw.Array, heads: int) -> lw.Array:
 
 
 def launch_kernels(args: BackwardArgs, target: lw.Target) -> None:
-    (hopper_launch if hopper_launch.serves(args, target) else ampere).launch(args, target)
+    launch = hopper_launch.launch if target.supports(nv.wgmma_mma_async) else ampere.launch
+    launch(args, target)
 
 
 def differentiate(
