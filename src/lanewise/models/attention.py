@@ -19,6 +19,8 @@ from lanewise.models.torch_internals import function_modes, pytorch_attention
 from lanewise.ops.attention.checks import WIDEST
 from lanewise.ops.attention.int8 import config as int8_config
 
+_WIDEST_TO_TRAIN = 128  # channels of a head
+
 
 class Settings(NamedTuple):
     is_int8: bool = False
@@ -85,7 +87,8 @@ def _is_hopper(device: torch.device) -> bool:
 def _trains_faster(call: Call) -> bool:
     mask = call.attn_mask
     has_dense_bias = mask is not None and mask.is_floating_point() and mask.ndim > 1 and mask.shape[-2] != 1
-    return _is_hopper(call.query.device) and not has_dense_bias
+    is_wide = max(call.query.shape[-1], call.value.shape[-1]) > _WIDEST_TO_TRAIN
+    return _is_hopper(call.query.device) and not (has_dense_bias or is_wide)
 
 
 def _is_foreign(mode: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Literal, cast, overload
 
 import lanewise as lw
 from lanewise.ops.attention import checks
@@ -104,8 +104,10 @@ def _exact_attention_gradients(
     masks = window_left, window_right, block_mask
     if lse is None:  # in a program that was traced for inference
         lse = exact_attention(*operands, enable_gqa, *masks, True)[1]
-    arguments = *grad, out, lse, *operands, *masks, dropout_p, seeds
-    grad_query, grad_key, grad_value = exact_attention_backward(*arguments)
+    grad_out, grad_lse = grad
+    grad_query, grad_key, grad_value = exact_attention_backward(
+        grad_out, grad_lse, out, cast("torch.Tensor", lse), *operands, *masks, dropout_p, seeds
+    )
     return {
         "query": grad_query,
         "key": _summed_over_groups(grad_key, key),
