@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import lanewise as lw
 from lanewise import nv
@@ -89,13 +89,13 @@ class Row:
         weights = tuple(map(known, args.weights))
         self._args = RowArgs(known(args.x), known(args.y), weights, known(args.residual), known(args.total))
         self._config = config
-        self._group: lw.Scalar = lw.block_idx.x // lw.cluster.blocks
+        self._group = lw.block_idx.x // lw.cluster.blocks
         self._scratch = ClusterReduce(terms) if config.is_persistent else _mailbox(terms)
         pdl.wait_and_launch_dependents()
         self._held = self._load(0)
         self._weights = _Weights(weights, config)  # behind the row's loads
 
-    def _of_group(self, group: lw.Scalar, held: lw.Tile | None = None) -> Row:
+    def _of_group(self, group: lw.Value, held: lw.Tile | None = None) -> Row:
         row = copy.copy(self)
         row._group = group
         row._held = row._load(0) if held is None else held
@@ -108,7 +108,8 @@ class Row:
             work(self)
             return
         upcoming = self._held
-        for group in range(self._group, self._config.row_groups(self._args.x.shape), lw.cluster.count):
+        for index in range(self._group, self._config.row_groups(self._args.x.shape), lw.cluster.count):
+            group = cast(lw.Value, index)
             row = self._of_group(group, upcoming)
             upcoming = self._of_group(group + lw.cluster.count)._held
             if lw.block.size > 256:  # it has the SM to itself, so no other block's loads fill the gaps between its own
@@ -247,7 +248,9 @@ def launch_with(
 
     clusters = config.row_groups(x.shape)
     if config.is_persistent and clusters > 1:
-        clusters = _persistent_clusters(clusters, configured(1).resident_blocks(args, target=None, **keywords) // blocks)
+        clusters = _persistent_clusters(
+            clusters, configured(1).resident_blocks(args, target=None, **keywords) // blocks
+        )
     if clusters:
         configured(clusters)(args, **keywords)
 
