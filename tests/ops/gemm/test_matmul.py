@@ -192,6 +192,20 @@ def test_every_tiling_over_several_tiles_a_block(machine, monkeypatch, tile, clu
     assert_product(machine.call(lw.operator(ops.matmul.__wrapped__), a, b, bias=bias), a, b, bias)
 
 
+@pytest.mark.parametrize("k", [64, 576])
+@pytest.mark.parametrize(("tile", "cluster"), [((128, 128), (2, 1)), ((192, 128), (1, 2))], ids=str)
+def test_what_an_edge_tile_leaves_in_its_stages_does_not_matter(machine, monkeypatch, tile, cluster, k):
+    """One cluster takes every tile, so the rows that it does not load still hold the first batch's NaNs."""
+    small = replace(HOPPER, sm_count=2)
+    monkeypatch.setattr(lw, "target_of", lambda array=None: small)
+    monkeypatch.setattr(hopper, "choose", lambda problem, _: hopper_config.config_for(problem, small, tile, cluster, 1))
+    a, b = normal((2, 275, k)), normal((2, 136, k), seed=1).swapaxes(1, 2)
+    a[0], b[0] = np.nan, np.nan
+    c = machine.call(lw.operator(ops.matmul.__wrapped__), a, b)
+    assert np.isnan(c[0].astype(np.float32)).all()
+    assert_product(c[1], a[1], b[1])
+
+
 def built_for(target, dtype, result, orders=(1, 1), bias=None, activation=None):
     a, b = (np.empty((8192, 8192), dtype.numpy) for _ in range(2))
     a, b = a if orders[0] > 0 else a.T, b.T if orders[1] > 0 else b

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.layout import blocked, wgmma_layout
+from lanewise.layout import wgmma_layout
 from lanewise.ops.common import pdl, tma
 from lanewise.ops.common.cluster import cluster_sync_relaxed
 from lanewise.ops.common.scheduler import TileScheduler, WorkTile
@@ -16,6 +16,7 @@ from lanewise.ops.gemm.arguments import GemmArgs
 from lanewise.ops.gemm.config import GemmConfig, Problem, TileConfig, accumulator_dtype, needs_promotion
 from lanewise.ops.gemm.hopper_config import REGISTERS, WARPGROUP_M, mma_parts
 from lanewise.ops.gemm.hopper_epilogue import Loader, Tail, needs_loader
+from lanewise.ops.gemm.hopper_stages import Stages, strip_rows
 
 _WARP_M = 16  # rows of a wgmma's accumulator that one warp holds
 
@@ -28,8 +29,8 @@ class _Block:
         self.config = config
         self.warpgroups = config.block_m // WARPGROUP_M
         self.consumers = lw.warps(0, 4 * self.warpgroups)
-        self.a_stages = args.a.stages(config.stages, config.block_m)
-        self.b_stages = args.b.stages(config.stages, config.block_n)
+        self.a_stages = Stages(args.a, config, config.block_m, config.cluster_n, is_one_strip=bool(config.a_rows))
+        self.b_stages = Stages(args.b, config, config.block_n, config.cluster_m)
         self.subtile_n = config.subtile_bytes // args.c.dtype.itemsize
         self.subtiles = config.block_n // self.subtile_n
         if not isinstance(args.c, lw.Tensor):
@@ -40,32 +41,36 @@ class _Block:
 
     @lw.device
     def produce(self, scheduler: TileScheduler, work: range) -> None:
-        a, b, _, _, schedule = self.args
-        a_stages = self.a_stages[:, : self.config.a_rows]
+        a, b = self.a_stages, self.b_stages
         a_multicast = scheduler.mask_along_n()
         b_multicast = scheduler.mask_along_m()
-        stage_bytes = a_stages[0].nbytes + self.b_stages[0].nbytes  # the peers' parts count too
         for work_index in work:
             tile = scheduler.locate(work_index)
             batch, first_k_block = scheduler.batch_and_first_k_block(tile)
+            stage_bytes = a.nbytes(a.strips_inside(tile.m)) + b.nbytes(b.strips_inside(tile.n))
             pdl.wait()  # after the divisions, and for the consumers too, who await the first stage
-            for k in range(schedule.k_blocks):
+            for k in range(self.args.schedule.k_blocks):
                 with lw.span("wait for an empty stage", role="producer"):
                     stage, full = self.pipeline.acquire(stage_bytes)
                 with lw.span("TMA load"):
-                    b_start = batch, tile.n * self.config.block_n, first_k_block + k
-                    b.tma_load(self.b_stages[stage], b_start, full, b_multicast, scheduler.rank_m)
-                    a_start = batch, tile.m * self.config.block_m, first_k_block + k
-                    a.tma_load(a_stages[stage], a_start, full, a_multicast, scheduler.rank_n)
+                    b.load(stage, (batch, tile.n, first_k_block + k), full, b_multicast, scheduler.rank_m)
+                    a.load(stage, (batch, tile.m, first_k_block + k), full, a_multicast, scheduler.rank_n)
 
     @lw.device
-    def clear_unloaded_rows(self, warpgroup: lw.Group) -> None:
-        """TMA is slow at filling the rows past the end of A, so they are cleared once."""
-        for stage in range(self.config.stages):
-            rows = self.a_stages[stage, self.config.a_rows :].view(lw.u32)
-            warpgroup.full(0, lw.u32, blocked(rows.shape, warpgroup.size, vector=2)).store(rows)
+    def clear_unloaded_strips(self, scheduler: TileScheduler, work: range, warpgroup: lw.Group) -> None:
+        """Those that the pipeline's first lap leaves out, so that wgmma never reads memory that nothing has written."""
+        k_blocks = self.args.schedule.k_blocks
+        work_index = work.start
+        first = 0
+        while first < self.config.stages and work_index < work.stop:
+            tile = scheduler.locate(work_index)
+            for stage in range(first, lw.minimum(first + k_blocks, self.config.stages)):
+                self.a_stages.clear_outside(stage, tile.m, warpgroup)
+                self.b_stages.clear_outside(stage, tile.n, warpgroup)
+            work_index += work.step
+            first += k_blocks
         nv.fence_proxy_async("shared")
-        warpgroup.sync()
+        self.consumers.sync()
 
     @lw.device
     def store_subtile(self, result: lw.Tile, place: WorkTile, j: lw.Scalar) -> None:
@@ -111,8 +116,8 @@ class _Block:
         config = self.config
         pipeline = self.pipeline
         warpgroup = self.consumers.split(128)
-        if config.a_rows:
-            self.clear_unloaded_rows(warpgroup)
+        if self.a_stages.has_strips or self.b_stages.has_strips:
+            self.clear_unloaded_strips(scheduler, work, warpgroup)
         promotes = needs_promotion(a.dtype)
         shape = WARPGROUP_M, config.block_n
         layout = wgmma_layout("c", shape)
@@ -136,8 +141,8 @@ class _Block:
                     if promotes and k == 0:
                         next_stage = pipeline.wait()
                     stage = next_stage if promotes else pipeline.wait()
-                a_tile = a.k_last(self.a_stages[stage]).tile((WARPGROUP_M, a.block_k), (warpgroup.index, 0))
-                b_tile = b.k_last(self.b_stages[stage])
+                a_tile = a.k_last(self.a_stages.memory[stage]).tile((WARPGROUP_M, a.block_k), (warpgroup.index, 0))
+                b_tile = b.k_last(self.b_stages.memory[stage])
                 with lw.span("MMA"):
                     if promotes:
                         *earlier, last = (b_tile.tile((acc_shape[1], b.block_k), (j, 0)) for j in lw.unroll(parts))
@@ -220,8 +225,9 @@ def _configured(args: GemmArgs, tile: TileConfig, clusters: int, target: lw.Targ
     moves_registers = warpgroups > 1  # which only whole warpgroups can
     producers = 128 if moves_registers or needs_loader(args.epilogue) else 32
     grid = min(clusters, target.sm_count // tile.cluster_size) * tile.cluster_size
-    a = operands.mapped(args.a, tile.a_rows or tile.block_m, parts=tile.cluster_n)
-    b = operands.mapped(args.b, tile.block_n, parts=tile.cluster_m)
+    a_rows, b_rows = strip_rows(args, tile)
+    a = operands.mapped(args.a, a_rows, parts=tile.cluster_n)
+    b = operands.mapped(args.b, b_rows, parts=tile.cluster_m)
     c = operands.mapped_result(on_host(args.c), _WARP_M, tile.subtile_bytes)
     launch = pdl.launch(gemm_hopper, target, grid, 128 * warpgroups + producers, tile.cluster_size)
     return launch, pack(args._replace, a=a, b=b, c=c)
