@@ -25,7 +25,7 @@ _COMMON_NANOSECONDS = 3000  # that every configuration takes
 # The time that a menu may lose against the fastest, as a fraction.
 MEAN_LOSS = 0.01
 WORST_LOSS = 0.05  # at one step
-_LOSS_BEYOND_STEPS = 0.02
+_LOSS_BEYOND_STEPS = 0.01
 # With few rows, an H100 lost about five times what the model foresaw.
 _UNSURE_BELOW = 768
 _UNSURE_FACTOR = 5

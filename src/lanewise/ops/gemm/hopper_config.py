@@ -1,7 +1,7 @@
 """The Hopper kernel's configurations, and a model of the time that each takes, so that a first call never tunes.
 
 The model's constants are a least-squares fit to some 500 timings of 26 shapes on an H100, which it meets to about 5%.
-Those for ragged tiles and unaligned rows are the ones that chose best among 1500 timings of 110 small, random shapes.
+The one for unaligned rows is the one that chose best among 1500 timings of 110 small, random shapes.
 It works on arrays, with a row for each row count and a column for each configuration.
 """
 
@@ -184,13 +184,13 @@ class Candidates:
         b_length = problem.k if problem.b_is_k_major else problem.n
         straddles_lines = (a_length | b_length) * problem.input_dtype.itemsize % SWIZZLE
         past_m = np.minimum(-m % (block_m * cluster_m) - block_m + a_rows, a_rows / cluster_n)
-        past_m = np.where(block_m > WARPGROUP_M, np.minimum(past_m, A_STRIP - 1), np.maximum(past_m, 0))
+        past_m = np.where(block_m > WARPGROUP_M, np.minimum(past_m, A_STRIP - 1), past_m)
         past_n = np.minimum(-problem.n % (block_n * cluster_n), block_n / cluster_m)
         rows_from_shared = block_m / WARPGROUP_M * (WARPGROUP_M * self._tiles.parts + block_n)
 
         tensor_cores = 0.0183 * block_m * block_n + 0.148 * rows_from_shared
         l2 = np.where(straddles_lines, 0.016, 0.00337) * rows_from_l2 * np.minimum(self._blocks, self._target.sm_count)
-        tma = 1.22 * (a_rows + block_n) + (2 * past_m + 1.89 * np.sqrt(past_n)) / waves
+        tma = 1.22 * (a_rows + block_n) + 1.89 * np.sqrt(np.maximum(past_m, past_n)) / waves
         latency = 1450 / stages
         rereads_of_a = block_m * (self._tiles.parts - 1)
         heat = np.where(waves > 1, 0.14 * (rows_from_l2 + rereads_of_a), 0)  # a long GEMM runs at the power limit
