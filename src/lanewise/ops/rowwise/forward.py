@@ -133,9 +133,9 @@ class Row:
     def any(self, flag: lw.Value) -> lw.Value | bool:
         """True if this row's flag is, and the same in all the threads that can only take a later pass together."""
         config = self._config
-        if config.rows_per_block == 1 or config.threads_per_row == lw.warp.size:
+        if config.rows_per_block == 1:
             return flag
-        can_vote = config.threads_per_row < lw.warp.size and not lw.target_of().is_amd
+        can_vote = config.threads_per_row <= lw.warp.size and not lw.target_of().is_amd
         return warp_any(lw.vector([flag])) if can_vote else True
 
     def means_again(self, *terms: Term, padding: lw.Value) -> list[lw.Value]:
