@@ -137,7 +137,7 @@ from lanewise.tiles.tile.core import Tile
 from lanewise.tiles.tile.creation import join
 from lanewise.tiles.tmem.tensor_memory import tensor_memory
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Access",
