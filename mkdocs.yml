@@ -71,6 +71,7 @@ nav:
       - attention.md
       - accelerate.md
       - generate.md
+      - training.md
       - pytorch.md
       - performance.md
   - Reference:

@@ -37,6 +37,13 @@ def test_the_example_of_decoding_runs():
     assert names["tokens"][0, 1:4].any() and names["x"].isfinite().all()
 
 
+def test_the_examples_of_training_run():
+    names = {}
+    with lw.simulate("sm_80"):
+        exec("\n".join(blocks(DOCS / "training.md", "python")), names)
+    assert names["out"].shape == (100, 2, 64) and names["model"].lm_head.weight.grad.any()
+
+
 def test_the_examples_of_attention_run():
     names = {}
     exec("\n".join(blocks(DOCS / "attention.md", "python")), names)
