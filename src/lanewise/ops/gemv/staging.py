@@ -9,7 +9,7 @@ from lanewise.ops.gemv.config import MMA_ROWS, PADDING, GemvConfig
 from lanewise.ops.gemv.loaders import own_part
 from lanewise.ops.gemv.operands import GemvArgs
 from lanewise.ops.gemv.sources import Activations
-from lanewise.ops.rowwise.forward import _pinned as pinned
+from lanewise.ops.rowwise.forward import pinned
 from lanewise.ops.rowwise.rows import row_tile
 
 _MOST_VECTORS = 8  # of x, that a thread holds while it normalises them, if two blocks share an SM

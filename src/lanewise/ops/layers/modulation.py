@@ -31,7 +31,7 @@ def modulated_norm_kernel(
     IS_PADDED: lw.Const,
 ) -> None:
     row = Row(args, CONFIG, terms=2 if NORM == "layer" else 1, operands=(weight, bias, scale, shift))
-    normalize = standardizer(row, eps, CONFIG) if NORM == "layer" else normalizer(row, eps)
+    normalize = standardizer(row, eps) if NORM == "layer" else normalizer(row, eps)
 
     def modulate(
         x: lw.Tile, weight: lw.Tile | None, bias: lw.Tile | None, scale: lw.Tile | None, shift: lw.Tile | None

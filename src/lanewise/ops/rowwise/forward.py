@@ -42,7 +42,7 @@ def _mailbox(sums: int) -> lw.Mailbox:
     return lw.Mailbox(lw.f32, sums * lw.cluster.size // lw.warp.size)
 
 
-def _pinned(tile: lw.Tile) -> lw.Tile:
+def pinned(tile: lw.Tile) -> lw.Tile:
     """The same values. Without this, NVRTC would keep them also as the f32 of an earlier use."""
     return tile if lw.target_of().is_amd else tile.map(nv.pin)
 
@@ -72,7 +72,7 @@ class _Weights:
         if self._config.weights_in == "global":
             return self.load(0)
         if self._config.weights_in == "registers":
-            return [x if x is None else _pinned(x) for x in self._loaded]
+            return [x if x is None else pinned(x) for x in self._loaded]
         nv.cp_async_wait_group(0)
         return [x if x is None else lw.Tile(x.load(), self._config.layout, lw.cluster) for x in self._stages]
 
@@ -146,7 +146,7 @@ class Row:
             return [term(padded) for term in terms]
 
         scratch = self._scratch if self._config.is_persistent else _mailbox(len(terms))
-        return self._reduce(_pinned(self._held), padded_terms, scratch)
+        return self._reduce(pinned(self._held), padded_terms, scratch)
 
     def _sums(self, partials: tuple[lw.Tile, ...], scratch: lw.Mailbox | ClusterReduce) -> Sequence[lw.Value]:
         if isinstance(scratch, ClusterReduce):
@@ -192,7 +192,7 @@ class Row:
 
     def of_held(self, formula: Callable[..., lw.Tile]) -> lw.Tile:
         """`formula(x, *weights)` of the tile in registers. An array that is None stays None."""
-        return self._evaluate(formula, 0, self._weights.of_held_columns(), _pinned(self._held))
+        return self._evaluate(formula, 0, self._weights.of_held_columns(), pinned(self._held))
 
     def of_reread(self, formula: Callable[..., lw.Tile], j: lw.Scalar) -> lw.Tile:
         """The same of a later tile."""

@@ -16,13 +16,12 @@ from lanewise.ops.registry import backward, implementation, operator
 from lanewise.ops.rowwise import backward as row_backward
 from lanewise.ops.rowwise import forward
 from lanewise.ops.rowwise.backward import Elements, Formula, GradientRow, Gradients
-from lanewise.ops.rowwise.config import RowConfig
 from lanewise.ops.rowwise.forward import Row, RowArgs
 from lanewise.ops.rowwise.rows import require_norm
 
 
 @lw.device
-def standardizer(row: Row, eps: float, config: RowConfig) -> Callable[[lw.Tile], lw.Tile]:
+def standardizer(row: Row, eps: float) -> Callable[[lw.Tile], lw.Tile]:
     """The function that gives the row a mean of 0 and a variance of 1. It takes two of the row's terms."""
     mean, mean_square = row.means(lambda x: x, lambda x: x**2)
     variance = mean_square - mean**2
@@ -40,7 +39,7 @@ def standardizer(row: Row, eps: float, config: RowConfig) -> Callable[[lw.Tile],
 @lw.kernel
 def layer_norm_kernel(args: RowArgs, eps: float, *, CONFIG: lw.Const) -> None:
     def normalize_row(row: Row) -> None:
-        standardize = standardizer(row, eps, CONFIG)
+        standardize = standardizer(row, eps)
 
         def normalize(x: lw.Tile, weight: lw.Tile | None, bias: lw.Tile | None) -> lw.Tile:
             y = standardize(x)
