@@ -37,6 +37,9 @@ class Hidden:
     def __init__(self, number, history=frozenset()):
         self.number, self.history = number, history
 
+    def __abs__(self):
+        return Hidden(abs(self.number), self.history | {("abs", object())})
+
     def _refuse(self, *_):
         raise AssertionError("a run-time value was tested")
 
@@ -184,6 +187,20 @@ def test_tiles_of_a_run_time_matrix_in_a_kernel(machine, m, n):
     row, column = t // 8 + 4 * (v // 2), 2 * (t % 8) + v % 2
     assert (out == (8 * (tile % down) + row) * (n + (m > n)) + 16 * (tile // down) + column).all()
     assert (swizzled == (16 * row + column) ^ (row // 4 * 8)).all()
+
+
+@lw.kernel
+def measure(x, out):
+    out[0] = x.layout.cosize
+    out[1] = Layout(4, x.strides[1] * COL).extents[1]
+    out[2] = Swizzled(Swizzle(1, 0, 1), 18, Layout((10, 3), (x.strides[1], 20))).cosize
+
+
+def test_a_run_time_stride_may_be_negative(machine):
+    out = np.zeros(3, np.int32)
+    machine.run(measure[1, 1], np.zeros((3, 20), np.float32)[:, ::-2], out)
+    assert out[:2].tolist() == [2 * 20 + 9 * 2 + 1, 3 * 2 + 1]
+    assert out[2] > max(table(Swizzled(Swizzle(1, 0, 1), 18, Layout((10, 3), (-2, 20)))))
 
 
 @lw.kernel

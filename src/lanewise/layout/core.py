@@ -92,7 +92,7 @@ class Layout:
 
     @property
     def cosize(self) -> Number:
-        """The elements from the lowest offset to the highest. Run-time strides are taken not to be negative."""
+        """The elements from the lowest offset to the highest."""
         return product(_reach(self))
 
     @property
@@ -252,7 +252,7 @@ def _reach(layout: Layout) -> tuple[Number, ...]:
         else:
             last = 0
             for extent, parts in moving:
-                last = add(last, multiply(extent - 1, abs(parts[axis]) if is_static(parts[axis]) else parts[axis]))
+                last = add(last, multiply(extent - 1, abs(parts[axis])))
         reach.append(last + 1)
     return tuple(reach)
 

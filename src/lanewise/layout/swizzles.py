@@ -82,7 +82,8 @@ class Swizzled:
             return 0
         last = self.offset
         for extent, stride in self.layout.leaves:
-            last = add(last, multiply(extent - 1, max(stride, 0) if is_static(stride) else stride))
+            rise = max(stride, 0) if is_static(stride) else abs(stride)  # a run-time sign cannot be tested
+            last = add(last, multiply(extent - 1, rise))
         if not is_static(last):
             changed = self.swizzle.base + self.swizzle.bits + max(-self.swizzle.shift, 0)
             return ((last >> changed) + 1) << changed
