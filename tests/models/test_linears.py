@@ -153,6 +153,18 @@ def test_an_adapter_acts(order):
     assert reasons(model)["mixer.qkv.lora_A.default"] == why
 
 
+def test_an_adapter_that_was_merged_before_quantising_acts_once_after_a_refused_unmerge():
+    model = with_lora(built(Plain), "qkv")
+    model.mixer.qkv.merge()
+    before = lw.accelerate(model, "int8").mixer(X)
+    assert error(before, with_lora(built(Plain), "qkv").double().mixer(X.double())) < 0.02
+    for each in (model, copy.deepcopy(model)):
+        with pytest.raises(RuntimeError, match="cannot be written"):
+            each.mixer.qkv.unmerge()
+        assert each.mixer.qkv.merged_adapters == ["default"]
+        assert torch.equal(each.mixer(X), before)
+
+
 def test_a_quantised_model_is_saved_loaded_and_copied():
     from safetensors.torch import load, save
 

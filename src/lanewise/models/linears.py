@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import NoReturn, SupportsIndex
 
 import torch
 from rich.console import Console
@@ -14,6 +15,7 @@ from lanewise.models import calls, code
 from lanewise.models.patches import RECORD, Note, is_wrapped
 from lanewise.models.trees import Place
 from lanewise.nn import QuantizedLinear
+from lanewise.nn.weight_view import refuse_write
 
 NARROWEST = 512  # of a layer's two sides
 FEWEST_INT8_OUTPUTS = 1024  # with fewer, quantising the input costs more than the GEMM saves
@@ -161,6 +163,15 @@ def quantize(places: Sequence[Place], format: str = "int8") -> None:
         console.print(f"lanewise: quantising {len(places)} linear layers", highlight=False)
     for place in track(places, f"Quantising {len(places)} linear layers", console=console, disable=not is_shown):
         _convert(place.module, format)
+        if place.parent and (merged := getattr(place.parent.module, "merged_adapters", None)):
+            place.parent.module.merged_adapters = _MergedForGood(merged)
+
+
+class _MergedForGood(list[str]):
+    """PEFT takes an adapter off this list before it writes the weight. After that write's error it would act twice."""
+
+    def pop(self, index: SupportsIndex = -1) -> NoReturn:
+        refuse_write()
 
 
 def _convert(linear: torch.nn.Linear, format: str) -> None:
