@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-import numbers
 import operator
 import os
 import struct
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import SupportsIndex, overload
+from typing import overload
 
 from lanewise.frontend.trace import tracing
 from lanewise.frontend.tracer.guards import always
@@ -22,52 +21,25 @@ from lanewise.ir.nodes import Dim3, Function
 from lanewise.ir.source import CompileError, Location, hide_library_frames
 from lanewise.ir.targets import DEFAULT_TARGET, Target, find_target
 from lanewise.runtime.arrays import streams
-from lanewise.runtime.arrays.array import Array, all_plain_torch, common_device, is_torch
+from lanewise.runtime.arrays.array import common_device, is_torch
 from lanewise.runtime.arrays.torch_internals import version_incrementer
 from lanewise.runtime.backends import cuda
 from lanewise.runtime.compilation.compiled import Compiled, Specialization
 from lanewise.runtime.launch import occupancy, watchdog
 from lanewise.runtime.launch.arguments import Arguments, classify, declarations
-from lanewise.runtime.launch.entry_points import (
-    MISS,
-    Launchers,
-    describes_its_arrays,
-    kernel_entry_point,
-    remember,
-)
-from lanewise.runtime.launch.launcher import launch_attributes, launcher_maker, make_launcher
+from lanewise.runtime.launch.entry_points import Launchers, kernel_entry_point, remember
+from lanewise.runtime.launch.launcher import launch_attributes
 from lanewise.runtime.launch.recording import active_recording
-from lanewise.runtime.launch.shortcuts import array_launcher, is_of_descriptions, kernel_launcher
+from lanewise.runtime.launch.shapes import Shape, dim3, is_integers
 from lanewise.runtime.launch.structs import Flattened, is_within
+from lanewise.runtime.launch.submission import in_order, remember_launch, run_on
 from lanewise.runtime.specializations import Purpose, Specializations
 from lanewise.runtime.watchers.dry_run import DryRun, Pending
 from lanewise.runtime.watchers.simulation import current_run, run_simulated, target_for
 from lanewise.runtime.watchers.span_logs import with_log
 from lanewise.runtime.watchers.timeline import SpecializationWithSpans, Timer, active_timer, require_timeable
 
-Shape = SupportsIndex | Sequence[SupportsIndex]  # along x, or along up to three axes
-
 _observers: list[Callable[[Pending], None]] = []
-
-
-def _dim3(name: str, value: object, lowest: int, limits: Dim3) -> Dim3:
-    if type(value) is int and lowest <= value <= limits[0]:
-        return value, 1, 1
-    try:
-        sizes = [operator.index(n) for n in (value if isinstance(value, tuple | list) else (value,))]
-    except TypeError:
-        sizes = []
-    if not 1 <= len(sizes) <= 3:
-        raise TypeError(f"{name} must be an integer or a tuple of up to three; found {value!r}")
-    x, y, z = (*sizes, 1, 1)[:3]
-    for axis, size, limit in zip("xyz", (x, y, z), limits, strict=True):
-        if not lowest <= size <= limit:
-            raise ValueError(f"{name}.{axis} is {size}; it must be at least {lowest}, and the limit is {limit}")
-    return x, y, z
-
-
-def _is_integers(shape: object) -> bool:
-    return all(map(_is_integers, shape)) if isinstance(shape, tuple) else isinstance(shape, numbers.Integral)
 
 
 class Launch(Launchable):
@@ -89,11 +61,11 @@ class Launch(Launchable):
         limits = DEFAULT_TARGET
         self.kernel: Kernel = kernel
         """What it launches."""
-        self.grid: tuple[int, int, int] = _dim3("grid", grid, 0, limits.max_grid)
+        self.grid: tuple[int, int, int] = dim3("grid", grid, 0, limits.max_grid)
         """In blocks."""
-        self.block: tuple[int, int, int] = _dim3("block", block, 1, limits.max_block)
+        self.block: tuple[int, int, int] = dim3("block", block, 1, limits.max_block)
         """In threads."""
-        self.cluster: tuple[int, int, int] = _dim3("cluster", cluster, 1, (limits.max_cluster,) * 3)
+        self.cluster: tuple[int, int, int] = dim3("cluster", cluster, 1, (limits.max_cluster,) * 3)
         """In blocks."""
         self.pdl: bool = pdl
         """Whether the kernel may start before the previous one has ended."""
@@ -231,7 +203,7 @@ class Launch(Launchable):
         for name in () if simulated else specialization.written:
             arrays[name]._storage.span = None  # the simulator's record of it would be wrong from now on
         gpu = None if device is None else cuda.device(device)
-        with self._in_order(gpu, arrays.values(), simulated) as stream:
+        with in_order(self, gpu, arrays.values(), simulated) as stream:
             if timer and isinstance(specialization, SpecializationWithSpans):
                 with timer.timing(specialization, arguments, self.grid, gpu, stream, simulated) as timed:
                     self._run_once(
@@ -240,27 +212,8 @@ class Launch(Launchable):
             elif gpu is None or simulated:
                 self._run_once(specialization, arguments, gpu, stream, simulated)
             else:
-                self._run_on(gpu, stream, specialization, arguments, still_valid)
-                self._remember(key, call, specialization, arguments, gpu)
-
-    @contextmanager
-    def _in_order(self, gpu: cuda.Device | None, arrays: Collection[Array], simulated: bool) -> Iterator[int]:
-        """The stream to launch on, which takes its turn with the others that the arrays' libraries are using."""
-        if gpu is None:
-            yield self._stream or 0
-            return
-        used = streams.in_use(arrays)
-        stream = self._stream if self._stream is not None else used[0] if used else 0
-        # A stream that the caller names is theirs to order, but for a simulation's copies.
-        others = [other for other in used if other != stream] if self._stream is None or simulated else []
-        for other in others:
-            gpu.order(other, stream)
-        yield stream
-        if not simulated:
-            for other in others:
-                gpu.order(stream, other)
-            if streams.must_finish(arrays, self._stream is not None):
-                gpu.synchronize(stream)
+                run_on(self, gpu, stream, specialization, arguments, still_valid)
+                remember_launch(self, key, call, specialization, arguments, gpu)
 
     def _run_once(
         self,
@@ -273,39 +226,7 @@ class Launch(Launchable):
         if gpu is None or simulated:
             run_simulated(self, specialization, arguments, gpu, stream)
         else:
-            self._run_on(gpu, stream, specialization, arguments, specialization.still_valid)
-
-    def _run_on(
-        self,
-        gpu: cuda.Device,
-        stream: int,
-        specialization: Specialization,
-        arguments: Arguments,
-        still_valid: Callable[[], bool],
-    ) -> None:
-        specialization.build()
-        launcher = make_launcher(specialization, gpu, arguments, lambda _: stream, still_valid)
-        if launcher(self, *arguments.values.values()) is MISS:
-            raise RuntimeError(f"something that {self.kernel.__name__} reads from Python changed during its launch")
-
-    def _remember(
-        self, key: Hashable, call: Flattened, specialization: Specialization, arguments: Arguments, gpu: cuda.Device
-    ) -> None:
-        recording = active_recording.get()
-        if not all_plain_torch(arguments.arrays):
-            if recording:
-                recording.replayable = False
-            return
-        launcher = make_launcher(specialization, gpu, arguments, streams.torch_stream())
-        if recording and recording.replayable:
-            recording.note_launch(self, launcher, specialization, arguments, call)
-        known = self.kernel._launchers
-        if describes_its_arrays(key):
-            passed = list(arguments.values)
-            known.add(key, kernel_launcher(known, launcher, self._key, call, passed, specialization.written))
-        elif recording and key is not None and not recording.replayable and is_of_descriptions(call, arguments):
-            make = launcher_maker(specialization, gpu, len(arguments.values))
-            known.add(key, array_launcher(make, call, arguments, specialization))
+            run_on(self, gpu, stream, specialization, arguments, specialization.still_valid)
 
 
 def _purpose(device: int | None) -> Purpose:
@@ -432,7 +353,7 @@ class Kernel(Launchable):
         if not isinstance(shape, tuple) or len(shape) != 2:
             raise TypeError(f"launch with {self.__name__}[grid, block](...); found [{shape!r}]")
         launch = self.configure(*shape)
-        if _is_integers(shape):  # a tensor of one element may change and keep its hash
+        if is_integers(shape):  # a tensor of one element may change and keep its hash
             remember(self._launches, shape, launch)
         return launch
 
