@@ -68,6 +68,35 @@ def test_lossy_settings_leave_training_exact(as_if_large):
     assert paths(model) == {"exact"}
 
 
+def test_the_first_pass_of_a_reentrant_checkpoint_is_exact_too(as_if_large):
+    model = lw.accelerate(Attend(), "int8", keep=0.5)
+    q = randn(1, 1, 256, 64).requires_grad_()
+    checkpoint(model, q, q, q, use_reentrant=True)
+    assert paths(model) == {"exact"}
+    with torch.inference_mode():
+        model(q, q, q)
+    assert paths(model) == {"exact", "INT8, sparse"}
+
+
+class FrozenAttention(torch.nn.Module):
+    """Only what follows it is trained."""
+
+    def __init__(self):
+        super().__init__()
+        self.attend = Attend()
+        self.gain = torch.nn.Parameter(torch.ones(1, 1, 256, 64))
+
+    def forward(self, x, timestep):
+        return checkpoint(lambda x: self.attend(x, x, x) * self.gain, x, use_reentrant=False)
+
+
+def test_a_schedule_leaves_both_passes_of_a_checkpoint_alike(as_if_large):
+    model = lw.accelerate(FrozenAttention(), keep=lambda timestep: 0.5)
+    out = model(randn(1, 1, 256, 64), 500)
+    out.sum().backward()
+    assert torch.equal(model.gain.grad, out.detach())
+
+
 def test_a_learned_bias_is_left_to_pytorch():
     """With dropout also where gradients are off, as in the first pass of a reentrant checkpoint."""
     model, q, bias = lw.accelerate(Attend()), randn(1, 1, 8, 64), randn(8, 8).requires_grad_()

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lanewise import ops
 from lanewise.models import calls, sparsity
 from lanewise.models.patches import Patch, Tally
-from lanewise.models.torch_internals import function_modes, pytorch_attention
+from lanewise.models.torch_internals import function_modes, is_in_autograd_function, pytorch_attention
 from lanewise.ops.attention.checks import WIDEST
 from lanewise.ops.attention.int8 import config as int8_config
 
@@ -117,7 +117,8 @@ def attend(call: Call, settings: Settings, tally: Tally) -> torch.Tensor | None:
     if dtype := calls.autocast_type(q):
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
 
-    may_lose = (settings.is_int8 or settings.keep != 1) and _is_regular(call) and not _is_training(call)
+    is_lossy = settings.is_int8 or settings.keep != 1
+    may_lose = is_lossy and _is_regular(call) and not (_is_training(call) or is_in_autograd_function())
     is_one_type = q.dtype == k.dtype == v.dtype
     blocks = sparsity.block_mask(settings.keep, q, k, mask, is_causal, scale) if may_lose and is_one_type else None
     sparse = "" if blocks is None else ", sparse"

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lanewise import ops
 from lanewise.ops.attention.checks import mask_blocks
@@ -44,6 +45,11 @@ def timestep_parameter(model: torch.nn.Module) -> tuple[str, int]:
             return name, names.index(name)
     wanted = " or ".join(_TIMESTEP_NAMES)
     raise ValueError(f"keep is a function of the timestep, but {type(model).__name__}.forward has no {wanted}")
+
+
+def _needs_gradients(model: torch.nn.Module, arguments: object) -> bool:
+    tensors = [*tree_leaves(arguments), *model.parameters()]
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in tensors)
 
 
 class Schedule:
@@ -79,7 +85,9 @@ class Schedule:
 
     def _before(self, model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         timestep = args[self._position] if self._position < len(args) else kwargs.get(self._name)
-        self._thread.step.share = None if timestep is None else _share_at(torch.as_tensor(timestep).detach(), self._key)
+        # A checkpoint runs its block again after `_after`, and both passes have to agree.
+        is_dense = timestep is None or (torch.is_grad_enabled() and _needs_gradients(model, [args, kwargs]))
+        self._thread.step.share = None if is_dense else _share_at(torch.as_tensor(timestep).detach(), self._key)
 
     def _after(self, model: torch.nn.Module, args: object, result: object) -> None:
         self._thread.step.share = None

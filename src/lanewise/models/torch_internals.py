@@ -12,6 +12,12 @@ def is_differentiating_functionally() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_in_autograd_function() -> bool:
+    """In its `forward`, as the first pass of a reentrant checkpoint is. Gradients are off there, but will be needed."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_exporting() -> bool:
     """In PyTorch 2.11 the public function is true in all that Dynamo traces."""
     return bool(torch.compiler._is_exporting_flag)
