@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+import re
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from models.generation.language_models import CACHE, EVERYTHING, entry, prompts, runs, tiny
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import lanewise as lw
@@ -53,6 +56,8 @@ CALLS = {
     "over 16 rows": lambda: prompts(*[3] * 17),
     "StaticCache": lambda: {"cache_implementation": "static"},
     "another shape": lambda: {CACHE: filled_cache(2), "attention_mask": torch.ones(2, 6, dtype=torch.long)},
+    "use_cache is off": lambda: prompts(4) | {CACHE: transformers.DynamicCache(), "use_cache": False},
+    "logits_to_keep": lambda: {"logits_to_keep": torch.tensor([0])},
     "prefill_chunk_size": lambda: {"prefill_chunk_size": 2, "cache_implementation": "dynamic"},
 }
 
@@ -132,6 +137,25 @@ def test_a_layer_with_other_code(monkeypatch):
     check_declined(model, tiny(), "the forward of LlamaDecoderLayer was replaced")
 
 
+@pytest.mark.parametrize(
+    ("home", "name"),
+    [
+        (vars(modeling_llama), "apply_rotary_pos_emb"),
+        (vars(modeling_llama), "eager_attention_forward"),
+        (vars(modeling_llama), "create_causal_mask"),
+        (modeling_llama.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa"),
+        (ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, "sdpa"),
+        (vars(torch.nn.functional), "scaled_dot_product_attention"),
+    ],
+)
+def test_a_replaced_function_is_called(home, name, monkeypatch):
+    model = lw.accelerate(tiny(attn_implementation="eager" if "eager" in name else "sdpa"))
+    replacement = mock.Mock(side_effect=home[name])
+    monkeypatch.setitem(home, name, lambda *args, **kwargs: replacement(*args, **kwargs))
+    model.generate(**INPUTS, max_new_tokens=1)
+    assert replacement.call_count == 1 and re.search(f"{name}'? was replaced", entry(model).detail)
+
+
 def test_a_wrapped_layer_and_dropout():
     model, own = lw.accelerate(tiny(attention_dropout=0.5)), tiny(attention_dropout=0.5)
     check_declined(model.train(), own.train(), "has dropout")
@@ -141,7 +165,7 @@ def test_a_wrapped_layer_and_dropout():
 
 
 def test_logits_that_differ_from_the_models_own_are_not_trusted(monkeypatch, checks_itself):
-    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    monkeypatch.setattr(torch, "rsqrt", torch.ones_like)
     model = lw.accelerate(tiny())
     check_declined(model, tiny(), "logits differ from the model's own")
     assert entry(model) in lw.report(model).left

@@ -11,10 +11,12 @@ import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 
-from lanewise.models import calls
+from lanewise.models import calls, registration
 from lanewise.models.generation.network import (
     NO_NORM,
     Declined,
@@ -28,7 +30,7 @@ from lanewise.models.generation.network import (
     rows_of,
 )
 from lanewise.models.patches import is_wrapped
-from lanewise.models.torch_internals import has_global_hooks, has_hooks, hooks_of
+from lanewise.models.torch_internals import has_global_hooks, has_hooks, hooks_of, pytorch_attention
 from lanewise.nn.linear import QuantizedLinear
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -36,6 +38,14 @@ _ATTENTIONS = ("sdpa", "eager", "lanewise", "flex_attention", "flash_attention_2
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 _HEAD_DIMS = range(16, 257, 16)
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_HELPERS = (  # functions of a family's Python module, whose work the decode step does
+    "apply_rotary_pos_emb",
+    "rotate_half",
+    "repeat_kv",
+    "eager_attention_forward",
+    "create_causal_mask",
+    "create_sliding_window_causal_mask",
+)
 _STOCK = ("transformers", "torch", "kernels")  # the last decorates transformers' layers
 _OUTPUT_RECORDER = "transformers.utils.output_capturing"  # whose hooks stay for good, and act only when asked
 
@@ -64,13 +74,34 @@ def formats(module: torch.nn.Module, precision: str) -> dict[torch.nn.Module, st
 
 
 @functools.lru_cache(maxsize=256)
+def _is_stock_file(path: str) -> bool:
+    folders = [Path(inspect.getfile(sys.modules[library])).parent for library in _STOCK if library in sys.modules]
+    return any(map(Path(path).is_relative_to, folders))
+
+
 def is_stock(function: object) -> bool:
     """Whether it is transformers' or PyTorch's own code, and so is all that it wraps."""
-    folders = [Path(inspect.getfile(sys.modules[library])).parent for library in _STOCK if library in sys.modules]
+    if isinstance(function, torch.nn.Module):  # which `kernels` makes of a function
+        return is_stock(type(function).forward)
     code = getattr(function, "__code__", None)
-    if code is None or not any(map(Path(code.co_filename).is_relative_to, folders)):
+    if code is None or not _is_stock_file(code.co_filename):
         return False
     return not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__)
+
+
+def _require_stock_functions(code: ModuleType, attention: str) -> None:
+    """A replacement may differ only on long texts, where the check of the logits would miss it."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    functions = {name: vars(code)[name] for name in _HELPERS if name in vars(code)}
+    for role, registry in ("attention", code.ALL_ATTENTION_FUNCTIONS), ("mask", ALL_MASK_ATTENTION_FUNCTIONS):
+        if attention != registration.NAME and attention in registry:
+            functions[f"the {role} function of {attention!r}"] = registry[attention]
+    for name, function in functions.items():
+        if not is_stock(function):
+            raise Declined(f"{name} was replaced")
+    if attention in ("sdpa", registration.NAME) and F.scaled_dot_product_attention is not pytorch_attention:
+        raise Declined("F.scaled_dot_product_attention was replaced")
 
 
 class _Reader:
@@ -82,7 +113,7 @@ class _Reader:
         self.code = sys.modules[type(model).__module__]
         self.floats: list[torch.Tensor] = []
         self.codes: list[torch.Tensor] = []
-        self.settings: list[object] = [self.code.apply_rotary_pos_emb, self.code.rotate_half]  # libraries swap these
+        self.settings: list[object] = []
         self.known: set[tuple[type, tuple[str, ...]]] = {(QuantizedLinear, ("Linear",))}
 
     def decline(self, module: torch.nn.Module, problem: str) -> Declined:
@@ -203,6 +234,7 @@ def read(model: torch.nn.Module) -> Network:
     if not getattr(model.config, "is_causal", True):
         raise Declined("the model is not causal")
     reader = _Reader(model)
+    _require_stock_functions(reader.code, attention)
     network = reader.network()
     with torch.no_grad():
         if reason := calls.refusal([network.embedding, *network.arrays]):

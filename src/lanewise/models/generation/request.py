@@ -130,6 +130,8 @@ def read(
     for name, value in inputs.items():
         if name not in _KNOWN_INPUTS and value is not None:
             raise Declined(f"the call has {name}")
+    if isinstance(inputs.get("logits_to_keep"), torch.Tensor):
+        raise Declined("the call has indices in logits_to_keep")
     if config.prefill_chunk_size is not None or config.is_assistant:
         raise Declined("the call has prefill_chunk_size, or assists another model")
     if prompts.ndim != 2 or not prompts.numel() or prompts.dtype not in (torch.int32, torch.int64):
@@ -147,6 +149,8 @@ def read(
         keeps_logits=bool(config.return_dict_in_generate and config.output_logits),
         processors=processors if config.return_dict_in_generate and config.output_scores else None,
     )
+    if request.cache is not None and not config.use_cache:
+        raise Declined("the call has a cache, and use_cache is off")
     pad_id = -1 if config._pad_token_tensor is None else int(config._pad_token_tensor)
     return _with_processors(_with_criteria(request, criteria, pad_id, network.shape.vocabulary), processors)
 
