@@ -10,7 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from models.generation.language_models import CACHE, EVERYTHING, Pair, entry, only_on_gpu, prompts, runs, tiny
+from models.generation.language_models import (
+    CACHE,
+    EVERYTHING,
+    TOLERANCE,
+    Pair,
+    entry,
+    only_on_gpu,
+    prompts,
+    runs,
+    tiny,
+)
 from models.zoo import error
 
 import lanewise as lw
@@ -110,6 +120,31 @@ def test_weights_that_are_changed_or_replaced_are_noticed_and_not_kept(device):
         pair.model.load_state_dict({name: x.half() for name, x in pair.exact.state_dict().items()}, assign=assign)
         assert (old() is None) == assign
         pair.check(inputs, max_new_tokens=count)
+
+
+def overflowing(device):
+    """Token 0, which fills a new decoder, makes NaN."""
+    model = tiny(device=device, pad_token_id=1)
+    model.model.embed_tokens.weight[0] = torch.inf
+    return lw.accelerate(model)
+
+
+def test_an_overflow_reaches_no_other_row_and_no_later_call(device):
+    model = overflowing(device)
+
+    def logits(*rows):
+        found = model.generate(torch.tensor(rows, device=device), max_new_tokens=1, **EVERYTHING)
+        return found.logits[0][0]
+
+    alone = logits([3, 4])
+    assert logits([3, 4, 5, 0, 0]).isnan().all()
+    assert torch.equal(logits([3, 4]), alone)
+    assert error(logits([3, 4], [0, 0]), alone) < TOLERANCE and runs(model) == 4
+
+
+def test_drawing_from_logits_that_overflowed_is_an_error_as_in_transformers(device):
+    with pytest.raises(RuntimeError, match="the logits hold NaN or infinity"):
+        overflowing(device).generate(torch.tensor([[3, 0]], device=device), max_new_tokens=1, do_sample=True)
 
 
 @only_on_gpu

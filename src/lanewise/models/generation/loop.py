@@ -6,6 +6,7 @@ of a loop that waits for each token.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ class _Step(NamedTuple):
     """[length, B], ending with its own."""
     logits: torch.Tensor | None
     scores: torch.Tensor | None
+    largest_logits: torch.Tensor | None
+    """Of each row, if its token was drawn."""
     random_state: torch.Tensor | None
     mark: torch.cuda.Event | None
 
@@ -70,7 +73,9 @@ class _Loop:
             logits = decoder.logits.float()
         if request.processors is not None:
             scores = request.processors(_as_sequences(decoder.tokens[:length]), decoder.logits.float())
-        self.queue.append(_Step(decoder.tokens[: length + 1], logits, scores, random_state, decoder.side_stream.mark()))
+        largest_logits = decoder.logits.amax(1) if request.sampling.is_random else None
+        tokens = decoder.tokens[: length + 1]
+        self.queue.append(_Step(tokens, logits, scores, largest_logits, random_state, decoder.side_stream.mark()))
 
     def receive(self, step: _Step) -> tuple[torch.Tensor, list[bool]]:
         """Its tokens on the host, and the rows that the host's criteria stop."""
@@ -81,6 +86,8 @@ class _Loop:
             self.scores.append(step.scores)
         with self.decoder.side_stream.after(step.mark):
             tokens = step.tokens[-1].to("cpu", copy=True)
+            if step.largest_logits is not None and not all(map(math.isfinite, step.largest_logits.tolist())):
+                raise RuntimeError("the logits hold NaN or infinity, so no token can be drawn; in f16, try bf16")
         if self.request.streamer is not None:
             self.request.streamer.put(tokens.clone())
         if not self.request.criteria:

@@ -69,7 +69,10 @@ def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padde
     mask = arange(keys) >= first_slots.view(batch, 1, 1, 1) if is_padded and past else None
     starts = torch.full_like(first_slots, past)
     moved_first_slots = first_slots - moves
-    tokens = decoder.tokens.T.gather(1, (arange(past, past + length) + moves[:, None]).clamp_max(decoder.capacity - 1))
+    slots = arange(past, keys) + moves[:, None]
+    last_slots = decoder.positions[:, None]
+    tokens = decoder.tokens.T.gather(1, slots[:, :length].minimum(last_slots))  # and none of an earlier call's
+    is_extra = (slots > last_slots).view(batch, 1, queries, 1)
     last_rows = arange(-past, rows - past, length) + decoder.positions - moves
     cos, sin = decoder.angles
 
@@ -88,6 +91,7 @@ def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padde
         for x_piece, qkv_piece, _, _ in views:
             layer.qkv(x_piece, qkv_piece)
         rotated = write(layer, cache, starts, moved_first_slots)
+        cache[1][:, :, past:keys].masked_fill_(is_extra, 0)  # a weight of 0 would not hide an infinity
         mixed_heads.copy_(attend(layer, rotated, cache[0][:, :, :keys], cache[1][:, :, :keys], mask)[:, :length])
         if is_moved:
             write(layer, cache, first_slots, first_slots)
