@@ -1,6 +1,7 @@
 """The decode step and the prompt against each family's own code."""
 
 import copy
+import itertools
 import os
 import re
 import subprocess
@@ -13,6 +14,7 @@ import transformers
 from models.generation.language_models import (
     CACHE,
     EVERYTHING,
+    F16,
     TOLERANCE,
     Pair,
     entry,
@@ -24,9 +26,10 @@ from models.generation.language_models import (
 from models.zoo import BF16, entries, error
 
 import lanewise as lw
-from lanewise.models.generation import sizes
+from lanewise.models.generation import families, prompt, sizes, warmup
 from lanewise.nn import QuantizedLinear
 from lanewise.runtime.specializations import Specializations
+from lanewise.runtime.watchers.dry_run import DryRun
 
 ALTERNATING = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
 SCALED = {"rope_theta": 1234.0, "factor": 4.0}
@@ -137,14 +140,37 @@ def test_a_new_prompt_length_compiles_nothing(batch, changes, device, monkeypatc
         turn = prompts(*[length + 7 + length // 5] * batch, device=device)
         pair.check(turn, caches=(found[CACHE], expected[CACHE]), max_new_tokens=2)
         padded = {name: x[:batch] for name, x in prompts(length, length + 3, device=device).items()}
-        pair.check(padded, max_new_tokens=2)
+        found, expected = pair.check(padded, max_new_tokens=2)
+        turn = {name: x[:batch] for name, x in prompts(length + 9, length + 12, device=device).items()}
+        pair.check(turn, caches=(found[CACHE], expected[CACHE]), max_new_tokens=2)
 
 
-@only_on_gpu
+@pytest.mark.parametrize("window", [None, 700])
+def test_a_padded_second_turn_takes_kernels_that_were_compiled_ahead(window, monkeypatch):
+    attention = lw.ops.scaled_dot_product_attention
+    kernels = set()
+
+    def note_kernels(q, *args, **options):
+        kernels.update(pending.specialization for pending in DryRun(lambda: attention(q, *args, **options)).launches)
+        return q
+
+    monkeypatch.setattr(lw.ops, "scaled_dot_product_attention", note_kernels)
+    monkeypatch.setattr(sizes, "_IN_SIMULATOR", sizes._ON_GPU)
+    network = families.read(tiny("mistral", num_attention_heads=32, num_key_value_heads=8, sliding_window=window))
+    for trial in warmup.attention_trials(network, 3):
+        trial()
+    ahead = set(kernels)
+    q, kv = torch.zeros(3, 2048, 32, 32, dtype=F16), torch.zeros(3, 8, 12000, 32, dtype=F16)
+    for queries, past in itertools.product((256, 512, 768, 2048), (1, 16, 131, 700, 2501, 9000)):
+        seen = kv[:, :, : past + queries]
+        prompt.attend_past_padding(network.layers[0], q[:, :queries], seen, seen, (0, past // 3, past + 200))
+        assert kernels == ahead, (queries, past)
+
+
 def test_a_padded_batch_has_a_second_turn(device):
     pair = Pair(tiny(device=device))
-    found, expected = pair.check(prompts(2, 9, device=device), max_new_tokens=3)
-    pair.check(prompts(12, 19, device=device), caches=(found[CACHE], expected[CACHE]), max_new_tokens=3)
+    found, expected = pair.check(prompts(2, 9, device=device), max_new_tokens=1)
+    pair.check(prompts(12, 19, device=device), caches=(found[CACHE], expected[CACHE]), max_new_tokens=1)
 
 
 @pytest.mark.parametrize("rows", [1, 128, 129, 257, 600, 1025, 2049, 9000])

@@ -18,28 +18,37 @@ from lanewise.models.generation.network import Layer, Network
 from lanewise.models.generation.request import Request
 
 
-def attend(layer: Layer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+def attend(layer: Layer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """`q` and the result are [B, L, H, D]. The last query belongs to the last key."""
     band = (None if layer.window is None else layer.window - 1, 0)
     q = q.transpose(1, 2)
-    mixed = ops.scaled_dot_product_attention(q, k, v, mask, scale=layer.scale, enable_gqa=True, window=band)
+    mixed = ops.scaled_dot_product_attention(q, k, v, scale=layer.scale, enable_gqa=True, window=band)
     return mixed.transpose(1, 2)
+
+
+def attend_past_padding(
+    layer: Layer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, padding: Sequence[int]
+) -> torch.Tensor:
+    """Each sequence alone, from its first real key. A mask would take other kernels, which vary with its length."""
+    rows = zip(q.split(1), k.split(1), v.split(1), padding, strict=True)
+    return torch.cat([attend(layer, q, k[:, :, first:], v[:, :, first:]) for q, k, v, first in rows])
 
 
 def run(network: Network, decoder: Decoder, request: Request, past: int) -> None:
     """Of the tokens after the first `past`. It leaves the last one's hidden states in the decoder."""
     batch, length = request.prompts.shape
-    is_padded = any(request.padding)
     rounding = sizes.on(decoder.device)
     if batch > 1 or past or length > rounding.graphed:
-        _launch(network, decoder, past, length - past, is_padded)
+        _launch(network, decoder, past, length - past, request.padding)
         return
     # The GPU would wait for these launches. One sequence can run on past its end, so a few graphs serve all lengths.
     rounded = rounding.pieces(length)[-1].stop
-    decoder.graphs.run((rounded, is_padded), functools.partial(_launch, network, decoder, 0, rounded, is_padded))
+    launch = functools.partial(_launch, network, decoder, 0, rounded, request.padding)
+    decoder.graphs.run((rounded, any(request.padding)), launch)
 
 
-def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padded: bool) -> None:
+def _launch(network: Network, decoder: Decoder, past: int, length: int, padding: Sequence[int]) -> None:
+    """Without a `past`, the launches depend only on whether there is any `padding`."""
     shape = network.shape
     batch = len(decoder.hidden)
     rows = batch * length
@@ -63,10 +72,10 @@ def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padde
 
     # Causality also hides padding on the right, where a mask would take other kernels. So a first turn's rows are moved
     # to the left for their attention, and then written to the cache again, in their own slots.
-    is_moved = is_padded and not past
+    is_moved = any(padding) and not past
     first_slots = decoder.first_slots
     moves = first_slots if is_moved else torch.zeros_like(first_slots)
-    mask = arange(keys) >= first_slots.view(batch, 1, 1, 1) if is_padded and past else None
+    attention = functools.partial(attend_past_padding, padding=padding) if any(padding) and past else attend
     starts = torch.full_like(first_slots, past)
     moved_first_slots = first_slots - moves
     slots = arange(past, keys) + moves[:, None]
@@ -92,7 +101,7 @@ def _launch(network: Network, decoder: Decoder, past: int, length: int, is_padde
             layer.qkv(x_piece, qkv_piece)
         rotated = write(layer, cache, starts, moved_first_slots)
         cache[1][:, :, past:keys].masked_fill_(is_extra, 0)  # a weight of 0 would not hide an infinity
-        mixed_heads.copy_(attend(layer, rotated, cache[0][:, :, :keys], cache[1][:, :, :keys], mask)[:, :length])
+        mixed_heads.copy_(attention(layer, rotated, cache[0][:, :, :keys], cache[1][:, :, :keys])[:, :length])
         if is_moved:
             write(layer, cache, first_slots, first_slots)
         for x_piece, _, mixed_piece, gated_piece in views:

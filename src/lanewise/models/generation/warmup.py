@@ -43,7 +43,7 @@ def _projection_trials(network: Network) -> Iterator[Trial]:
         yield functools.partial(trial, projection, rows, k, n)
 
 
-def _attention_trials(network: Network, batch: int) -> Iterator[Trial]:
+def _trials_of_batch(network: Network, batch: int) -> Iterator[Trial]:
     shape = network.shape
     step = sizes.on(network.embedding.device).queries
     longest = max(min(_MOST_WORK // (batch * shape.heads), _MOST_QUERIES), _FEWEST_LENGTHS * step)
@@ -53,9 +53,18 @@ def _attention_trials(network: Network, batch: int) -> Iterator[Trial]:
         if window is not None and window <= _MOST_QUERIES:
             pasts.append(window)
         kv = network.embedding.new_zeros(batch, shape.kv_heads, max(pasts) + longest, shape.head_dim)
-        for queries, past in itertools.product(range(step, longest + 1, step), pasts):
-            seen = kv[:, :, : past + queries]
-            yield functools.partial(prompt.attend, layer, q[:, :queries], seen, seen, None)
+        for queries in range(step, longest + 1, step):
+            lengths = [past + queries for past in pasts]
+            if window is not None and window < queries:
+                lengths.append(window)  # padding that outlasts the cache leaves fewer keys than queries
+            for keys in lengths:
+                yield functools.partial(prompt.attend, layer, q[:, :queries], kv[:, :, :keys], kv[:, :, :keys])
+
+
+def attention_trials(network: Network, batch: int) -> Iterator[Trial]:
+    """A padded batch with a filled cache attends one sequence at a time."""
+    for sequences in {1, batch}:
+        yield from _trials_of_batch(network, sequences)
 
 
 def compile_ahead(network: Network, batch: int) -> None:
@@ -67,4 +76,4 @@ def compile_ahead(network: Network, batch: int) -> None:
             trial()
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(run, itertools.chain(_projection_trials(network), _attention_trials(network, batch))))
+        list(pool.map(run, itertools.chain(_projection_trials(network), attention_trials(network, batch))))
