@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 import torch
 from models.saved import IDS, by_transformers, linears, rewrite, tiny_model, write, write_compressed
@@ -52,6 +54,43 @@ def test_what_lanewise_quantised_is_saved_in_shards_and_loaded(tmp_path, format)
     model.save_pretrained(tmp_path, max_shard_size="12KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     torch.testing.assert_close(load_quantized(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Gives the folder of a revision of "someone/tiny", in a cache of the hub's that is offline."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def folder_of(revision):
+        repository, commit = tmp_path / "models--someone--tiny", hashlib.sha1(revision.encode()).hexdigest()
+        (repository / "refs").mkdir(parents=True, exist_ok=True)
+        (repository / "refs" / revision).write_text(commit)
+        return repository / "snapshots" / commit
+
+    return folder_of
+
+
+def test_a_hub_name_and_a_revision_with_shards(publish):
+    wanted = write(publish("main"), "awq")
+    model = load_quantized("someone/tiny")
+    assert_same_weights(model, wanted)
+    assert (model.name_or_path, model.generation_config.eos_token_id) == ("someone/tiny", [38, 39])
+
+    model.model.norm.weight.neg_()
+    model.generation_config.eos_token_id = 7
+    model.save_pretrained(publish("other"), max_shard_size="12KB")
+    other = lanewise.load_quantized("someone/tiny", device="cpu", revision="other")
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert other.generation_config.eos_token_id == 7
+
+
+def test_a_hub_name_with_no_weights_is_refused(publish):
+    tiny_model().config.save_pretrained(publish("main"))
+    with pytest.raises(FileNotFoundError, match=r"someone/tiny has neither model\.safetensors nor"):
+        load_quantized("someone/tiny")
 
 
 @pytest.mark.parametrize("weights", [{}, {"symmetric": False}, {"strategy": "channel", "group_size": None}], ids=str)
