@@ -88,6 +88,13 @@ def test_it_exports(strict):
     assert error(program.module()(X), model(X)) < 0.01
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_has_the_models_own_code():
+    model, x = lw.accelerate(built(Plain)), randn(1, 5, 64)
+    traced = torch.jit.trace(model, -x, check_trace=False)
+    assert torch.equal(traced(x), built(Plain)(x)) and declined(model) == {"torch.jit.trace is on"}
+
+
 def test_new_settings_replace_the_old():
     model = lw.accelerate(built(Plain), keep=0.5)
     assert "keeps 0.5" in entries(model, "attention")["mixer"].detail

@@ -142,6 +142,9 @@ def _forward_for(kind: type[torch.nn.Module]) -> Callable[..., object]:
     """It has the class's signature, which libraries read, and code of its own, whose recompilations Dynamo counts."""
 
     def forward(patch: Patch, /, *args: object, **kwargs: object) -> object:
+        if torch.jit.is_tracing():  # for a program that has to run without Python
+            patch.tally.declined("torch.jit.trace is on")
+            return patch.own(*args, **kwargs)
         return patch(*args, **kwargs)
 
     forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{kind.__name__}")
