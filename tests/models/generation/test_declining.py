@@ -156,6 +156,17 @@ def test_a_replaced_function_is_called(home, name, monkeypatch):
     assert replacement.call_count == 1 and re.search(f"{name}'? was replaced", entry(model).detail)
 
 
+@pytest.mark.parametrize(
+    "kind", [modeling_llama.LlamaMLP, transformers.TemperatureLogitsWarper, transformers.MaxLengthCriteria]
+)
+def test_a_replaced_call_acts(kind, monkeypatch):
+    model, replacement = lw.accelerate(tiny()), mock.Mock(side_effect=kind.__call__)
+    monkeypatch.setattr(kind, "__call__", lambda *args: replacement(*args))
+    model.generate(**INPUTS, max_new_tokens=1, do_sample=True, temperature=0.5)
+    (reason,) = entry(model).declined
+    assert replacement.call_count == 1 and f"the __call__ of {kind.__name__} was replaced" in reason
+
+
 def test_a_wrapped_layer_and_dropout():
     model, own = lw.accelerate(tiny(attention_dropout=0.5)), tiny(attention_dropout=0.5)
     check_declined(model.train(), own.train(), "has dropout")

@@ -8,6 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from models.generation.language_models import (
@@ -86,6 +87,16 @@ def test_a_criterion_stops_one_row_of_a_seeded_sample_with_a_penalty(pair, devic
     found, _ = pair.check(prompts(2, 4, device=device), each, **options)
     assert found.sequences[0, 5:].tolist() == [0, 0]
     assert criteria[0].seen == criteria[1].seen
+
+
+def test_a_stop_string_ends_the_text(pair, device):
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(48 + token): token for token in range(64)}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
+    inputs = prompts(3, device=device)
+    (tokens,) = new_tokens(pair, inputs, 1)
+    found, _ = pair.check(inputs, max_new_tokens=9, stop_strings=[tokenizer.decode(tokens)], tokenizer=tokenizer)
+    assert found.sequences[0, 3:].tolist() == tokens
 
 
 def test_a_cache_comes_back_for_the_next_turn(device, checks_itself):

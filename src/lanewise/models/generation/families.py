@@ -125,8 +125,9 @@ class _Reader:
         is_at_home = kind.__module__.startswith((self.code.__name__, "torch.nn.", "transformers.activations"))
         if not is_at_home or kind.__name__.removeprefix(self.family) not in names:
             raise self.decline(module, f"is a {kind.__module__}.{kind.__name__}, which the decode step does not know")
-        if not is_stock(kind.forward):
-            raise self.decline(module, f"runs other code, as the forward of {kind.__name__} was replaced")
+        for method in ("forward", "__call__"):
+            if not is_stock(getattr(kind, method)):
+                raise self.decline(module, f"runs other code, as the {method} of {kind.__name__} was replaced")
         self.known.add((kind, names))
 
     def plain(self, module: torch.nn.Module, *names: str) -> torch.nn.Module:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import transformers as hf
 
+from lanewise.models.generation.families import is_stock
 from lanewise.models.generation.network import Declined, Network
 
 LARGEST_BATCH = 16
@@ -72,10 +73,17 @@ def _left_padding(mask: torch.Tensor | None, prompts: torch.Tensor, config: hf.G
     return list(padding.flatten().tolist())
 
 
+def _require_stock(rules: Iterable[object]) -> None:
+    for kind in map(type, rules):
+        if not is_stock(kind.__call__):
+            raise Declined(f"the __call__ of {kind.__name__} was replaced")
+
+
 def _with_criteria(request: Request, criteria: hf.StoppingCriteriaList, pad_id: int, vocabulary: int) -> Request:
     limits = [x for x in criteria if type(x) is hf.MaxLengthCriteria]
     endings = [x for x in criteria if type(x) is hf.EosTokenCriteria]
     others = [x for x in criteria if type(x) not in (hf.MaxLengthCriteria, hf.EosTokenCriteria)]
+    _require_stock([*limits, *endings])
     if any(hasattr(x, "eos_token_id") for x in others):
         raise Declined("a stopping criterion has an eos_token_id of its own")
     eos_ids = tuple(token for x in endings for token in x.eos_token_id.flatten().tolist())
@@ -115,6 +123,7 @@ def _with_processors(request: Request, processors: hf.LogitsProcessorList) -> Re
             sampling = sampling._replace(top_k=processor.top_k)
         else:
             sampling = sampling._replace(top_p=processor.top_p)
+    _require_stock(processors)
     return request._replace(sampling=sampling)
 
 
