@@ -41,5 +41,4 @@ def as_operand(x: lw.Array, heads: int, is_value: bool = False) -> Operand:
         x = x[: None if x.strides[0] else 1, : None if x.strides[1] else 1]
     if x.dtype is lw.f32:
         x = copies.padded_copy(x, lw.bf16) if is_value else _in_two_terms(x)
-    data = copies.addressable(x) or copies.addressable(copies.padded_copy(x))
-    return pack(Operand, data=data, group=Divisor.of(heads // x.shape[1]))
+    return pack(Operand, data=copies.made_addressable(x), group=Divisor.of(heads // x.shape[1]))

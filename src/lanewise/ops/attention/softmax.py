@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import lanewise as lw
 from lanewise.layout import Layout
-from lanewise.ops.common.reduce import warp_any
+from lanewise.ops.common.reduce import butterfly, warp_any
 
 NO_LOGIT = -3.4e38
 _SLACK = 8.0  # a row's maximum moves only when it is passed by more, so its totals are seldom rescaled
@@ -28,10 +28,7 @@ def _own_max(regs: lw.Vector) -> lw.Vector:
 
 def _row_max(regs: lw.Vector) -> lw.Vector:
     """Unlike a tile's `max`, one warp may take it alone."""
-    best = _own_max(regs)
-    for bit in (1, 2):
-        best = lw.maximum(best, lw.shuffle_xor(best, bit))
-    return best
+    return butterfly(_own_max(regs), lw.maximum, lanes=4)
 
 
 def _next_power_of_two(scale: lw.Scalar) -> lw.Value:

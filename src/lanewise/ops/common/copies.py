@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import lanewise as lw
 from lanewise.layout import blocked
@@ -50,13 +51,23 @@ def addressable(x: lw.Array) -> lw.Array | None:
     return x.as_strided(x.shape, strides) if x.address % UNIT == 0 and has_adjacent_columns else None
 
 
-def padded_copy(x: lw.Array, dtype: lw.DType | None = None) -> lw.Array:
+def padded_empty(shape: Sequence[int], dtype: lw.DType, like: lw.Array) -> lw.Array:
     """Row-major, but for the padding after each row."""
-    dtype = dtype or x.dtype
-    columns = x.shape[-1]
-    fresh = lw.empty((*x.shape[:-1], columns + -columns % (UNIT // dtype.itemsize)), dtype, like=x)[..., :columns]
+    *leading, columns = shape
+    return lw.empty((*leading, columns + -columns % (UNIT // dtype.itemsize)), dtype, like=like)[..., :columns]
+
+
+def padded_copy(x: lw.Array, dtype: lw.DType | None = None) -> lw.Array:
+    fresh = padded_empty(x.shape, dtype or x.dtype, like=x)
     copy(x, fresh)
     return fresh
+
+
+def made_addressable(x: lw.Array) -> lw.Array:
+    """The array in that form, by a copy if need be."""
+    found = addressable(x) or addressable(padded_copy(x))
+    assert found is not None
+    return found
 
 
 def merged(x: lw.Array, axes: int) -> lw.Array | None:

@@ -1,10 +1,10 @@
-"""Sums within a thread, a warp and a cluster."""
+"""Reductions within a thread, a warp and a cluster."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 import lanewise as lw
@@ -20,11 +20,15 @@ def total(items: Iterable[Summand]) -> Summand:
     return cast(Summand, sum(cast("Iterable[lw.Value]", items)))
 
 
-def warp_sum(values: Values) -> Values:
-    """The sum of every lane's `values`, by a butterfly."""
-    for i in range(lw.warp.size.bit_length() - 1):
-        values += lw.shuffle_xor(values, 1 << i)
+def butterfly(values: Values, combine: Callable[[Values, Values], Values], lanes: int) -> Values:
+    """Over each aligned run of `lanes`, a power of two. They all get the same result, if `combine` commutes."""
+    for i in range(lanes.bit_length() - 1):
+        values = combine(values, lw.shuffle_xor(values, 1 << i))
     return values
+
+
+def warp_sum(values: Values) -> Values:
+    return butterfly(values, operator.add, lw.warp.size)
 
 
 def warp_any(flags: lw.Vector) -> lw.Value:

@@ -6,11 +6,13 @@ A few adjacent lanes take a head. Each holds the same four channels of both halv
 from __future__ import annotations
 
 import math
+from operator import add
 from typing import NamedTuple
 
 import lanewise as lw
 from lanewise.ops.common import pdl
 from lanewise.ops.common.checks import FLOATS, output, require_array, require_finite
+from lanewise.ops.common.reduce import butterfly, total
 from lanewise.ops.common.results import AnyArray, round_up, surely
 from lanewise.ops.common.structs import pack
 from lanewise.ops.decode.state import require_writable
@@ -85,9 +87,7 @@ class HeadShare:
         x = lw.f32(head)
         inverse_rms: lw.Scalar = 1.0
         if inputs.q_weight is not None:
-            square_sum = sum(x * x)
-            for i in range(self._lanes.bit_length() - 1):
-                square_sum += lw.shuffle_xor(square_sum, 1 << i)
+            square_sum = butterfly(total(x * x), add, self._lanes)
             inverse_rms = lw.rsqrt(square_sum * (1 / inputs.head_dim) + inputs.eps, fast=True)
             x *= lw.where(is_key, lw.f32(self._k_weight), lw.f32(self._q_weight))
         if inputs.cos is not None:

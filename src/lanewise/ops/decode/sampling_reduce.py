@@ -6,16 +6,11 @@ from collections.abc import Callable
 
 import lanewise as lw
 from lanewise import nv
+from lanewise.ops.common.reduce import butterfly
 
 _WORDS = 4
 
 Combine = Callable[[lw.Vector, lw.Vector], lw.Vector]
-
-
-def _butterfly(values: lw.Vector, combine: Combine, lanes: int) -> lw.Vector:
-    for i in range(lanes.bit_length() - 1):
-        values = combine(values, lw.shuffle_xor(values, 1 << i))
-    return values
 
 
 class AllReduce:
@@ -44,10 +39,10 @@ class AllReduce:
 
         def gathered(cells: lw.Tensor) -> lw.Vector:
             own = cells[lw.lane_idx % len(cells)].load()[: len(values)].view(values.dtype)
-            return _butterfly(own, combine, len(cells))
+            return butterfly(own, combine, len(cells))
 
         of_warps = self._of_warps[turn % 2]
-        of_warps[lw.warp_idx].store(padded(_butterfly(values, combine, lw.warp.size)), mask=lw.warp.leader)
+        of_warps[lw.warp_idx].store(padded(butterfly(values, combine, lw.warp.size)), mask=lw.warp.leader)
         lw.block.sync()
         if lw.cluster.blocks == 1:
             return gathered(of_warps)

@@ -6,8 +6,11 @@ Any order of K will do for an MMA if both operands have it, so vectors go into `
 
 from __future__ import annotations
 
+import operator
+
 import lanewise as lw
 from lanewise import nv
+from lanewise.ops.common.reduce import butterfly
 from lanewise.ops.gemv.config import INT4_ROWS, MMA_ROWS, QUAD, GemvConfig
 
 _MMA = (16, 8, 16)
@@ -131,9 +134,7 @@ class FmaAccumulator(Accumulator):
             self.acc[i] += sum(lw.f32(x[i * length : (i + 1) * length]) * lw.f32(weights))
 
     def store(self, partials: lw.Tensor) -> None:
-        acc = self.acc.load()
-        for bit in (1, 2):
-            acc += lw.shuffle_xor(acc, bit)
+        acc = butterfly(self.acc.load(), operator.add, QUAD)
         partials[:, self.quad].store(acc, mask=self.member == 0)
 
 

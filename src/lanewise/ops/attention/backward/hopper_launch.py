@@ -14,7 +14,7 @@ from lanewise.ops.attention.backward.hopper_steps import visitors
 from lanewise.ops.attention.backward.hopper_sums import Sums
 from lanewise.ops.attention.masks import MASK_BLOCK
 from lanewise.ops.attention.schedule import Schedule
-from lanewise.ops.common import pdl
+from lanewise.ops.common import copies, pdl
 from lanewise.ops.common.divisor import Divisor
 from lanewise.ops.common.structs import on_host, pack
 
@@ -50,7 +50,7 @@ def add_splits(parts: lw.Tensor, gradient: lw.Tensor) -> None:
 
 def _new_parts(gradient: lw.Array, splits: int) -> lw.Array:
     batch, heads, keys, channels = gradient.shape
-    return lw.empty((batch, heads * splits, keys, channels + -channels % 4), lw.f32, like=gradient)[..., :channels]
+    return copies.padded_empty((batch, heads * splits, keys, channels), lw.f32, like=gradient)
 
 
 def _add_splits(parts: lw.Array, gradient: lw.Array, target: lw.Target) -> None:

@@ -56,15 +56,7 @@ def clear(*gradients: lw.Array) -> None:
 
 
 def _new_addressable(like: lw.Array) -> lw.Array:
-    *leading, columns = like.shape
-    padding = -columns % (copies.UNIT // like.dtype.itemsize)
-    return lw.empty((*leading, columns + padding), like.dtype, like=like)[..., :columns]
-
-
-def _addressable(x: lw.Array) -> lw.Array:
-    found = copies.addressable(x) or copies.addressable(copies.padded_copy(x))
-    assert found is not None
-    return found
+    return copies.padded_empty(like.shape, like.dtype, like)
 
 
 def _with_heads(x: lw.Array, heads: int) -> lw.Array:
@@ -109,7 +101,7 @@ def differentiate(
     lse, shifts = with_shifts(inputs.mask, inputs.block_mask, results.lse)
     args = pack(
         BackwardArgs,
-        **{name: _addressable(x) for name, x in arrays.items()},
+        **{name: copies.made_addressable(x) for name, x in arrays.items()},
         lse=lse,
         shifts=shifts,
         grad_lse=results.grad_lse,

@@ -13,7 +13,7 @@ import lanewise as lw
 from lanewise import nv
 from lanewise.ops.attention.masks import MASK_BLOCK, BlockMask, in_log2_units
 from lanewise.ops.common import pdl
-from lanewise.ops.common.reduce import warp_sum
+from lanewise.ops.common.reduce import butterfly, warp_sum
 
 _HUGE_BIAS = -(2.0**24)  # in units of log2
 _WARPS = 4
@@ -38,9 +38,7 @@ def _highest_bias(
             bias = in_log2_units(biases[key])
             count = lw.where(bias > highest, 0, count) + lw.i32(bias >= highest)
             highest = lw.maximum(highest, bias)
-    of_warp = highest
-    for bit in (1, 2, 4, 8, 16):
-        of_warp = lw.maximum(of_warp, lw.shuffle_xor(of_warp, bit))
+    of_warp = butterfly(highest, lw.maximum, lw.warp.size)
     return of_warp, warp_sum(lw.where(highest == of_warp, count, 0))
 
 
