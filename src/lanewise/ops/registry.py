@@ -93,6 +93,10 @@ def converted(name: str, value: object, annotation: Annotation, array_type: type
         if not isinstance(value, (int, np.bool_)):
             raise TypeError(f"{name} must be True or False; found a {type(value).__name__}")
         return bool(value)
+    if kind is Kind.SIZE:
+        if not (isinstance(value, int) or hasattr(value, "__index__")):
+            raise TypeError(f"{name} must be an integer; found a {type(value).__name__}")
+        return int(value) if isinstance(value, (bool, np.integer)) else value  # a symbol stays one
     if kind is Kind.STR and not isinstance(value, str):
         raise TypeError(f"{name} must be a string; found a {type(value).__name__}")
     if kind is Kind.DTYPE:

@@ -151,6 +151,12 @@ def test_rows_that_are_strided_and_longer_than_the_registers(name):
         check(lambda function, *args, **kwargs: function(*args, **kwargs), logits, noise, top_k=300, top_p=0.2)
 
 
+@pytest.mark.parametrize("one", [np.int64(1), True])
+def test_any_kind_of_integer(machine, one):
+    logits, noise = np.array([[0, 2, 1]], F16), np.array([[1e-9, 1, 1e-9]], F32)
+    assert machine.call(sample, logits, noise=noise, top_k=one).tolist() == [1]
+
+
 def test_no_rows(machine):
     assert machine.call(sample, np.zeros((0, 5), F16)).shape == (0,)
 
@@ -159,6 +165,8 @@ def test_no_rows(machine):
     ("options", "message"),
     [
         ({"temperature": 0}, "temperature must be positive"),
+        ({"top_k": 2.5}, "top_k must be an integer"),
+        ({"top_k": "2"}, "top_k must be an integer"),
         ({"top_k": 0}, "top_k must be at least 1"),
         ({"top_p": float("nan")}, "top_p must be from 0 to 1"),
         ({"repetition_penalty": 1.1}, "repetition_penalty needs seen"),

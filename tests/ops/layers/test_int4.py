@@ -51,7 +51,7 @@ def test_any_weight(weight):
 
 def test_a_group_size_of_the_row_is_a_whole_row():
     weight = normal(2, 200)
-    assert all(map(np.array_equal, round_trip(weight, 200), round_trip(weight, -1)))
+    assert all(map(np.array_equal, round_trip(weight, np.int64(200)), round_trip(weight, -1)))
 
 
 def test_zero_and_constant_groups_are_exact(machine):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, Protocol, cast, overload
 
+import numpy as np
+
 import lanewise as lw
 from lanewise.ops.common import rotation
 from lanewise.ops.common.checks import FLOATS, require_array, require_choice
@@ -123,9 +125,9 @@ def group_size_for(format: str, group_size: int | None) -> int | None:
         if group_size is not None:
             raise ValueError(f"group_size is for 'int4'; {format!r} has one scale for each row")
         return None
-    if isinstance(group_size, bool) or not isinstance(group_size, int | None):
+    if isinstance(group_size, bool) or not isinstance(group_size, int | np.integer | None):
         raise TypeError(f"group_size must be an integer; found a {type(group_size).__name__}")
-    return DEFAULT_GROUP if group_size is None else group_size
+    return DEFAULT_GROUP if group_size is None else int(group_size)
 
 
 @overload
