@@ -61,6 +61,13 @@ def test_zero_and_constant_groups_are_exact(machine):
     assert (int4_values(codes, scales, 5, 200)[:, 128:] == wide(weight[:, 128:])).all()
 
 
+@pytest.mark.parametrize(("dtype", "largest"), [(F16, 65504), (BF16, 3.38e38), (F32, 3.4e38)])
+def test_the_largest_numbers_stay_finite(machine, dtype, largest):
+    weight = (np.array([[1, -1, 0], [1, -0.1, 0], [-1, 0.1, 0]]) * largest).astype(dtype)
+    back = machine.call(round_trip, weight)[2]
+    assert (abs(wide(back) - wide(weight)) <= np.ptp(wide(weight), axis=1, keepdims=True) / 15).all()
+
+
 def test_a_value_that_is_not_finite_makes_its_group_nan(machine):
     weight = normal(3, 256)
     weight[:, 5] = np.nan, np.inf, -np.inf

@@ -106,8 +106,10 @@ def _scale_and_zero(entry: lw.Value) -> tuple[lw.Value, lw.Value]:
 
 
 def _nearest_codes(values: lw.Vector, entry: lw.Value) -> lw.Vector:
+    """Of those that stand for a finite number in the values' type."""
     scale, zero = _scale_and_zero(entry)
-    steps = lw.where(scale > 0, lw.rint(values / scale), 0.0)
+    steps = lw.where(scale > 0, lw.rint(lw.f32(values) / scale), 0.0)
+    steps = lw.where(lw.isinf(lw.f32(values.dtype(steps * scale))), steps - lw.clamp(steps, -1.0, 1.0), steps)
     return lw.clamp(steps + lw.f32(zero), 0.0, _HIGHEST)
 
 
@@ -143,7 +145,7 @@ def quantize_groups(weight: lw.Tensor, codes: lw.Tensor, scales: lw.Tensor, grou
     entry = lw.where(n < len(weight), _choose_entry(row, first_run, end_run), 0)
 
     for run in range(first_run, end_run):
-        nibbles = lw.u32(_nearest_codes(lw.f32(row.tile(_RUN, run).load()), entry))
+        nibbles = lw.u32(_nearest_codes(row.tile(_RUN, run).load(), entry))
         words = total(nibbles[column::PER_WORD] << 4 * nibble for nibble, column in enumerate(NIBBLE_ORDER))
         for q in lw.unroll(_RUN // PER_WORD):
             codes[tile, run // 2, 16 * r + 4 * q + 2 * (run % 2) + h] = words[q].view(lw.i32)
