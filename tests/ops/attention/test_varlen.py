@@ -101,6 +101,17 @@ def test_nan_stays_in_its_sequence_and_unused_tokens_may_hold_it(either_backward
     assert found[1][4:6].isnan().any() and not any(x[6:].any() for x in found)
 
 
+@medium
+@pytest.mark.parametrize(("spoilt", "junk"), [(2, torch.nan), (3, torch.nan), (2, 3e38)])
+def test_an_unused_token_that_spoils_single_rows(either_backward, device, spoilt, junk):
+    """Its value, or its row of the result's gradient. The large one overflows with the third query's alone."""
+    arrays = packed_tensors(device, 6, 6, heads=1)
+    arrays[3][:, 0, 0] = torch.tensor([0, 0, 4, 0, 0, 0])
+    given = [x.clone() for x in arrays]
+    given[spoilt][5, 0, 0] = junk
+    assert_close(*both(arrays, [0, 4], [0, 4], given))
+
+
 @large
 def test_the_log_sum_exp_and_a_cache_with_unused_slots(device):
     q, k, v, _ = packed_tensors(device, 3, 1500)

@@ -3,6 +3,9 @@
 A tile may hold several sequences. The weights between them are zeros, but 0 × NaN is NaN, and so an MMA spoils all its
 rows alike. A warp therefore looks at one row in 16 of a result. Only if that is not finite does it make those rows
 again, slowly, from nothing but the pairs that they see.
+
+The gradient of a single score can be spoilt too, by an infinite or NaN product of a value and dO. That spoils one row
+of dQ and one of dK, in every channel, so there the warp also looks at each row's first.
 """
 
 from __future__ import annotations
@@ -70,13 +73,25 @@ class Pairs(NamedTuple):
         return self._grad_row(head, query) * self._weight(head, query, key)
 
 
+def _is_spoilt(pairs: Pairs, result: lw.Tensor, head: lw.Scalar, first: lw.Scalar, by_row: bool) -> lw.Value:
+    probes = pairs.row(result, head, first).regs
+    if by_row:
+        token = lw.minimum(first + lw.lane_idx % _ROWS, result.shape[1] - 1)
+        probes = lw.vector([probes, lw.f32(result[head, token, 0])])
+    return warp_any(~(abs(probes) < math.inf))
+
+
 @lw.device
-def _repair(pairs: Pairs, result: lw.Tensor, ranges: lw.Tensor, term: Callable[..., lw.Tile]) -> None:
+def _repair(
+    pairs: Pairs, result: lw.Tensor, ranges: lw.Tensor, term: Callable[..., lw.Tile], by_row: bool = False
+) -> None:
     """`term` takes a head of the queries, the result's token, and one that it sees."""
     heads, tokens, channels = result.shape
     run, head = divmod(lw.block_idx.x * _WARPS + lw.warp_idx, heads)
     first = run * _ROWS
-    if first < tokens and warp_any(~(abs(pairs.row(result, head, first)) < math.inf).regs):
+    if first < tokens and _is_spoilt(pairs, result, head, first, by_row):
+        if by_row:
+            lw.warp.sync()  # as other lanes have read what these overwrite
         group = len(pairs.q) // heads
         for token in range(first, lw.minimum(first + _ROWS, tokens)):
             total = lw.warp.full(0, lw.f32, blocked(pairs.width, lw.warp.size))
@@ -104,8 +119,8 @@ def repair_gradients(
     grad_v: lw.Tensor,
 ) -> None:
     pdl.wait_and_launch_dependents()
-    _repair(pairs, grad_q, query_ranges, pairs.of_grad_q)
-    _repair(pairs, grad_k, key_ranges, pairs.of_grad_k)
+    _repair(pairs, grad_q, query_ranges, pairs.of_grad_q, by_row=True)
+    _repair(pairs, grad_k, key_ranges, pairs.of_grad_k, by_row=True)
     _repair(pairs, grad_v, key_ranges, pairs.of_grad_v)
 
 
