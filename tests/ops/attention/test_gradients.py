@@ -150,6 +150,19 @@ def test_padding_may_hold_anything(either_backward, device, hidden):
 
 
 @medium
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_huge_value_counts_only_if_its_key_is_seen(either_backward, device, is_dense):
+    """Key 37 is hidden from all. Key 33 is seen by one head of the group, and in a dense mask by one query."""
+    q, k, v, grad = tensors(device, 5, 40, heads=2, k_heads=1)
+    is_seen = (torch.arange(40, device=device) < 30).repeat(2, 5 if is_dense else 1, 1)
+    is_seen[1, -1, 33] = True
+    v[:, :, 33] *= 2.0**70
+    poisoned = v.clone()
+    poisoned[:, :, 37] = 3e38
+    check([q, k, v, grad], [q, k, poisoned], attn_mask=torch.where(is_seen, 0, -torch.inf) if is_dense else is_seen)
+
+
+@medium
 @pytest.mark.parametrize("bias", [-1e9, torch.finfo(torch.float32).min])
 def test_a_row_whose_every_key_has_a_huge_bias(either_backward, device, bias):
     """In f32 it swallows the scores. Only the lowest number does so in float64."""

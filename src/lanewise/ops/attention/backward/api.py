@@ -6,7 +6,8 @@ import contextlib
 
 import lanewise as lw
 from lanewise.ops.attention import checks
-from lanewise.ops.attention.backward.launch import Results, clear, differentiate
+from lanewise.ops.attention.backward.clearing import clear
+from lanewise.ops.attention.backward.launch import Results, differentiate
 from lanewise.ops.attention.shapes import (
     empty_as,
     flat_inputs,

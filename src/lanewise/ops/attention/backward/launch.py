@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.layout import blocked
 from lanewise.ops.attention import block_lists
 from lanewise.ops.attention.arguments import Scale
 from lanewise.ops.attention.backward import ampere, hopper_launch, prepare
 from lanewise.ops.attention.backward.arguments import BackwardArgs
+from lanewise.ops.attention.backward.clearing import clear, harmless_copies
 from lanewise.ops.attention.backward.shifts import with_shifts
 from lanewise.ops.attention.launch import Inputs
 from lanewise.ops.common import copies
 from lanewise.ops.common.divisor import Divisor
 from lanewise.ops.common.structs import pack
-from lanewise.ops.rowwise.rows import row_tile
-
-_TILE = (32, 64)
-_THREADS = 256
 
 
 class Results(NamedTuple):
@@ -30,29 +25,6 @@ class Results(NamedTuple):
     lse: lw.Array
     grad_out: lw.Array | None
     grad_lse: lw.Array | None
-
-
-@lw.kernel
-def copy_finite(src: lw.Tensor | None, dst: lw.Tensor) -> None:
-    """With zeros for what is not finite, or with no `src` for everything."""
-    rows, j = divmod(lw.block_idx.x, lw.cdiv(dst.shape[-1], _TILE[1]))
-    layout = blocked(_TILE, lw.block.size, vector=8)
-    values = (
-        lw.block.full(0, dst.dtype, layout) if src is None else lw.block.load(row_tile(src, _TILE, rows, j), layout)
-    )
-    lw.where(abs(lw.f32(values)) < math.inf, values, 0).store(row_tile(dst, _TILE, rows, j))
-
-
-def _copy_finite(src: lw.Array | None, dst: lw.Array) -> lw.Array:
-    *leading, rows, columns = dst.shape
-    copy_finite[math.prod(leading) * lw.cdiv(rows, _TILE[0]) * lw.cdiv(columns, _TILE[1]), _THREADS](src, dst)
-    return dst
-
-
-def clear(*gradients: lw.Array) -> None:
-    for gradient in gradients:
-        if gradient.size:
-            _copy_finite(None, gradient)
 
 
 def _new_addressable(like: lw.Array) -> lw.Array:
@@ -92,9 +64,13 @@ def differentiate(
     staged = {name: _new_addressable(x) for name, x in gradients.items() if copies.addressable(x) is None}
 
     k, v = (_with_heads(x, grad_k.shape[1]) for x in (inputs.k, inputs.v))
-    if inputs.mask.attn_mask is not None:  # hidden keys may hold anything, and one that is seen has spoilt `results`
-        k, v = (_copy_finite(x, _new_addressable(x)) for x in (k, v))
-    grad_out = results.grad_out or _copy_finite(None, _new_addressable(results.out))
+    group = grad_q.shape[1] // grad_k.shape[1]
+    if inputs.mask.attn_mask is not None:
+        k, v = harmless_copies(k, v, inputs.mask, group)
+    grad_out = results.grad_out
+    if grad_out is None:
+        grad_out = _new_addressable(results.out)
+        clear(grad_out)
     arrays = {"q": inputs.q, "k": k, "v": v, "out": results.out, "grad_out": grad_out} | gradients | staged
 
     query_mask, key_lists, visits = block_lists.with_lists_of_keys(inputs.mask, inputs.block_mask)
@@ -106,7 +82,7 @@ def differentiate(
         shifts=shifts,
         grad_lse=results.grad_lse,
         rows=prepare.new_rows(inputs.q),
-        group=Divisor.of(grad_q.shape[1] // grad_k.shape[1]),
+        group=Divisor.of(group),
         scaling=Scale.of(inputs.scale, query_mask),
         query_mask=query_mask,
         key_mask=query_mask.transposed(key_lists, key_ranges),

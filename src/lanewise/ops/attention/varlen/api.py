@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import lanewise as lw
 from lanewise.ops.attention import checks
-from lanewise.ops.attention.backward.launch import Results, clear, differentiate
+from lanewise.ops.attention.backward.clearing import clear
+from lanewise.ops.attention.backward.launch import Results, differentiate
 from lanewise.ops.attention.config import padded
 from lanewise.ops.attention.launch import Inputs, attend
 from lanewise.ops.attention.shapes import HIDING_BIAS, empty_as
