@@ -211,7 +211,7 @@ def test_out_may_not_overlap_other_inputs(function):
     for name in arrays_of(function, arguments):
         memory = torch.zeros(4096, dtype=torch.bfloat16)
         out = memory.view(wanted.dtype)[: wanted.numel()].view(wanted.shape)
-        shifted = memory[8:].view(arguments[name].dtype)[: arguments[name].numel()].view(arguments[name].shape)
+        shifted = memory[4:].view(arguments[name].dtype)[: arguments[name].numel()].view(arguments[name].shape)
         with pytest.raises(ValueError, match=f"out overlaps {name}"):
             function(**arguments | {name: shifted, "out": out})
 
