@@ -25,8 +25,8 @@ ROW_COUNTS = range(1, 4096, 37)
 LINEAR_ROW_COUNTS = range(4100, 4345, 7)
 HEADS = 16
 HEAD_SIZE = 128
-EXACT_LENGTHS = range(300, 475, 7)
-INT8_LENGTHS = range(8200, 8375, 7)  # long enough for INT8 to pay
+EXACT_LENGTHS = range(300, 1077, 7)  # as many as the row counts
+INT8_LENGTHS = range(8200, 8977, 7)  # long enough for INT8 to pay
 _MATMUL_TOLERANCE = 2**-7
 _INT8_TOLERANCE = 0.05
 
@@ -120,7 +120,7 @@ def _new_lengths(attention: Callable[..., torch.Tensor], lengths: range) -> Time
         lambda x: torch.nn.functional.scaled_dot_product_attention(x, *keys_and_values[x.shape[2]]),
         [q[:, :, :length] for length in lengths],
         _INT8_TOLERANCE,
-        peer_step=12,  # as cuDNN builds a plan for each length
+        peer_step=55,  # as cuDNN builds a plan for each length
     )
 
 
