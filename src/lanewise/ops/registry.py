@@ -77,6 +77,12 @@ class Annotation(NamedTuple):
         options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, UnionType) else (hint,)
         return cls(_KINDS[options[0]], NoneType in options)
 
+    @property
+    def ready_types(self) -> set[type]:
+        """Those that `converted` leaves as they are."""
+        own = {lw.Array if hint is AnyArray else hint for hint, kind in _KINDS.items() if kind is self.kind}
+        return {x for x in own if isinstance(x, type)} | ({NoneType} if self.is_optional else set())
+
 
 def converted(name: str, value: object, annotation: Annotation, array_type: type) -> object:
     """An argument as its annotation has it: a Python number or flag, or one of our types."""
@@ -172,13 +178,19 @@ class Operator:
     def host_function(self, signature: inspect.Signature) -> Callable[..., object]:
         """The function for `lw.operator`. An `out` that the signature lacks is None."""
 
+        names = tuple(signature.parameters)
+        absent = dict.fromkeys(self.parameters)
+        ready_types = {name: x.ready_types for name, x in self.parameters.items()}
+
         def run(*args: object, **kwargs: object) -> object:
-            given = dict(zip(signature.parameters, args, strict=False)) | kwargs
-            values = {name: converted(name, given.get(name), x, lw.Array) for name, x in self.parameters.items()}
+            values = absent | dict(zip(names, args, strict=False)) | kwargs
+            for name, value in values.items():
+                if type(value) not in ready_types[name]:
+                    values[name] = converted(name, value, self.parameters[name], lw.Array)
             result = self.declaration(**values)
-            arrays = {name: value for name, value in values.items() if isinstance(value, lw.Array)}
-            if out := arrays.pop("out", None):
-                require_separate(out, arrays, self.in_place)
+            if isinstance(out := values.get("out"), lw.Array):
+                inputs = {name: x for name, x in values.items() if isinstance(x, lw.Array) and name != "out"}
+                require_separate(out, inputs, self.in_place)
             self.implementation(values | {"result": result})
             return result
 

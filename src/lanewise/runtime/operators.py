@@ -75,8 +75,6 @@ def _for_operator(declared: Declared) -> Declared:
 
 def _described(name: str, leaf: Leaf) -> object:
     """A calling operator's run-time number stays one only where it is annotated as one here too."""
-    if type(leaf.value) in ATOMS:
-        return leaf.value
     if isinstance(leaf.value, RunTimeNumber):
         return leaf.value if leaf.declared.dtype else leaf.value.read()
     return describe(name, leaf.value) or leaf.value
@@ -136,7 +134,7 @@ class _Operator:
             if attach is None or active_recording.get():
                 return self._call(self._custom_op, given)
         call = Flattened(self._parameters, given)
-        values = {name: _described(name, leaf) for name, leaf in call.leaves.items()}
+        values = {name: x.value if type(x.value) in ATOMS else _described(name, x) for name, x in call.leaves.items()}
         arrays = {name: value for name, value in values.items() if isinstance(value, Array)}
         device = common_device(arrays)
         needs_gradients_off = attach is None and self._check_gradients(arrays)

@@ -105,9 +105,7 @@ def random_fields(rng, base):
 
 def test_random_maps_are_about_half_valid_and_break_every_rule():
     rng = random.Random(0)
-    verdicts = [
-        next(fields.problems(address), None) for fields, address in (random_fields(rng, 0) for _ in range(4000))
-    ]
+    verdicts = [fields.problem(address) for fields, address in (random_fields(rng, 0) for _ in range(4000))]
     assert 1200 < verdicts.count(None) < 2800 and len({rule(x) for x in verdicts if x}) == 12
 
 
@@ -121,7 +119,7 @@ def test_our_rules_are_the_drivers():
     rng, memory, disagreements = random.Random(0), torch.zeros(1024, device="cuda"), defaultdict(list)
     for _ in range(4000):
         fields, address = random_fields(rng, memory.data_ptr())
-        problem = next(fields.problems(address), None)
+        problem = fields.problem(address)
         try:
             accepted = len(fields.encode(address, cuda.device(memory.device.index))) == 128
         except lw.DriverError:

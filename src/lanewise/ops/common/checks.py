@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Collection, Mapping, Sequence
 
 import lanewise as lw
@@ -22,7 +23,7 @@ def require_array(
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}; found {array.dtype}")
     if shape is None:
         return
-    if array.ndim != len(shape) or any(surely(n != wanted) for n, wanted in zip(array.shape, shape, strict=True)):
+    if len(array.shape) != len(shape) or any(map(surely, map(operator.ne, array.shape, shape))):
         raise ValueError(f"{name} must have shape {tuple(shape)}; found {array.shape}")
 
 

@@ -42,13 +42,17 @@ def copy(src: lw.Array, dst: lw.Array) -> None:
 
 def addressable(x: lw.Array) -> lw.Array | None:
     """The array, if it has that form. An axis of one element gets a stride that suits."""
-    strides = (*[stride if n > 1 else UNIT for n, stride in zip(x.shape[:-1], x.strides, strict=False)], 1)
-    itemsize = x.dtype.itemsize
-    for stride in strides[:-1]:
-        if stride * itemsize % UNIT or not 0 < stride * itemsize < 2**40:
-            return None
+    if x.address % UNIT:
+        return None
+    unit = UNIT // x.dtype.itemsize
+    has_usual_strides = x.strides[-1] == 1 and min(x.strides) > 0 and max(x.strides) < 2**31
+    if has_usual_strides and math.gcd(*x.strides[:-1]) % unit == 0:
+        return x
+    strides = [stride if n > 1 else UNIT for n, stride in zip(x.shape[:-1], x.strides, strict=False)]
+    if any(stride % unit or not 0 < stride * x.dtype.itemsize < 2**40 for stride in strides):
+        return None
     has_adjacent_columns = x.shape[-1] <= 1 or x.strides[-1] == 1
-    return x.as_strided(x.shape, strides) if x.address % UNIT == 0 and has_adjacent_columns else None
+    return x.as_strided(x.shape, (*strides, 1)) if has_adjacent_columns else None
 
 
 def padded_empty(shape: Sequence[int], dtype: lw.DType, like: lw.Array) -> lw.Array:

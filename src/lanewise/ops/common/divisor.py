@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import lanewise as lw
@@ -12,10 +13,11 @@ class Divisor(NamedTuple):
     multiplier: lw.u32  # type: ignore[valid-type]
     shift: int
 
-    @classmethod
-    def of(cls, value: int) -> Divisor:
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(value: int) -> Divisor:
         shift = 31 + (value - 1).bit_length()
-        return cls(value, lw.cdiv(2**shift, value), shift)
+        return Divisor(value, lw.cdiv(2**shift, value), shift)
 
     def divmod(self, number: lw.Scalar) -> tuple[lw.Value, lw.Value]:
         """For a number from 0 to below 2^31."""

@@ -6,6 +6,7 @@ not be traced at all. So its checks ask `surely`, and leave what cannot be decid
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,6 +85,8 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 def broadcast_shapes(left: Sequence[int], right: Sequence[int]) -> tuple[int, ...] | None:
     """By NumPy's rule, or None if they do not broadcast."""
+    if len(left) == len(right) and all(map(surely, map(operator.eq, left, right))):
+        return tuple(right)
     rank = max(len(left), len(right))
     extents = []
     for a, b in zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in (left, right)), strict=True):

@@ -195,9 +195,12 @@ class Array:
 
     def reshape(self, *shape: SupportsIndex | Sequence[SupportsIndex]) -> Array:
         """A view of the elements in the same row-major order. One extent may be -1. It raises rather than copy."""
-        extents = [
-            n for part in shape for n in ([part] if type(part) is int or not isinstance(part, Sequence) else part)
-        ]
+        extents: list[SupportsIndex] = []
+        for part in shape:
+            if type(part) is int or not isinstance(part, (tuple, Sequence)):
+                extents.append(part)
+            else:
+                extents += part
         return self._viewed(views.reshaped(self.shape, self.strides, tuple(map(operator.index, extents))))
 
     def overlaps(self, other: Array) -> bool:
@@ -252,7 +255,8 @@ def _torch_dtype(dtype: DType) -> object:
 
 
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
-    TORCH_TYPES.update((torch.Tensor, torch.nn.Parameter))
+    if not TORCH_TYPES:
+        TORCH_TYPES.update((torch.Tensor, torch.nn.Parameter))
     if torch_internals.is_traced():  # the trace would hold the allocations and none of the launches
         raise TypeError(f"{name} is being traced by PyTorch, which cannot see a launch; use lw.with_custom_op")
     if torch_internals.is_wrapper(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():

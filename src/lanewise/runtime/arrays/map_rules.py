@@ -7,7 +7,6 @@ import functools
 import math
 import struct
 import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.ir.types import DType, bf16, f16, f32, f64, i32, i64, u32, u64
@@ -56,44 +55,24 @@ class Fields(NamedTuple):
         swizzle = SWIZZLES.index(self.swizzle)
         return interleave, swizzle, L2_PROMOTIONS.index(self.l2_promotion), int(self.nan_fill)
 
-    def problems(self, address: int) -> Iterator[str]:
-        """Why the driver would refuse it. Take only the first: the later rules assume the earlier ones."""
-        rank = len(self.shape)
-        if not 1 <= rank <= 5:
-            yield f"the array's rank must be from 1 to 5; found {rank}"
-        if self.interleave and rank < 3:
-            yield f"interleave needs a rank of at least 3; found {rank}"
-        if self.nan_fill and self.dtype not in (f16, bf16, f32, f64):
-            yield f'fill="nan" needs f16, bf16, f32 or f64; found {self.dtype}'
-        for name, highest in (("shape", 2**32), ("box", 256), ("element_strides", 8)):
-            for axis, n in enumerate(getattr(self, name)):
-                if not 1 <= n <= highest:
-                    unit = " slices" * bool(self.interleave and axis == rank - 1)
-                    yield f"{name}[{axis}] must be from 1 to {highest}{unit}; found {n}"
+    def problem(self, address: int) -> str | None:
+        """Why the driver would refuse it."""
+        if found := _problem_of_settings(self.dtype, *self[3:]):
+            return found
+        for axis, n in enumerate(self.shape):
+            if not 1 <= n <= 2**32:
+                return f"shape[{axis}] must be from 1 to {2**32}; found {n}"
+        align = self.align
         for axis, stride in enumerate(self.strides):
-            if stride % self.align or not 0 <= stride < 2**40:
-                yield f"strides[{axis}] must be a multiple of {self.align} bytes, from 0 to below 2^40; found {stride}"
-        if address % self.align:
-            yield f"the array's address must be a multiple of {self.align} bytes; found {address:#x}"
-        yield from self._box_problems()
+            if stride % align or not 0 <= stride < 2**40:
+                return f"strides[{axis}] must be a multiple of {align} bytes, from 0 to below 2^40; found {stride}"
+        if address % align:
+            return f"the array's address must be a multiple of {align} bytes; found {address:#x}"
+        return None
 
     def check(self, address: int) -> None:
-        if problem := next(self.problems(address), None):
+        if problem := self.problem(address):
             raise ValueError(problem)
-
-    def _box_problems(self) -> Iterator[str]:
-        inner = f"box[{len(self.box) - 1}]"
-        row = self.box[-1] * self.dtype.itemsize
-        if row % 16 and self.interleave:
-            yield f"{inner} must be a multiple of {16 // self.dtype.itemsize} slices; found {self.box[-1]}"
-        if row % 16:
-            yield f"{inner} must span a multiple of 16 bytes; found {self.box[-1]} elements, which are {row} bytes"
-        if not self.interleave and row > (self.swizzle or row):
-            yield f"{inner} must span at most the swizzle's {self.swizzle} bytes, or a multiple of that; found {row}"
-        counts = (n // step for n, step in zip(self.box, self.element_strides, strict=True))  # as the driver rounds
-        nbytes = math.prod(counts) * self.dtype.itemsize
-        if nbytes > MOST_BOX_BYTES:
-            yield f"box must fit in {MOST_BOX_BYTES} bytes of shared memory; found {nbytes}"
 
     def encode(self, address: int, device: cuda.CudaDevice) -> bytes:
         """Ask the driver, whatever our own rules say."""
@@ -110,6 +89,44 @@ class Fields(NamedTuple):
                 status = encode(*arguments)
         cuda.check(status, "cuTensorMapEncodeTiled")
         return ctypes.string_at(encoded, MAP_BYTES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _problem_of_settings(
+    dtype: DType,
+    box: tuple[int, ...],
+    element_strides: tuple[int, ...],
+    swizzle: int | None,
+    interleave: int | None,
+    l2_promotion: int | None,
+    nan_fill: bool,
+) -> str | None:
+    """The rules that an array of another shape would pass too."""
+    rank = len(box)
+    if not 1 <= rank <= 5:
+        return f"the array's rank must be from 1 to 5; found {rank}"
+    if interleave and rank < 3:
+        return f"interleave needs a rank of at least 3; found {rank}"
+    if nan_fill and dtype not in (f16, bf16, f32, f64):
+        return f'fill="nan" needs f16, bf16, f32 or f64; found {dtype}'
+    for name, numbers, highest in (("box", box, 256), ("element_strides", element_strides, 8)):
+        for axis, n in enumerate(numbers):
+            if not 1 <= n <= highest:
+                unit = " slices" * bool(interleave and axis == rank - 1)
+                return f"{name}[{axis}] must be from 1 to {highest}{unit}; found {n}"
+    inner = f"box[{rank - 1}]"
+    row = box[-1] * dtype.itemsize
+    if row % 16 and interleave:
+        return f"{inner} must be a multiple of {16 // dtype.itemsize} slices; found {box[-1]}"
+    if row % 16:
+        return f"{inner} must span a multiple of 16 bytes; found {box[-1]} elements, which are {row} bytes"
+    if not interleave and row > (swizzle or row):
+        return f"{inner} must span at most the swizzle's {swizzle} bytes, or a multiple of that; found {row}"
+    counts = (n // step for n, step in zip(box, element_strides, strict=True))  # as the driver rounds
+    nbytes = math.prod(counts) * dtype.itemsize
+    if nbytes > MOST_BOX_BYTES:
+        return f"box must fit in {MOST_BOX_BYTES} bytes of shared memory; found {nbytes}"
+    return None
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -67,7 +68,7 @@ class Flattened:
         self.leaves: dict[str, Leaf] = {}
         self.structs: dict[str, StructType] = {}  # the inner before the outer
         self._add(parameters, given)
-        self.number = {name: i for i, name in enumerate([*self.leaves, *self.structs])}
+        self.number = dict(zip([*self.leaves, *self.structs], itertools.count()))
 
     def _add(self, annotations: Mapping[str, Declared], values: Sequence[object]) -> None:
         for (name, annotation), value in zip(annotations.items(), values, strict=True):
@@ -81,7 +82,7 @@ class Flattened:
     def rebuilt(self, leaves: Mapping[str, object]) -> tuple[object, ...]:
         """The arguments, with other values for their leaves."""
         whole = assembled({**leaves, **self.structs}) if self.structs else leaves
-        return tuple(whole[name] for name in self.parameters)
+        return tuple(map(whole.__getitem__, self.parameters))
 
     def spelled(self, letter: str, names: Sequence[str] | None = None) -> str:
         """The variables of the parameters or of `names`, each with a comma after it."""
