@@ -102,6 +102,7 @@ class FakeDriver:
         self.specializations = specializations  # by binary
         self.contexts = _Contexts()
         self.torch_stream = 0
+        self.device_count = 2
         self.version = 13000
         self.largest_cluster = 16
         self.fixed_shared_bytes = 0  # that a binary declares
@@ -155,6 +156,9 @@ class FakeDriver:
             self._error = None
             raise error
         return OK, b"as the test asked"
+
+    def cuDeviceGetCount(self):
+        return OK, self.device_count
 
     def cuDeviceGet(self, index):
         return OK, index
@@ -226,7 +230,9 @@ class FakeDriver:
         if self.launch_status is not OK:
             return (self.launch_status,)
         function = module.specialization.function
-        assert module.context == self.contexts.stack[-1]
+        if module.context != self.contexts.stack[-1]:
+            assert self.device_count == 1 and not int(config.hStream)
+            return (real.CUresult.CUDA_ERROR_INVALID_HANDLE,)
         assert (config.blockDimX, config.blockDimY, config.blockDimZ) == function.block
         assert function.bytes_in("shared") <= config.sharedMemBytes
         assert config.sharedMemBytes <= module.allowed.get(

@@ -264,3 +264,16 @@ def test_a_shortcut_that_was_made_in_another_dispatch_state_is_renewed(tensor, s
         scale[1, 32](x, y, 3.0)
     scale._launchers.known.clear()
     assert scale._launchers.shortcut(scale[1, 32], x, y, 4.0) is None and y.item() == 4
+
+
+@pytest.mark.parametrize("stream", [0, 7])
+@pytest.mark.parametrize("context", [0, 100, 555], ids=["no context", "its own", "another"])
+def test_on_a_single_gpu_a_launch_runs_once_in_its_own_context(fake, scale, context, stream):
+    fake.device_count, fake.torch_stream = 1, stream
+    fake.contexts.stack.append(context)
+    x = torch.ones(1)
+    warm(scale[1, 1], x, x, 2.0)
+    assert x.item() == 8 and fake.contexts.stack[-1] == context
+    fake.launch_status = fake.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+    with pytest.raises(lw.DriverError, match="OUT_OF_RESOURCES"):
+        scale[1, 1](x, x, 2.0)

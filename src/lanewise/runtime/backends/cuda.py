@@ -76,7 +76,7 @@ def _native(driver: Any, name: str, parameters: tuple[type, ...]) -> Callable[..
 
 
 def native(name: str, *parameters: type) -> Callable[..., int]:
-    """The driver's own function, which gives its status. The bindings' wrappers cost a quarter of a launch.
+    """The driver's own function, which takes raw addresses and gives its status.
 
     It is quickest without the types of its `parameters`. It then takes only what `pointer` gives, and None.
     """

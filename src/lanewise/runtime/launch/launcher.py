@@ -71,6 +71,7 @@ class _DriverCall(NamedTuple):
     launching: str  # an expression for the status, with `{}` for the function
     names: dict[str, object]
     refused: str = "False"  # whether the first call has an error for this launch
+    may_retry: str = "False"  # whether a launch that failed may have done so only for want of its context
     afterwards: str = "pass"
 
 
@@ -113,10 +114,15 @@ def _cuda_call(specialization: Specialization, device: CudaDevice, count: int) -
     launching = f"{{0}}(config, handle, {handed})"
     if nbytes and not has_maps:  # a graph refuses a cooperative kernel whose parameters come as one buffer
         launching += f" if not launch.cooperative else {{0}}(config, handle, buffers.table_of({tuple(offsets)}), None)"
+    is_current = f"not current_context(to_context) and context.value == {int(device.context)}"
+    # With one GPU the context is nearly always current, and the driver refuses a launch if it is not. So we do not ask
+    # first, unless the refusal could end a stream's capture, which the default stream never has.
+    presumes = cuda.device_count() == 1
     return _DriverCall(
         parts="data, config, table, context, to_context",
         packed=f"launch._shape, {shared_bytes}, stream, launch._attributes, {nbytes}, {values}",
-        is_current=f"not current_context(to_context) and context.value == {int(device.context)}",
+        is_current=f"not stream or {is_current}" if presumes else is_current,
+        may_retry=f"not stream and not ({is_current})" if presumes else "False",
         launching=launching,
         afterwards="reports.await_launch(stream)" if reports else "pass",
         names={
@@ -158,7 +164,7 @@ def launcher_maker(specialization: Specialization, device: Device, count: int) -
         "  except unfit: return MISS",
         f"  if {call.is_current}: status = {call.launching.format('launch_here')}",
         f"  else: status = {call.launching.format('launch_elsewhere')}",
-        "  if status: check(status, doing)",
+        f"  if status: check(({call.launching.format('launch_elsewhere')}) if {call.may_retry} else status, doing)",
         f"  {call.afterwards}",
         " return launcher",
     ]
