@@ -198,7 +198,7 @@ class _Writer:
             self.gather(op, [(op.operands[0], i) for i in indices])
 
     def write_bitcast(self, op: Op) -> None:
-        self.define(op, self.expressions.bits(type_of(op.results[0]), self.whole(op.operands[0])))
+        self.define(op, self._as_type(op.operands[0], type_of(op.results[0])))
 
     def write_special(self, op: Op) -> None:
         if (name := op.attrs["name"]) == "warp":
@@ -240,8 +240,9 @@ class _Writer:
 
     # Memory and instructions
 
-    def _as_words(self, node: Node, words: str) -> str:
-        return self.whole(node) if type_of(node) == words else self.expressions.bits(words, self.whole(node))
+    def _as_type(self, node: Node, kind: str) -> str:
+        """Its bytes as that C++ type. Each needless conversion would cost the compiler a call to inline."""
+        return self.whole(node) if type_of(node) == kind else self.expressions.bits(kind, self.whole(node))
 
     def write_load(self, op: Op) -> None:
         pointer, *masking = op.operands
@@ -258,7 +259,7 @@ class _Writer:
             return
         words = f"Vec<u32, {-(-result.nbytes // 4)}>"
         into = name if kind == words else self.fresh("words")
-        fill = f" = {self._as_words(masking[1], words)}" if masking else ""
+        fill = f" = {self._as_type(masking[1], words)}" if masking else ""
         loads = memory.load(self.dialect, pointer, address, result, op.attrs["align"], into)
         self.say(op, f"{words} {into}{fill}; {guard}{{ {loads} }}")
         if result.dtype is bool_ and result.length:  # any byte but 0 is true
@@ -276,7 +277,7 @@ class _Writer:
         else:
             words = f"Vec<u32, {-(-value.nbytes // 4)}>"
             stores = memory.store(self.dialect, pointer, address, value, op.attrs["align"], "w")
-            self.say(op, f"{guard}{{ {words} w = {self._as_words(value, words)}; {stores} }}")
+            self.say(op, f"{guard}{{ {words} w = {self._as_type(value, words)}; {stores} }}")
 
     def _instruction(self, op: Op, repeats: int) -> inline_ptx.Call:
         form = op.attrs["form"]
