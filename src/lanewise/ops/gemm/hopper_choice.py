@@ -77,6 +77,10 @@ class Menu:
     def config(self, m: int) -> GemmConfig:
         if (step := (m - 1) // WARPGROUP_M) < len(self.configs):
             return self.configs[step]
+        return self._config_beyond_steps(step * WARPGROUP_M + WARPGROUP_M // 2)
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019, as it is bounded
+    def _config_beyond_steps(self, m: int) -> GemmConfig:
         candidates = Candidates(self._problem, self._target, [m])
         (losses,) = _losses(candidates)
         own = self._columns[losses[self._columns].argmin()]
