@@ -223,6 +223,14 @@ def test_padding_may_hold_anything(either, hidden, is_dense):
     )
 
 
+@pytest.mark.parametrize(("dtype", "bias", "junk"), [(F16, -65504, 6e4), (BF16, -1e9, 1e30)])
+def test_a_hidden_key_cannot_outweigh_its_bias(either, dtype, bias, junk):
+    q, k, v = inputs(20, 40, 64, dtype=dtype)
+    poisoned_k = k.copy()
+    poisoned_k[:, :, 37] = junk
+    check(either, [q, k, v], [q, poisoned_k, v], attn_mask=np.where(np.arange(40) < 35, 0, bias).astype(dtype))
+
+
 def test_hidden_blocks_are_left_out_of_the_lists_and_whole_ones_need_no_mask():
     kinds = np.random.default_rng(1).integers(3, size=70)  # whole, mixed and hidden
     mask = (np.arange(128) < np.array([128, 5, 0])[kinds, None]).ravel()

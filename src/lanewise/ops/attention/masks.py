@@ -199,12 +199,12 @@ class BlockMask(NamedTuple):
         return own.tile(shape[1], block) if own.ndim == 1 else own.tile(shape, (row_block, block))
 
     def biased(self, logits: lw.Tile, given: lw.Tile) -> lw.Tile:
-        """With some of `attn_mask`. A hidden key's own NaN or infinity does not come through."""
+        """With some of `attn_mask`. A hidden key's own logit counts only if it is far too small to undo the bias."""
         if given.dtype is lw.bool_:
             return lw.where(given, logits, -math.inf)
         bias = lw.f32(given)
         scaled = in_log2_units(bias)
-        return lw.where((bias <= self.hiding_bias) & ~(abs(logits) < math.inf), 0.0, logits) + scaled
+        return lw.where((bias <= self.hiding_bias) & ~(abs(logits) < -self.hiding_bias / 2), 0.0, logits) + scaled
 
     def applied(self, logits: lw.Tile, work: Work, row_block: lw.Scalar, block: lw.Scalar) -> lw.Tile:
         """[row, key] of a block, with -inf for what is hidden. Unless the mask is additive, any units will do."""
