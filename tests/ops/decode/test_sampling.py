@@ -144,7 +144,7 @@ def test_a_pad_id_outside_the_vocabulary_has_an_embedding_of_zeros(machine):
     assert sequences.tolist() == [[0, -1]] and not seen.any() and not embedded.any()
 
 
-@pytest.mark.parametrize("name", ["sm_75", "sm_90a"])
+@pytest.mark.parametrize("name", ["sm_75", "sm_90a", "gfx942"])
 def test_rows_that_are_strided_and_longer_than_the_registers(name):
     logits, noise = normal((30001, 1), F16).T[:, ::-1], exponential((1, 30001))
     with lw.simulate(dataclasses.replace(TARGETS[name], sm_count=2)):
@@ -155,6 +155,11 @@ def test_rows_that_are_strided_and_longer_than_the_registers(name):
 def test_any_kind_of_integer(machine, one):
     logits, noise = np.array([[0, 2, 1]], F16), np.array([[1e-9, 1, 1e-9]], F32)
     assert machine.call(sample, logits, noise=noise, top_k=one).tolist() == [1]
+
+
+def test_suppression_on_amd():
+    with lw.simulate("gfx942"):
+        assert sample(np.array([[0, 2, 1]], F16), suppressed=np.array([1])).tolist() == [2]
 
 
 def test_no_rows(machine):

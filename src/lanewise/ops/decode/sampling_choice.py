@@ -72,7 +72,7 @@ class Row:
     def __init__(self, settings: Settings, row: lw.Scalar) -> None:
         self._settings = settings
         self._row = row
-        if settings.suppressed is not None:
+        if settings.suppressed is not None and lw.target_of().supports(nv.prefetch):
             nv.prefetch(settings.suppressed, level="L1")
         self.step = lw.i32(0) if settings.steps is None else settings.steps[row]
         self._until = None if settings.suppress_until is None else settings.suppress_until[row]

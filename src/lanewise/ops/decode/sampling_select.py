@@ -68,7 +68,7 @@ class RadixSelect:
     @lw.device
     def kth_largest(self, visit: Callable[[Visitor], None], k: lw.Scalar) -> lw.Value:
         """Or a lower number with no value in between, or NaN for -inf. `visit` shows a thread's values to a visitor."""
-        scanners = lw.warps(0, _BINS // lw.warp.size)
+        scanners = lw.block if lw.target_of().is_amd else lw.warps(0, _BINS // lw.warp.size)  # which must sync
         scratch = lw.shared(lw.i32, scanners.size // lw.warp.size)
         found = lw.shared(lw.i32, 2)  # the digit, and the rank to look for within its bin, or 0 if there is no need
         prefix = lw.u32(0)
@@ -83,9 +83,9 @@ class RadixSelect:
             if scanners.active:
                 if lw.cluster.blocks > 1:
                     self._full[turn].wait(0)
-                words = of_blocks[:, scanners.rank].load()
+                words = of_blocks[:, scanners.rank].load(mask=scanners.size == _BINS or scanners.rank < _BINS)
                 count = lw.i32(total(words % _HAS_LOW_BITS))
-                counts = lw.Tile(lw.vector([count]), blocked(_BINS, scanners.size), scanners)
+                counts = lw.Tile(lw.vector([count]), blocked(scanners.size, scanners.size), scanners)
                 rank = k - (counts.cumsum(reverse=True, scratch=scratch).regs[0] - count)
                 if 0 < rank <= count:
                     goes_on = rank < count and (turn == 0 or max(words) >= _HAS_LOW_BITS)
