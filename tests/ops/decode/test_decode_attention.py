@@ -140,6 +140,14 @@ def test_any_strides(machine):
     check(machine.call, inputs)
 
 
+def test_an_axis_of_one_element_may_have_any_stride(machine):
+    inputs = problem([19, 4], 1, 2, 16, F16)
+    for name in ("k_cache", "v_cache"):
+        cache = aligned(inputs[name])
+        inputs[name] = np.lib.stride_tricks.as_strided(cache, strides=(cache.strides[0], 6, *cache.strides[2:]))
+    check(machine.call, inputs)
+
+
 def test_a_position_out_of_range_gives_nan_and_harms_nothing(machine):
     inputs = problem([5, 5, 5, 5], 1, 2, 16, F16)
     inputs["positions"][:] = -1, 8, 2**31 - 1, 4

@@ -69,6 +69,15 @@ def test_rows_too_long_to_stage(machine, format, k):
     check(machine.call, format, 9, (17,), k, has_norm=False)
 
 
+@pytest.mark.parametrize("field", ["codes", "scales"])
+def test_int4_with_any_strides(machine, field):
+    def call(operator, x, gamma, weights, *args, **options):
+        weights = tuple(w._replace(**{field: np.asfortranarray(getattr(w, field))}) for w in weights)
+        return machine.call(operator, x, gamma, weights, *args, **options)
+
+    check(call, 64, 2, (21, 0), 200)
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize("format", ["int8", 64])
 def test_blocks_that_take_many_tiles(target, format):

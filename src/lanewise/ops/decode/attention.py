@@ -8,6 +8,7 @@ import lanewise as lw
 from lanewise import nv
 from lanewise.ops.common import pdl
 from lanewise.ops.common.checks import output, require_finite
+from lanewise.ops.common.copies import addressable
 from lanewise.ops.common.results import AnyArray, surely
 from lanewise.ops.common.structs import pack
 from lanewise.ops.decode import attention_config
@@ -85,6 +86,7 @@ def _launch_decode_attention(
     if not target.supports(nv.cp_async):
         raise lw.UnavailableError(f"decode_attention needs an NVIDIA chip from sm_80 on; found {target.name}")
     batch, heads, head_dim = q.shape
+    k_cache, v_cache = (addressable(cache) or cache for cache in (k_cache, v_cache))
     inputs = packed_inputs(q, k, v, k_cache, v_cache, positions, first_slots, cos, sin, q_weight, k_weight, eps=eps)
     config = attention_config.choose(q, (k_cache, v_cache), constant_cache, target)
     cluster = config.splits if config.splits <= target.max_cluster else 1

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import lanewise as lw
 from lanewise.ops.common import pdl, rotation
+from lanewise.ops.common.copies import padded_copy
 from lanewise.ops.common.epilogue import Epilogue
 from lanewise.ops.common.results import round_up
 from lanewise.ops.common.structs import on_host, pack
@@ -23,12 +25,22 @@ _ROTATION_THREADS = 128
 _ROTATION_TILE = (1, 8 * _ROTATION_THREADS)
 
 
+def _has_flat_tiles(x: lw.Array) -> bool:
+    return not x.size or x.shape[1] == 1 or x.strides[1] == x.shape[2] * x.strides[2]
+
+
 class Weight(NamedTuple):
     """Floats of [N, K] with no scales, or the codes and scales of INT8 or int4."""
 
     codes: lw.Array
     scales: lw.Array | None
     rows: int
+
+    def with_flat_tiles(self) -> Weight:
+        """Itself, unless it is int4 and needs a copy for the tiles along K to follow one another."""
+        if self.scales is None or self.codes.dtype is lw.i8 or all(map(_has_flat_tiles, (self.codes, self.scales))):
+            return self
+        return Weight(padded_copy(self.codes), padded_copy(self.scales), self.rows)
 
     def matrix(self, bias: lw.Array | None) -> Matrix:
         if self.scales is None or self.codes.dtype is lw.i8:
@@ -103,7 +115,9 @@ def project(
         x = rms_norm(x, gamma, eps, round_before_weight=True)
         gamma = None
     target = lw.target_of(x)
-    args = arguments(x, weights, result, gamma, eps, biases, activation, residual)
+    flat = [weight.with_flat_tiles() for weight in weights]
+    is_constant = is_constant and all(map(operator.is_, flat, weights))  # a copy has only just been written
+    args = arguments(x, flat, result, gamma, eps, biases, activation, residual)
     config, grid = choose(args, is_constant, target)
     if config.format == "int8" and not config.staged_k:
         args = pack(args._replace, x=_rotated_copy(on_host(args.x)))
