@@ -30,7 +30,7 @@ from lanewise.models.generation.network import (
     rows_of,
 )
 from lanewise.models.patches import is_wrapped
-from lanewise.models.torch_internals import has_global_hooks, has_hooks, hooks_of, pytorch_attention
+from lanewise.models.torch_internals import has_global_hooks, has_hooks, hooks_of, parameter, pytorch_attention
 from lanewise.nn.linear import QuantizedLinear
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -141,7 +141,7 @@ class _Reader:
         return module
 
     def parameter(self, module: torch.nn.Module, name: str) -> torch.Tensor | None:
-        found = module._parameters[name] if name in module._parameters else getattr(module, name)
+        found = parameter(module, name)
         if found is not None:
             self.floats.append(found)
         return found

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from types import NoneType, SimpleNamespace
+from types import ModuleType, NoneType, SimpleNamespace
 from typing import Any, Generic, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
@@ -88,7 +88,7 @@ class Array:
     writable: bool = True
     """Whether a kernel may write to it."""
     _stream: int | None = field(default=None, repr=False)  # on which its library is using it, unless that is PyTorch
-    _capsule: Any = field(default=None, repr=False)  # keeps a DLPack export alive
+    _capsule: object = field(default=None, repr=False)  # keeps a DLPack export alive
     _storage: Storage = field(default_factory=Storage, repr=False)
 
     def __init__(
@@ -321,11 +321,11 @@ def _from_jax(name: str, source: Any, jax: Any) -> Array:
     return replace(_from_dlpack(name, source.block_until_ready()), writable=False)
 
 
-def is_jax(source: Any) -> bool:
+def is_jax(source: object) -> bool:
     return isinstance(source, getattr(sys.modules.get("jax"), "Array", ()))
 
 
-def _is_cupy(source: Any) -> bool:
+def _is_cupy(source: object) -> bool:
     return isinstance(source, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
@@ -335,7 +335,7 @@ def _cuda_interface(source: Any) -> Any:
         return getattr(source, "__cuda_array_interface__", None)
 
 
-def is_torch(source: Any) -> bool:
+def is_torch(source: object) -> bool:
     return isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -348,7 +348,7 @@ def is_array_type(kind: type) -> bool:
     return kind is Array or (exports and not issubclass(kind, np.generic))
 
 
-def describe(name: str, source: Any) -> Array | None:
+def describe(name: str, source: object) -> Array | None:
     """None if `source` is no array."""
     if isinstance(source, Array):
         return source
@@ -391,7 +391,7 @@ def common_device(arrays: Mapping[str, Array]) -> int | None:
     return first.device
 
 
-def _empty_in_order(library: Any, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None) -> object:
+def _empty_in_order(library: ModuleType, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None) -> object:
     """Of NumPy or CuPy."""
     if order is None:
         return library.empty(shape, dtype.numpy)

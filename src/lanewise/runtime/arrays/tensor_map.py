@@ -123,7 +123,7 @@ def _remembered(key: Hashable, layout: MapLayout) -> MapLayout:
     return _layouts.setdefault(key, layout)
 
 
-def _described(source: Any) -> Array:
+def _described(source: object) -> Array:
     array = describe("array", source)
     if array is None:
         raise TypeError(f"array must be an array; found a {type(source).__name__}")
@@ -131,7 +131,14 @@ def _described(source: Any) -> Array:
 
 
 def _read_settings(
-    dtype: DType, rank: int, box: Any, swizzle: Any, steps: Any, interleave: Any, promotion: Any, fill: Any
+    dtype: DType,
+    rank: int,
+    box: object,
+    swizzle: object,
+    steps: object,
+    interleave: object,
+    promotion: object,
+    fill: object,
 ) -> tuple[MapType, MapType, int | None]:
     """The map's type, the piece that one instruction moves, and the L2 promotion."""
     kind = MapType(

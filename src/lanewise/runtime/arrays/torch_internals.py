@@ -9,14 +9,17 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
 
 
 def _private(name: str) -> Any:
     return functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules["torch"]._C)
 
 
-def tensor_guard(tensors: list[Any]) -> Callable[..., bool] | None:
+def tensor_guard(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
     """A test that tensors have the class, type, device, layout and flags of these. It does not keep them alive."""
     try:
         check: Callable[..., bool] = _private("_dynamo.guards.TensorGuards")(
@@ -45,7 +48,7 @@ def _allocates_on(empty_strided: Any, device: Any) -> bool:
         return False
 
 
-def _quick_allocator(device: Any) -> Callable[..., object] | None:
+def _quick_allocator(device: torch.device) -> Callable[..., object] | None:
     """It allocates on the current GPU."""
     found: Callable[..., object] = _private("_dynamo.guards._empty_strided_cuda")
     return found if device.type == "cuda" and _private("_cuda_getDevice") and _allocates_on(found, device) else None
@@ -67,7 +70,7 @@ def allocator(device: Any) -> Callable[[tuple[int, ...], tuple[int, ...], object
 
 
 @functools.cache
-def interceptors(autocast: bool) -> tuple[Callable[[], Any], ...]:
+def interceptors(autocast: bool) -> tuple[Callable[[], object], ...]:
     """Tests for what wants to see every op of this thread: dispatch modes, tracing, `torch.func` and autocast.
 
     The first is for dispatch modes. A shortcut calls that one alone, as `tensor_guard` notices the rest.
@@ -101,14 +104,14 @@ def _functorch_tests() -> list[Callable[[object], bool]]:
     return [test for test in found if test]
 
 
-def is_wrapper(tensor: Any) -> bool:
+def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether its elements are elsewhere, as a DTensor's are, or those of a tensor under `torch.func`."""
     if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
         return True
     return any(test(tensor) for test in _functorch_tests())
 
 
-def has_own_meaning(tensor: Any) -> bool:
+def has_own_meaning(tensor: torch.Tensor) -> bool:
     """Whether a subclass takes over PyTorch's functions, as a lazy causal mask does. Its storage may hold anything."""
     torch = sys.modules["torch"]
     takes_over = getattr(type(tensor).__torch_function__, "__func__", None)
@@ -116,9 +119,9 @@ def has_own_meaning(tensor: Any) -> bool:
 
 
 @functools.cache
-def version_incrementer() -> Callable[[tuple[Any, ...]], None]:
+def version_incrementer() -> Callable[[tuple[object, ...]], None]:
     """Tells autograd that tensors were written, so that it refuses to use what it saved of them."""
-    found: Callable[[tuple[Any, ...]], None] = _private("_increment_version")
+    found: Callable[[tuple[object, ...]], None] = _private("_increment_version")
     return found
 
 
@@ -132,7 +135,7 @@ def no_tangents(name_of: Callable[[object], str]) -> str | None:
     return f"{name_of(forward_ad)}._current_level < 0" if hasattr(forward_ad, "_current_level") else None
 
 
-def has_tangent(tensor: Any) -> bool:
+def has_tangent(tensor: torch.Tensor) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 

@@ -11,7 +11,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, SupportsInt
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, SupportsInt
 
 from lanewise.codegen import nvrtc
 from lanewise.codegen.nvrtc_library import INSTALL, UnavailableError, driver_major
@@ -22,6 +23,10 @@ from lanewise.runtime.backends import hip
 from lanewise.runtime.backends.devices import Device as Device
 from lanewise.runtime.backends.devices import DriverError as DriverError
 from lanewise.runtime.compilation import cache
+
+if TYPE_CHECKING:
+    from cuda.bindings.driver import CUresult
+
 
 PARAMETERS_AT = 64  # in a thread's launch buffer, after the CUlaunchConfig and the parameters' size
 MAX_PARAMETER_BYTES = 4096
@@ -50,7 +55,7 @@ def api() -> Any:
     return driver
 
 
-def _advice(status: Any) -> str:
+def _advice(status: CUresult) -> str:
     forked = '; a process forked after its parent used CUDA cannot use it, so start processes by "spawn"'
     return forked if status.name == "CUDA_ERROR_NOT_INITIALIZED" else ""
 
@@ -69,7 +74,7 @@ def call(name: str, *args: Any) -> Any:
 
 
 @functools.cache
-def _native(driver: Any, name: str, parameters: tuple[type, ...]) -> Callable[..., int]:
+def _native(driver: ModuleType, name: str, parameters: tuple[type, ...]) -> Callable[..., int]:
     status, address, _ = driver.cuGetProcAddress(name.encode(), _SINCE_VERSION, 0)
     check(status, f"finding {name}")
     return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
@@ -202,7 +207,7 @@ class CudaDevice(Device):
                 self._allow(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", self.target.shared_bytes - fixed)
             return function
 
-    def resident_blocks(self, function: Any, block: Dim3, cluster: Dim3, shared_bytes: int) -> int:
+    def resident_blocks(self, function: object, block: Dim3, cluster: Dim3, shared_bytes: int) -> int:
         """Of a function that `load` has given."""
         with self.current():
             if math.prod(cluster) == 1:
@@ -223,7 +228,7 @@ class CudaDevice(Device):
             raise
 
     @staticmethod
-    def _allow(function: Any, name: str, value: int) -> None:
+    def _allow(function: object, name: str, value: int) -> None:
         call("cuFuncSetAttribute", function, getattr(api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value)
 
     def mapped_host_memory(self, nbytes: int) -> int:
@@ -272,19 +277,19 @@ class CudaDevice(Device):
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         call("cuMemsetD8Async", address, 0, nbytes, stream)
 
-    def mark(self, stream: int, *, is_timed: bool = True) -> Any:
+    def mark(self, stream: int, *, is_timed: bool = True) -> object:
         flags = api().CUevent_flags
         event = call("cuEventCreate", flags.CU_EVENT_DEFAULT if is_timed else flags.CU_EVENT_DISABLE_TIMING)
         call("cuEventRecord", event, stream)
         return event
 
-    def wait_for(self, mark: Any, stream: int) -> None:
+    def wait_for(self, mark: object, stream: int) -> None:
         call("cuStreamWaitEvent", stream, mark, 0)
 
-    def forget(self, mark: Any) -> None:
+    def forget(self, mark: object) -> None:
         call("cuEventDestroy", mark)
 
-    def milliseconds(self, start: Any, end: Any) -> float:
+    def milliseconds(self, start: object, end: object) -> float:
         return float(call("cuEventElapsedTime", start, end))
 
 

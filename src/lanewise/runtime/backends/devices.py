@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import Any
 
 from lanewise.ir.nodes import Array as Bytes
 from lanewise.ir.targets import Target
@@ -65,15 +64,15 @@ class Device(ABC):
     def clear(self, address: int, nbytes: int, stream: int) -> None: ...
 
     @abstractmethod
-    def mark(self, stream: int, *, is_timed: bool = True) -> Any:
+    def mark(self, stream: int, *, is_timed: bool = True) -> object:
         """An event that notes when the stream gets here."""
 
     @abstractmethod
-    def wait_for(self, mark: Any, stream: int) -> None: ...
+    def wait_for(self, mark: object, stream: int) -> None: ...
 
     @abstractmethod
-    def forget(self, mark: Any) -> None: ...
+    def forget(self, mark: object) -> None: ...
 
     @abstractmethod
-    def milliseconds(self, start: Any, end: Any) -> float:
+    def milliseconds(self, start: object, end: object) -> float:
         """Between two marks that the stream has passed."""

@@ -89,7 +89,7 @@ def find_library() -> str:
 
 
 @functools.cache
-def api() -> Any:
+def api() -> ctypes.CDLL:
     path = find_library()
     try:
         library = ctypes.CDLL(path)
@@ -207,18 +207,18 @@ class HipDevice(Device):
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         call("hipMemsetD8Async", address, 0, nbytes, stream)
 
-    def mark(self, stream: int, *, is_timed: bool = True) -> Any:
+    def mark(self, stream: int, *, is_timed: bool = True) -> object:
         event = _ask("hipEventCreateWithFlags", 0 if is_timed else _EVENT_DISABLE_TIMING)
         call("hipEventRecord", event, stream)
         return event
 
-    def wait_for(self, mark: Any, stream: int) -> None:
+    def wait_for(self, mark: object, stream: int) -> None:
         call("hipStreamWaitEvent", stream, mark, 0)
 
-    def forget(self, mark: Any) -> None:
+    def forget(self, mark: object) -> None:
         call("hipEventDestroy", mark)
 
-    def milliseconds(self, start: Any, end: Any) -> float:
+    def milliseconds(self, start: object, end: object) -> float:
         return float(_ask("hipEventElapsedTime", start, end))
 
 

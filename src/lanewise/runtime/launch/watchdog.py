@@ -7,7 +7,6 @@ import ctypes
 import math
 import os
 import sys
-from typing import Any
 
 from lanewise.codegen.waits import REPORT_WORDS, bounded_loops
 from lanewise.ir.nodes import Function
@@ -16,7 +15,7 @@ from lanewise.runtime.backends import cuda
 _LONGEST = 86_400  # seconds
 
 
-def checked_limit(name: str, seconds: Any) -> float:
+def checked_limit(name: str, seconds: object) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds <= _LONGEST:
         raise ValueError(f"{name} must be a number of seconds from 0 to {_LONGEST}; found {seconds!r}")
     return float(seconds)

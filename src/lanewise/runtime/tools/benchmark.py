@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lanewise.codegen.nvrtc_library import UnavailableError
 from lanewise.runtime.backends import cuda
+
+if TYPE_CHECKING:
+    import torch
+
 
 ROTATED_BYTES = 400_000_000  # far more than any L2 cache
 MOST_SETS = 256
@@ -73,7 +77,7 @@ def gpu_microseconds(
     return interleaved(measure, list(contenders), rounds)
 
 
-def twin(tensor: Any) -> Any:
+def twin(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and alignment."""
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)) * bool(tensor.numel())
     skew = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from lanewise.codegen import nvrtc
@@ -97,7 +98,7 @@ def fatbin_library() -> Any:
     return nvfatbin
 
 
-def _fatbin(library: Any, name: str, specializations: Sequence[Specialization]) -> bytes:
+def _fatbin(library: ModuleType, name: str, specializations: Sequence[Specialization]) -> bytes:
     handle = library.create(["-compress=false"], 1)
     try:
         for specialization in specializations:

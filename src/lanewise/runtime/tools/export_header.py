@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 from lanewise.codegen.signature import symbol
 from lanewise.codegen.spelling import identifier, string
@@ -187,7 +186,7 @@ class _Launcher:
         ]
 
 
-def _commas(items: Sequence[Any]) -> str:
+def _commas(items: Sequence[object]) -> str:
     return ", ".join(map(str, items))
 
 

@@ -73,7 +73,7 @@ class TuningKey(NamedTuple):
                 write_atomically(self.path, json.dumps(document, indent=2).encode())
 
 
-def _is_foreign(document: dict[str, Any]) -> bool:
+def _is_foreign(document: dict[str, object]) -> bool:
     return (document.get("format", FORMAT), document.get("version", VERSION)) != (FORMAT, VERSION)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lanewise.runtime.arrays.array import Array
 from lanewise.runtime.compilation.compiled import Specialization
@@ -12,9 +12,12 @@ from lanewise.runtime.launch.entry_points import watching
 from lanewise.runtime.launch.queue import LaunchQueue
 from lanewise.runtime.launch.recording import Recording, active_recording
 
+if TYPE_CHECKING:
+    from lanewise.runtime.kernel import Launch
+
 
 class Pending(NamedTuple):
-    launch: Any
+    launch: Launch
     specialization: Specialization
     arguments: Arguments
 
@@ -22,7 +25,7 @@ class Pending(NamedTuple):
 class DryRun(Recording):
     """Runs `work`, whose launches are checked and traced, and then only listed."""
 
-    def __init__(self, work: Callable[[], Any]) -> None:
+    def __init__(self, work: Callable[[], object]) -> None:
         if outer := active_recording.get():
             outer.queue.flush()  # as trials may follow, on what those launches write
         super().__init__({}, LaunchQueue(lambda: False))

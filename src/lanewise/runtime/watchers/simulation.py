@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -220,7 +220,7 @@ def _index_at(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, b
     return None if left else tuple(index)
 
 
-def _owner(source: Any) -> Callable[[], object]:
+def _owner(source: object) -> Callable[[], object]:
     """A weak reference to the array that a view is of."""
     for name in ("base", "_base"):
         while hasattr(base := getattr(source, name, None), "shape"):

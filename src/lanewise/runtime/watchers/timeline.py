@@ -58,7 +58,7 @@ class Timer:
     def __init__(self, shape: LogShape) -> None:
         self.shape = shape
         self.timeline = Timeline()
-        self._launches: list[dict[str, Any]] = []
+        self._launches: list[dict[str, object]] = []
         self._origin: int | None = None  # the shared clock's nanoseconds when the first span started
         self._steps = 0
         self._lock = threading.Lock()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 FORMAT_VERSION = 1
 
@@ -24,12 +24,12 @@ class Span(NamedTuple):
     duration: float
 
 
-def _naming(kind: str, place: dict[str, int], name: str, rank: int) -> Iterator[dict[str, Any]]:
+def _naming(kind: str, place: dict[str, int], name: str, rank: int) -> Iterator[dict[str, object]]:
     yield {"ph": "M", "name": f"{kind}_name", **place, "args": {"name": name}}
     yield {"ph": "M", "name": f"{kind}_sort_index", **place, "args": {"sort_index": rank}}
 
 
-def _events(spans: Sequence[Span], remark: str) -> Iterator[dict[str, Any]]:
+def _events(spans: Sequence[Span], remark: str) -> Iterator[dict[str, object]]:
     """Slices of one track must nest, and only those of one lane are sure to."""
     blocks: dict[tuple[int, int, str], dict[tuple[int, int], list[Span]]] = defaultdict(lambda: defaultdict(list))
     for span in spans:
@@ -49,7 +49,7 @@ def _events(spans: Sequence[Span], remark: str) -> Iterator[dict[str, Any]]:
                 yield {"ph": "X", "name": span.name, **place, "ts": span.start, "dur": span.duration}
 
 
-def encoded(spans: Sequence[Span], remark: str, facts: dict[str, Any]) -> bytes:
+def encoded(spans: Sequence[Span], remark: str, facts: dict[str, object]) -> bytes:
     """With an event on each line. `remark` follows each block's name. An outer span must come before those in it."""
     spell = json.JSONEncoder(ensure_ascii=False).encode  # Perfetto shows some escapes as they are written
     about = spell({"format": "lanewise-timeline", "version": FORMAT_VERSION, **facts})
