@@ -95,6 +95,16 @@ def test_a_jit_trace_has_the_models_own_code():
     assert torch.equal(traced(x), built(Plain)(x)) and declined(model) == {"torch.jit.trace is on"}
 
 
+def test_a_replica_of_data_parallel_runs_on_its_own_weights(monkeypatch):
+    """Its weights are negated where they would be sent to another GPU."""
+    replication = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(replication, "_broadcast_coalesced_reshape", lambda tensors, *_, **__: [[-x for x in tensors]])
+    model, x = copy.deepcopy(lw.accelerate(built(Plain))), randn(1, 5, 64)
+    (replica,), (own,) = (replication.replicate(each, [0]) for each in (model, built(Plain)))
+    assert torch.equal(replica(x), own(x)) and declined(model) == {"it is a replica of nn.DataParallel"}
+    assert len(entries(model, "norm")) == 2
+
+
 def test_new_settings_replace_the_old():
     model = lw.accelerate(built(Plain), keep=0.5)
     assert "keeps 0.5" in entries(model, "attention")["mixer"].detail

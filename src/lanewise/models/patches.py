@@ -21,6 +21,7 @@ from lanewise.models.torch_internals import has_hooks, is_exporting
 RECORD = "_lanewise"  # the module's attribute
 INTERFACE_TALLY = "_lanewise_tally"  # another, for `attn_implementation="lanewise"`
 SKIPPED = "it is in skip"
+_REPLICATE = "_replicate_for_data_parallel"  # the method of a module
 _PENDING_FLAGS = 256  # calls whose heads are summed at once
 
 
@@ -113,14 +114,24 @@ class Patch:
 
     def install(self) -> None:
         self.earlier = vars(self.module)["forward"] if is_wrapped(self.module) else None
-        vars(self.module).update({"forward": self.forward, RECORD: self})
+        vars(self.module).update({"forward": self.forward, RECORD: self, _REPLICATE: self.replica})
 
     def remove(self) -> None:
         """Under another library's wrapper it has to stay, and then only passes calls on."""
         self.is_active = False
-        attributes = vars(self.module)
-        del attributes[RECORD]
-        if _outermost_patch(self.module) is self:
+        self._take_off(self.module)
+
+    def replica(self) -> torch.nn.Module:
+        """For `nn.DataParallel`, whose shallow copy would call the first module, with that one's weights."""
+        replica = getattr(type(self.module), _REPLICATE)(self.module)
+        self._take_off(replica)
+        self.tally.declined("it is a replica of nn.DataParallel")
+        return replica
+
+    def _take_off(self, module: torch.nn.Module) -> None:
+        attributes = vars(module)
+        del attributes[RECORD], attributes[_REPLICATE]
+        if _outermost_patch(module) is self:
             del attributes["forward"]
             if self.earlier is not None:
                 attributes["forward"] = self.earlier
