@@ -29,6 +29,7 @@ from models.zoo import (
 )
 
 import lanewise as lw
+from lanewise.models.patches import record_of
 
 MODELS = {
     "Wan": (wan, wan_inputs),
@@ -402,7 +403,9 @@ def test_a_chosen_attention_backend_runs(monkeypatch):
 
 
 def test_training_is_the_blocks_own():
-    model, other, inputs = lw.accelerate(wan()), wan(), wan_inputs(batch=1)
+    """On our norms and attention, which the other model keeps too."""
+    model, other, inputs = lw.accelerate(wan()), lw.accelerate(wan()), wan_inputs(batch=1)
+    record_of(other.blocks[0]).remove()
     with torch.enable_grad():
         assert torch.equal(run(model, inputs), run(other, inputs))
     assert declined(model, "block") == {"gradients are needed"}

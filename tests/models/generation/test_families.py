@@ -53,7 +53,8 @@ def test_each_family_under_the_oldest_transformers():
     oldest = Path(sys.prefix, "oldest")  # where `make test` puts it
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(oldest), os.environ.get("PYTHONPATH", "")])}
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the newer hub's plugin is not in the older one
-    tests = ["-q", "-m", "not gpu", str(Path(__file__).parent), "-k", "as_its_own_code or next_turn or beams"]
+    chosen = "as_its_own_code or next_turn or beams or smollm2"
+    tests = ["-q", "-m", "not gpu", str(Path(__file__).parent), "-k", chosen]
     script = f"import pytest, transformers; assert transformers.__version__ == '5.0.0'; exit(pytest.main({tests}))"
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
