@@ -10,6 +10,7 @@ import torch
 
 import lanewise as lw
 from lanewise.runtime import kernel as kernel_module
+from lanewise.runtime.backends import cuda
 from lanewise.runtime.launch import entry_points
 
 
@@ -277,3 +278,21 @@ def test_on_a_single_gpu_a_launch_runs_once_in_its_own_context(fake, scale, cont
     fake.launch_status = fake.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
     with pytest.raises(lw.DriverError, match="OUT_OF_RESOURCES"):
         scale[1, 1](x, x, 2.0)
+
+
+@pytest.mark.gpu
+def test_the_driver_leaves_a_launch_to_its_own_context(scale):
+    x = torch.ones(1, device="cuda")
+    warm(scale[1, 1], x, x, 2.0)
+    driver = cuda.api()
+    other = cuda.call(
+        "cuCtxCreate", *[None] * (driver.CUDA_VERSION >= 13000), 0, cuda.call("cuDeviceGet", x.device.index)
+    )
+    try:
+        scale[1, 1](x, x, 2.0)
+        assert int(cuda.call("cuCtxGetCurrent")) == int(other)
+    finally:
+        cuda.call("cuCtxDestroy", other)
+    with ThreadPoolExecutor(1) as thread:  # which has no context
+        thread.submit(scale[1, 1], x, x, 2.0).result()
+    assert x.item() == 32
