@@ -230,6 +230,14 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(dtype, result, orders, 
     assert all(name in built.assembly for name in ("MULTICAST", "UTMASTG", "USETMAXREG"))
 
 
+@pytest.mark.parametrize(("m", "n"), [(1000, 3000), (3000, 3000), (4228, 3584)])
+def test_ragged_tiles_with_scales_do_not_spill(m, n):
+    a, b = np.empty((m, 3072), np.int8), np.empty((n, 3072), np.int8).T
+    scales = {"scale_a": np.ones((m, 1), F32), "scale_b": np.ones((1, n), F32)}
+    (kernel,) = built(lambda: ops.matmul(a, b, **scales, bias=np.zeros(n, BF16), out_dtype=lw.bf16), "sm_90a")
+    assert kernel.spill_bytes == 0
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_120"])
 def test_every_other_target_simulates_and_compiles(target):
     built = built_for(target, lw.bf16, lw.bf16, (1, -1))

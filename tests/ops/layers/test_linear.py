@@ -283,14 +283,20 @@ def test_gradients(format, activation):
 
 @pytest.mark.parametrize(
     ("m", "n", "tail"),
-    [(32760, 5120, ""), (32760, 5120, "gate residual"), (4608, 3072, "gate residual"), (4608, 3072, "gates residual")],
+    [
+        (32760, 5120, ""),
+        (32760, 5120, "residual"),
+        (32760, 5120, "gate residual"),
+        (4608, 3072, "gate residual"),
+        (4608, 3072, "gates residual"),
+    ],
 )
 def test_nothing_spills_or_serialises(m, n, tail):
     """Either would also be a warning, and so an error."""
     weight = ops.QuantizedArray(np.empty((n, n), np.int8), np.empty(n, F32), n, BF16)
     x = np.empty((m, n), BF16)
     gate = np.empty((m, n) if "gates" in tail else n, F32)
-    options = {"gate": gate, "residual": x} if tail else {}
+    options = {name: array for name, array in [("gate", gate), ("residual", x)] if name in tail}
     quantizer, gemm = built(lambda: ops.linear(x, weight, x[0], **options))
     assert (quantizer.spill_bytes, gemm.spill_bytes, gemm.local_bytes) == (0, 0, 0)
     assert gemm.assembly.count("WARPGROUP.ARRIVE") <= gemm.assembly.count("GMMA") // 4

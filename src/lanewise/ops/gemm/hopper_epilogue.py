@@ -37,6 +37,8 @@ class Loader:
         self._epilogue = epilogue
         self._config = config
         self.holds_gate = epilogue.gate is not None and epilogue.gate.ndim == 2
+        # A release right after the head would draw all of its loads together, and leave no registers for a matrix.
+        self.is_released_by_tail = self.holds_gate or bool(epilogue.matrices)
         by_thread = Layout(((2, 4, 2, config.block_n // 16),), ((1, 4, 2, 16),))  # 16 bytes hold one thread's columns
         self._scale_a = None if epilogue.scale_a is None else lw.shared(lw.f32, config.block_m)
         self._scale_b = None if epilogue.scale_b is None else lw.shared(lw.f32, by_thread)
@@ -84,7 +86,7 @@ class Loader:
         own_rows = None if self._scale_a is None else self._scale_a.tile(acc.shape[0], warpgroup.index)[:, None]
         vectors = (x if x is None else warpgroup.load(x, acc) for x in (self._bias, own_rows, self._scale_b))
         heads = self._epilogue.head(dtype, acc, *vectors)
-        if not self.holds_gate:
+        if not self.is_released_by_tail:
             self.pipeline.release()
         return heads if self._epilogue.rounds_head else self._epilogue.tail(dtype, heads)
 
@@ -132,6 +134,6 @@ class Tail:
         )
         gate = self._loader.gate(like, j) if gate is None else gate
         result = self._epilogue.tail(heads.dtype, subtile.map(nv.pin), gate=gate, residual=residual)
-        if self._loader.holds_gate and j + 1 == self._subtiles:
+        if self._loader.is_released_by_tail and j + 1 == self._subtiles:
             self._loader.pipeline.release()
         return result

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import cast
 
 import lanewise as lw
+from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.gemm.arguments import GemmArgs, Operand
 from lanewise.ops.gemm.config import TileConfig
@@ -71,7 +72,8 @@ class Stages:
     ) -> None:
         """`place` is a batch, a tile along M or N, and a block of K."""
         batch, tile, k_block = place
-        for i in (0,) if self._is_one_strip else range(self.strips_inside(tile)):
+        # Pinned, as the compiler would unroll a loop of known bounds, and run out of the producer's few registers.
+        for i in (0,) if self._is_one_strip else range(nv.pin(self.strips_inside(tile))):
             start = batch, tile * self._extent + i * self._strip_rows, k_block
             self._operand.tma_load(self._strip(stage, i), start, full, multicast_mask, part)
 
