@@ -22,9 +22,8 @@ from lanewise.ops.gemv import config as gemv_config
 from lanewise.ops.gemv import launch as gemv_launch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-THROTTLE = (
-    "loaders.py: self.pipeline.wait()"  # the one wait that is for speed and not for order; the last test holds it
-)
+THROTTLE = "loaders.py: self.pipeline.wait()"  # for speed and not for order; the last test holds it
+STAGE_COUNT = "hopper_sums.py: k_stage = self.stages.k_pipeline.wait()"  # for its result: dS comes after K anyway
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +36,8 @@ def test_every_kernel_has_a_workload(launches):
     names = [module.name for module in pkgutil.walk_packages(ops.__path__, "lanewise.ops.")]
     modules = [importlib.import_module(name) for name in names if "pytorch" not in name]
     kernels = {x.__name__ for module in modules for x in vars(module).values() if isinstance(x, lw.Kernel)}
-    assert not kernels - {launch.function.name for launch in launches}, "launch these in workloads.py"
+    missing = kernels - {launch.function.name for launch in launches}
+    assert not missing, f"launch these in workloads.py: {missing}"
 
 
 def test_kernels_are_clean_in_other_orders(launches):
@@ -64,7 +64,7 @@ def test_every_deletion_is_flagged(launches):
     for launch in sorted(launches, key=lambda launch: launch.seconds):
         for site, instructions in launch.sites().items():
             places.setdefault(site, []).append((launch, instructions))
-    sites = [site for site in sorted(places) if spelled(site) != THROTTLE]
+    sites = [site for site in sorted(places) if spelled(site) not in (THROTTLE, STAGE_COUNT)]
     assert len(sites) > 80
     sites = how_many(random.Random(0).sample(sites, 20), sites)
     survivors = [site for site in sites if not any(launch.findings_without(ops) for launch, ops in places[site])]

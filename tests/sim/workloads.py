@@ -9,7 +9,6 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
-import torch
 from machines import aligned
 from ops.attention.cases import configured
 
@@ -17,7 +16,10 @@ import lanewise as lw
 from lanewise import nv, ops
 from lanewise.ir.targets import TARGETS
 from lanewise.layout import blocked
+from lanewise.ops.attention.api import exact_attention
+from lanewise.ops.attention.backward.api import exact_attention_backward
 from lanewise.ops.attention.int8 import config as int8_config
+from lanewise.ops.attention.varlen.api import packed_attention, packed_attention_backward
 from lanewise.ops.gemm import hopper, hopper_config
 from lanewise.ops.rowwise.layer_norm import layer_norm_backward
 
@@ -73,14 +75,18 @@ def attention(*sizes, **options):
     ops.scaled_dot_product_attention(*qkv(*sizes), enable_gqa=True, **options)
 
 
-def attention_gradients(*sizes, **options):
-    operands = [torch.from_numpy(x).requires_grad_() for x in qkv(*sizes)]
-    ops.scaled_dot_product_attention(*operands, enable_gqa=True, **options).sum().backward()
+def attention_gradients(*sizes, attn_mask=None, window=(-1, -1)):
+    operands = qkv(*sizes)
+    out, lse = exact_attention(*operands, attn_mask, False, None, True, *window, None, True)
+    exact_attention_backward(out, None, out, lse, *operands, attn_mask, False, None, *window, None, 0.0, None)
 
 
 def packed_attention_gradients():
-    x, offsets = torch.from_numpy(normal(8, 1, 64)).requires_grad_(), torch.tensor([0, 3, 8])
-    ops.varlen_attention(x, x, x, offsets, offsets, 5, 5).sum().backward()
+    x, offsets = normal(8, 1, 64), np.int32([0, 3, 8])
+    x[0] = np.nan  # so that the other sequence needs repair
+    inputs = x, x, x, offsets, offsets, None, -1, -1
+    out, lse = packed_attention(*inputs, None)
+    packed_attention_backward(out, None, out, lse, *inputs)
 
 
 def int8_attention(*sizes, tolerance=None, **options):
@@ -149,6 +155,7 @@ WORKLOADS = {
     ),
     "linear layer": (HOPPER, linear_in_place),
     "dequantisation": (HOPPER, lambda: ops.quantize_weight(normal(1, 2048)).dequantize()),
+    "int4 and back": (HOPPER, lambda: ops.quantize_weight(normal(16, 256), "int4").dequantize()),
     "modulated norm": (HOPPER, lambda: ops.modulated_norm(normal(1, 2048), normal(2048), quantize="int8")),
     "norm with RoPE": (
         HOPPER,
@@ -193,7 +200,12 @@ WORKLOADS = {
     "attention with a dense bias": (HOPPER, lambda: attention(1, 70, 256, attn_mask=normal(70, 256))),
     "attention, split": (HOPPER, lambda: attention(1, 1, 1100, 60)),
     "attention by mma.sync": (AMPERE, lambda: attention(1, 64, 200, attn_mask=normal(200) > 0)),
-    "attention's gradients by mma.sync": (AMPERE, lambda: attention_gradients(1, 130, 130, attn_mask=torch.zeros(130))),
+    "attention's gradients": (HOPPER, lambda: attention_gradients(1, 192, 384, 128)),
+    "gradients in one block": (replace(HOPPER, sm_count=1), lambda: attention_gradients(1, 64, 384, 128)),
+    "gradients, split": (HOPPER, lambda: attention_gradients(2, 800, 20)),
+    "gradients of unseen queries": (HOPPER, lambda: attention_gradients(1, 200, 20, window=(-1, 0))),
+    "gradients of wide heads": (HOPPER, lambda: attention_gradients(1, 192, 64, 192)),
+    "attention's gradients by mma.sync": (AMPERE, lambda: attention_gradients(1, 130, 130, attn_mask=normal(130))),
     "packed attention's gradients": (AMPERE, packed_attention_gradients),
     "INT8 attention": (HOPPER, lambda: int8_attention(2, 64, 768)),
     "INT8, causal": (HOPPER, lambda: int8_attention(4, 256, 256, is_causal=True, attn_mask=normal(256) > 0)),
