@@ -36,10 +36,10 @@ def rounded_to_int8(x):
     return (((rotated / step).round() * step).unflatten(-1, (-1, 64)) @ ROTATION.T).flatten(-2)
 
 
-def with_int8_emulated(model):
+def with_int8_emulated(model, names):
     model = copy.deepcopy(model)
     for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Linear) and "layer" in name:
+        if name in names:
             layer.weight.copy_(rounded_to_int8(layer.weight))
             layer.register_forward_pre_hook(lambda _, args: rounded_to_int8(args[0]))
     return model
@@ -52,12 +52,14 @@ def check(model, x, linear_layers, **options):
         return model(x.to(model.dtype), **options).last_hidden_state
 
     exact = run(model)
-    int8_error = error(run(with_int8_emulated(model)), exact)
+    original = copy.deepcopy(model)
     own_error = error(run(model.to(BF16)), exact)
     assert error(run(lw.accelerate(model)), exact) < 1.25 * own_error
     assert paths(model) == {"exact"} and paths(model, "norm") == {"ops.layer_norm"}
     assert not declined(model) and not entries(model, "attention", "left")
-    assert error(run(lw.accelerate(model, "int8")), exact) < 1.25 * math.hypot(own_error, int8_error)
+    found = run(lw.accelerate(model, "int8"))
+    int8_error = error(run(with_int8_emulated(original, entries(model, "linear"))), exact)
+    assert error(found, exact) < 1.25 * math.hypot(own_error, int8_error)
     assert len(entries(model, "linear")) == linear_layers
 
 
@@ -66,8 +68,9 @@ def test_dinov2():
 
 
 def test_the_first_layers_of_vit():
+    """One linear layer in each has enough outputs for INT8."""
     model = pretrained("google/vit-base-patch16-224", num_hidden_layers=2)
-    check(model, portrait(64), linear_layers=2 * 6, interpolate_pos_encoding=True)
+    check(model, portrait(64), linear_layers=2, interpolate_pos_encoding=True)
 
 
 def test_whisper():
