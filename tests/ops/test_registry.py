@@ -268,7 +268,8 @@ def test_an_operator_that_mutates(monkeypatch):
     def launch(cache, row, position):
         add_row[1, row.size](cache, row, position)
 
-    monkeypatch.setitem(OPS, "append", Op(registry.OPERATORS["append"], namespace="lanewise_tests"))
+    monkeypatch.setattr("lanewise.ops.pytorch.op._NAMESPACE", torch.ops.lanewise_tests)
+    monkeypatch.setitem(OPS, "append", Op(registry.OPERATORS["append"]))
     assert schema(OPS["append"].operator) == "(Tensor(cache!) cache, Tensor row, SymInt position) -> ()"
     append(cache := np.zeros((2, 4), np.float32), np.ones(4, np.float32), 1)
     assert cache.sum(1).tolist() == [0, 4]

@@ -73,7 +73,7 @@ class Stages:
         """`place` is a batch, a tile along M or N, and a block of K."""
         batch, tile, k_block = place
         # Pinned, as the compiler would unroll a loop of known bounds, and run out of the producer's few registers.
-        for i in (0,) if self._is_one_strip else range(nv.pin(self.strips_inside(tile))):
+        for i in (0,) if self._is_one_strip else range(nv.pin(lw.i32(self.strips_inside(tile)))):
             start = batch, tile * self._extent + i * self._strip_rows, k_block
             self._operand.tma_load(self._strip(stage, i), start, full, multicast_mask, part)
 

@@ -103,7 +103,7 @@ def may_have_dtensors() -> bool:
 class Op:
     """Calling it takes the schema's arguments. `torch.compile` traces that and `call`, so both are plain Python."""
 
-    def __init__(self, operator: Operator, namespace: str = "lanewise") -> None:
+    def __init__(self, operator: Operator) -> None:
         self.operator = operator
         self.names = names = [name for name in operator.parameters if name != "out"]
         self._dtype_names = [name for name in names if operator.parameters[name].kind is Kind.DTYPE]
@@ -118,7 +118,7 @@ class Op:
         takes_lists = any(x.kind.value.endswith("[]") for x in operator.parameters.values())
 
         self._custom = torch.library.custom_op(
-            f"{namespace}::{operator.name}",
+            f"{_NAMESPACE.name}::{operator.name}",
             on_tuples(direct) if takes_lists else direct,
             mutates_args=operator.mutates,
             schema=schema(operator),
@@ -138,7 +138,7 @@ class Op:
         # In eager mode this takes a fifth of the time that the same formula takes through the dispatcher.
         self._tracked = quick_apply(node_class(operator, forward, formula))
         self.attacher = Attacher(operator) if operator.backward else lambda arguments: None
-        bypass_dispatcher(getattr(getattr(torch.ops, namespace), operator.name).default, direct)
+        bypass_dispatcher(getattr(_NAMESPACE, operator.name).default, direct)
 
     def __call__(self, *inputs: object) -> torch.Tensor:
         is_tracked = False
