@@ -116,7 +116,9 @@ class _Operator:
     def entry_point(self) -> Launcher:
         def outside_graph(*args: object, **kwargs: object) -> object:
             """Or `torch.compile` would trace its way through our compiler."""
-            return sys.modules["torch"].compiler.disable(call)(*args, **kwargs)
+            import torch
+
+            return torch.compiler.disable(call)(*args, **kwargs)
 
         traced = self._custom_op or outside_graph
         call = operator_entry_point(self._function, self._parameters, self.launchers, self.first_call, traced)

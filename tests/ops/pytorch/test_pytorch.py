@@ -412,3 +412,18 @@ def test_an_overload_may_be_called_from_a_frame_that_the_compiler_skips(new):
     skipped = torch.compiler.disable(lambda x: torch.ops.lanewise.rms_norm.default(x, None, 1e-6, 0.0, False), False)
     x = new(2, 64)
     assert torch.equal(torch.compile(lambda x: skipped(x + 1), backend="eager")(x), ops.rms_norm(x + 1))
+
+
+def test_a_compiler_leaves_alone_a_module_that_imports_when_it_is_looked_at(monkeypatch):
+    class Lazy:
+        @property
+        def __class__(self):
+            monkeypatch.setitem(sys.modules, f"imported_by_lazy_{len(sys.modules)}", sys)
+            return Lazy
+
+    def step(x):
+        return ops.scaled_dot_product_attention(x, x, ops.rms_norm(x), dropout_p=0.5)
+
+    step(x := torch.ones(1, 1, 2, 16, dtype=torch.half))
+    monkeypatch.setitem(sys.modules, "lazy", Lazy())
+    assert torch.compile(step, fullgraph=True, backend="eager")(x).shape == x.shape

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, cast
@@ -121,7 +120,7 @@ def causal_diagonal(attn_mask: object, q: lw.ArrayLike, k: lw.ArrayLike) -> int 
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
         lengths = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
         raise ValueError(f"attn_mask is for {lengths}, but there are {queries} and {keys}")
-    return keys - queries if bias.variant == sys.modules["torch.nn.attention.bias"].CausalVariant.LOWER_RIGHT else 0
+    return keys - queries if bias.variant == type(bias.variant).LOWER_RIGHT else 0
 
 
 def window_sides(name: str, window: object) -> tuple[int, int]:

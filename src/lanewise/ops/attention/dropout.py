@@ -7,7 +7,6 @@ an MMA's accumulator.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -68,11 +67,12 @@ class Dropout(NamedTuple):
 
 def draw_seeds(query: AnyArray, heads: Sequence[int]) -> AnyArray:
     """By an ordinary random operator, so that checkpointing, CUDA graphs and `torch.compile` treat it as one."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(query, torch.Tensor):
+    if not hasattr(query, "requires_grad"):
         raise TypeError(
             f"dropout draws from PyTorch's generator, so query must be a tensor; found a {type(query).__name__}"
         )
+    import torch
+
     seeds = torch.randint(2**63 - 1, tuple(heads), device=query.device)
     mesh = getattr(query, "device_mesh", None)  # of a DTensor, whose ranks each keep the seeds of their own heads
     return cast(AnyArray, seeds if mesh is None else type(query).from_local(seeds, mesh))

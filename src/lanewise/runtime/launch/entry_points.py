@@ -28,7 +28,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from lanewise.frontend.tracer.annotations import Declared
@@ -51,6 +51,16 @@ MOST_REMEMBERED = 4096
 _MOST_SHORTCUTS = 8  # for calls of the same sizes, which try them in turn
 
 watched = ContextVar("watched", default=False)
+
+
+class _Imported:
+    """`sys.modules` as attributes. Dynamo goes through all of a dict that it reads, and fails if that imports more."""
+
+    torch: ModuleType | None = None
+
+
+imported = _Imported()
+imported.__dict__ = sys.modules
 
 
 @contextmanager
@@ -282,7 +292,7 @@ def _entry_point(
     forwarded = listed(f"{name}={name}" if p.kind is p.KEYWORD_ONLY else name for name, p in parameters.items())
     by_shortcut = _by_shortcut(f"{receiver}{listed(parameters)}", f"({launch_key}{sizes})")
     diverting = [
-        " _lw_library = _lw_modules.get('torch')",
+        " _lw_library = _lw_imported.torch",
         " if _lw_library is not None:",
         "  if _lw_library.compiler.is_dynamo_compiling():",
         f"   return _lw_traced({forwarded})",
@@ -321,7 +331,7 @@ def _entry_point(
         "watched": watched.get,
         "miss": MISS,
         "first_call": first,
-        "modules": sys.modules,
+        "imported": imported,
         "traced": traced,
     }
     call = define(lines, names | {f"_lw_{name}": helper for name, helper in helpers.items()})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Literal, NamedTuple, cast, overload
 
 import lanewise as lw
@@ -140,7 +139,8 @@ def _without_causal_bias(
         return attn_mask, is_causal
     if diagonal == 0:
         return None, True
-    torch = sys.modules["torch"]
+    import torch
+
     return torch.Tensor.new_ones(q, (q.shape[-2], k.shape[-2]), dtype=torch.bool).tril(diagonal), is_causal
 
 
