@@ -81,7 +81,7 @@ class Gpu:
         def move(view):
             if isinstance(view, lw.TensorMap):
                 return _remapped(view, move(view._source))
-            if isinstance(view, tuple):
+            if isinstance(view, tuple) and not getattr(view, "__dict__", None):  # which only a constant has
                 return getattr(type(view), "_make", tuple)(map(move, view))
             if not isinstance(view, np.ndarray):
                 return view

@@ -79,7 +79,7 @@ def test_any_strides_and_gradients_laid_out_as_their_inputs(device):
 )
 @large
 def test_ranks_and_broadcasting_are_pytorchs(device, shapes):
-    matrices = (5, 16), (7, 16), (7, 8)
+    matrices = (21, 16), (40, 16), (40, 8)  # with far fewer elements, an error's norm is a matter of luck
     torch.manual_seed(0)
     operands = [torch.randn(*x, *y).to(device, torch.half) for x, y in zip(shapes, matrices, strict=True)]
     theirs, ours = (functools.partial(f, enable_gqa=shapes[0] == (6,)) for f in (F.scaled_dot_product_attention, sdpa))

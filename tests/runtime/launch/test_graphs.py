@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lanewise as lw
+from lanewise import ops
 from lanewise.runtime.launch import graphs
 
 STEP = 1.0
@@ -33,6 +34,7 @@ def count_up(fake_or_gpu):
 def fake_or_gpu(request, tensor, monkeypatch):
     """The fake's thread is then on its GPU, as PyTorch would have put it."""
     monkeypatch.setattr(graphs, "_graphs", {})
+    monkeypatch.delenv("LANEWISE_WAIT_LIMIT", raising=False)  # with which there are none
     if not tensor([0]).is_cuda:
         request.getfixturevalue("fake").contexts.stack.append(100)
 
@@ -104,3 +106,14 @@ def test_a_call_with_a_graph_can_be_captured(tensor, count_up):
     captured.replay()
     captured.replay()
     assert x.item() == 6 * (CALLS + 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tensor", ["gpu"], indirect=True)
+def test_checked_attention_as_a_graph_follows_its_inputs(fake_or_gpu):
+    q, k, v = (torch.randn(1, 16, 8200, 128, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    first = ops.int8_attention(q, k, v)
+    v.neg_()
+    for _ in range(CALLS):
+        ops.int8_attention(q, k, v)
+    assert graphs._graphs and torch.equal(ops.int8_attention(q, k, v.neg_()), first)
