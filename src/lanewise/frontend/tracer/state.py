@@ -206,6 +206,8 @@ def access_to(kind: type) -> Access:
         return Access(_NATIVE[object], (), False)
     elif native in _NATIVE:
         contents = _NATIVE[native]
+    elif issubclass(native, np.generic):  # to which newer NumPy gives `__dlpack__`
+        contents = _pickled
     elif issubclass(native, Iterator) and native.__module__ == "builtins":
         contents = _iterator
     elif issubclass(native, Iterator) or hasattr(native, "__dlpack__") or hasattr(native, "__cuda_array_interface__"):
