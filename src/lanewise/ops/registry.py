@@ -108,7 +108,7 @@ def converted(name: str, value: object, annotation: Annotation, array_type: type
     if kind is Kind.DTYPE:
         if isinstance(value, lw.DType):
             return value
-        spelled = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
+        spelled = str(value.__name__ if isinstance(value, type) else value).removeprefix("torch.")
         if spelled not in DTYPES:
             raise TypeError(f"{name} must be a type such as lw.f32; found {value!r}")
         return DTYPES[spelled]
