@@ -6,6 +6,7 @@ u32 words, as they are in registers, so that loading, carrying and storing them 
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -131,6 +132,7 @@ def string(text: str) -> str:
     return f'"{"".join(plain)}"'
 
 
+@functools.lru_cache(maxsize=256)
 def path(file: str) -> str:
     """For `#line`. The assembler cannot read a double quote in a file's name, even an escaped one."""
     return string(file.replace('"', "'"))
