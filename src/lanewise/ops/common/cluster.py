@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import lanewise as lw
 from lanewise import nv
 
@@ -13,3 +15,42 @@ def cluster_sync_relaxed() -> None:
     else:
         nv.barrier_cluster_arrive(order="relaxed")
         nv.barrier_cluster_wait()
+
+
+class Turn(NamedTuple):
+    """One of an `AllGather`."""
+
+    number: lw.Value
+    rows: lw.Tensor
+    full: lw.Barrier
+
+    @lw.device
+    def expect(self) -> None:
+        if lw.block.leader:
+            self.full.arrive(expect_tx=self.rows.nbytes)
+
+    @lw.device
+    def send(self, sender: lw.Scalar, words: lw.Vector) -> None:
+        """By a warp, each of whose lanes sends to one block."""
+        if lw.lane_idx < lw.cluster.blocks:
+            nv.st_async(nv.mapa(self.rows[sender], lw.lane_idx), words, nv.mapa(self.full.cell, lw.lane_idx))
+
+    def wait(self, scope: str = "cta") -> lw.Tensor:
+        """It gives [sender, word]."""
+        self.full.wait(self.number // 2 % 2, scope=scope)
+        return self.rows
+
+
+class AllGather:
+    """Each sender's few words, in every block of the cluster, turn after turn. The cluster syncs after making it.
+
+    A cluster barrier would wait for earlier stores. Two buffers alternate: whoever sends for turn `i + 2` has heard
+    from every sender for turn `i + 1`, so they have all read turn `i`.
+    """
+
+    def __init__(self, dtype: lw.DType, senders: int, words: int) -> None:
+        self._rows = lw.shared(dtype, (2, senders, words))
+        self._full = lw.Barrier(1, 2)
+
+    def turn(self, number: lw.Value) -> Turn:
+        return Turn(number, self._rows[number % 2], self._full[number % 2])

@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 import lanewise as lw
 from lanewise import nv
-from lanewise.ops.common.cluster import cluster_sync_relaxed
+from lanewise.ops.common.cluster import AllGather, cluster_sync_relaxed
 
 Values = TypeVar("Values", lw.Value, lw.Vector)
 Summand = TypeVar("Summand")
@@ -37,35 +37,26 @@ def warp_any(flags: lw.Vector) -> lw.Value:
 
 
 class ClusterReduce:
-    """Sums of up to four tiles over the cluster, turn after turn. A cluster barrier would wait for earlier stores.
-
-    Two buffers alternate. A warp that sends for turn `i + 2` has heard from every warp for turn `i + 1`, so they have
-    all read turn `i`.
-    """
+    """Sums of up to four tiles over the cluster, turn after turn. Every warp sends its own."""
 
     def __init__(self, count: int) -> None:
         self._width = 4 if count == 3 else count  # as `st.async` takes them
-        self._partials = lw.shared(lw.f32, (2, lw.cluster.size // lw.warp.size, self._width))
-        self._full = lw.Barrier(1, 2)
+        self._gather = AllGather(lw.f32, lw.cluster.size // lw.warp.size, self._width)
         self._turn = lw.local(lw.u32, 1)
         self._turn[0] = 0
         cluster_sync_relaxed()
 
     @lw.device
     def sums(self, tiles: Sequence[lw.Tile]) -> lw.Vector:
-        turn = self._turn[0]
-        self._turn[0] = turn + 1
-        partials = self._partials[turn % 2]
-        full = self._full[turn % 2]
+        number = self._turn[0]
+        self._turn[0] = number + 1
+        turn = self._gather.turn(number)
         own_sums = warp_sum(lw.vector(sum(tile.regs) for tile in tiles))
         if len(tiles) < self._width:
             own_sums = lw.vector([own_sums, 0.0])
-        if lw.block.leader:
-            full.arrive(expect_tx=partials.nbytes)
+        turn.expect()
         lw.warp.sync()
-        if lw.lane_idx < lw.cluster.blocks:  # each lane sends to one block
-            own_cell = partials[lw.cluster.rank // lw.warp.size]
-            nv.st_async(nv.mapa(own_cell, lw.lane_idx), own_sums, nv.mapa(full.cell, lw.lane_idx))
-        full.wait(turn // 2 % 2, scope="cluster")
+        turn.send(lw.cluster.rank // lw.warp.size, own_sums)
+        partials = turn.wait(scope="cluster")
         warps = (first + lw.lane_idx for first in lw.unroll(0, len(partials), lw.warp.size))
         return warp_sum(total(partials[warp].load(mask=warp < len(partials))[: len(tiles)] for warp in warps))
