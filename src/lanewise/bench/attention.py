@@ -143,8 +143,7 @@ def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:
         raise lw.UnavailableError(f"attention needs sm_80 or later; this GPU is {target.name}")
 
     def timing(case: Case, sets: int) -> Timing:
-        iterations = min(math.ceil(_ROUND_OPERATIONS / (case.operations * sets)), _MOST_ITERATIONS)
-        return Timing(warmup=iterations // 3, iterations=iterations, rounds=rounds)
+        return Timing.lasting(_ROUND_OPERATIONS / (case.operations * sets), _MOST_ITERATIONS, rounds)
 
     return Benchmark(
         name="attention",
