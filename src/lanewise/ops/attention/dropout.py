@@ -73,6 +73,7 @@ def draw_seeds(query: AnyArray, heads: Sequence[int]) -> AnyArray:
         )
     import torch
 
+    assert isinstance(query, torch.Tensor)
     seeds = torch.randint(2**63 - 1, tuple(heads), device=query.device)
     mesh = getattr(query, "device_mesh", None)  # of a DTensor, whose ranks each keep the seeds of their own heads
     return cast(AnyArray, seeds if mesh is None else type(query).from_local(seeds, mesh))
