@@ -21,6 +21,7 @@ class Turn(NamedTuple):
     """One of an `AllGather`."""
 
     number: lw.Value
+    by_warps: bool
     rows: lw.Tensor
     full: lw.Barrier
 
@@ -30,10 +31,11 @@ class Turn(NamedTuple):
             self.full.arrive(expect_tx=self.rows.nbytes)
 
     @lw.device
-    def send(self, sender: lw.Scalar, words: lw.Vector) -> None:
+    def send(self, words: lw.Vector) -> None:
         """By a warp, each of whose lanes sends to one block."""
         if lw.lane_idx < lw.cluster.blocks:
-            nv.st_async(nv.mapa(self.rows[sender], lw.lane_idx), words, nv.mapa(self.full.cell, lw.lane_idx))
+            own = self.rows[lw.cluster.rank // lw.warp.size if self.by_warps else lw.cluster_rank]
+            nv.st_async(nv.mapa(own, lw.lane_idx), words, nv.mapa(self.full.cell, lw.lane_idx))
 
     def wait(self, scope: str = "cta") -> lw.Tensor:
         """It gives [sender, word]."""
@@ -42,15 +44,17 @@ class Turn(NamedTuple):
 
 
 class AllGather:
-    """Each sender's few words, in every block of the cluster, turn after turn. The cluster syncs after making it.
+    """A few words of each warp or block, in every block, turn after turn. The cluster syncs after making it.
 
     A cluster barrier would wait for earlier stores. Two buffers alternate: whoever sends for turn `i + 2` has heard
     from every sender for turn `i + 1`, so they have all read turn `i`.
     """
 
-    def __init__(self, dtype: lw.DType, senders: int, words: int) -> None:
+    def __init__(self, dtype: lw.DType, words: int, *, by_warps: bool) -> None:
+        senders = lw.cluster.size // lw.warp.size if by_warps else lw.cluster.blocks
+        self._by_warps = by_warps
         self._rows = lw.shared(dtype, (2, senders, words))
         self._full = lw.Barrier(1, 2)
 
     def turn(self, number: lw.Value) -> Turn:
-        return Turn(number, self._rows[number % 2], self._full[number % 2])
+        return Turn(number, self._by_warps, self._rows[number % 2], self._full[number % 2])

@@ -41,7 +41,7 @@ class ClusterReduce:
 
     def __init__(self, count: int) -> None:
         self._width = 4 if count == 3 else count  # as `st.async` takes them
-        self._gather = AllGather(lw.f32, lw.cluster.size // lw.warp.size, self._width)
+        self._gather = AllGather(lw.f32, self._width, by_warps=True)
         self._turn = lw.local(lw.u32, 1)
         self._turn[0] = 0
         cluster_sync_relaxed()
@@ -56,7 +56,7 @@ class ClusterReduce:
             own_sums = lw.vector([own_sums, 0.0])
         turn.expect()
         lw.warp.sync()
-        turn.send(lw.cluster.rank // lw.warp.size, own_sums)
+        turn.send(own_sums)
         partials = turn.wait(scope="cluster")
         warps = (first + lw.lane_idx for first in lw.unroll(0, len(partials), lw.warp.size))
         return warp_sum(total(partials[warp].load(mask=warp < len(partials))[: len(tiles)] for warp in warps))

@@ -21,7 +21,7 @@ class AllReduce:
         self._turn = lw.local(lw.i32, 1)
         self._turn[0] = 0
         if lw.cluster.blocks > 1:
-            self._gather = AllGather(lw.u32, lw.cluster.blocks, _WORDS)
+            self._gather = AllGather(lw.u32, _WORDS, by_warps=False)
 
     @lw.device
     def __call__(self, values: lw.Vector, combine: Combine) -> lw.Vector:
@@ -45,5 +45,5 @@ class AllReduce:
         if lw.warp_idx == 0:
             own = padded(gathered(of_warps))
             exchange.expect()
-            exchange.send(lw.cluster_rank, own)
+            exchange.send(own)
         return gathered(exchange.wait())
