@@ -107,9 +107,8 @@ def _take_steps(module: torch.nn.Module, inputs: Arguments) -> None:
 
 
 def _errors(
-    name: str, original: torch.nn.Module, modules: Mapping[Contender, torch.nn.Module], inputs: Arguments
+    name: str, exact: torch.Tensor, modules: Mapping[Contender, torch.nn.Module], inputs: Arguments
 ) -> dict[Contender, float]:
-    exact = copy.deepcopy(original).float()(**{key: _in_f32(value) for key, value in inputs.items()})[0]
     errors = {contender: harness.relative_error(module(**inputs)[0], exact) for contender, module in modules.items()}
     for contender, error in errors.items():
         if contender.mode is not None:
@@ -121,9 +120,11 @@ def _measure(name: str, blocks: int, contenders: Sequence[Contender], rounds: in
     torch.compiler.reset()  # or the models before this one would count towards its limit on recompiling
     original, inputs = _in_bf16(MODELS[name], blocks), MODELS[name].inputs()
     modules = {contender: _prepared(original, contender) for contender in contenders}
-    errors = _errors(name, original, modules, inputs)
+    exact = copy.deepcopy(original).float()(**{key: _in_f32(value) for key, value in inputs.items()})[0]
+    _errors(name, exact, modules, inputs)
     turns = {str(contender): functools.partial(_take_steps, module, inputs) for contender, module in modules.items()}
     times = harness.host_microseconds(turns, 1, rounds, synchronize)
+    errors = _errors(name, exact, modules, inputs)  # again, now that calls are replayed
     rows = []
     for contender, module in modules.items():
         time, report = times[str(contender)], lw.report(module)
