@@ -77,3 +77,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_readmes_kernel_has_the_race_that_it_shows(tmp_path):
+    readme = DOCS.parent / "README.md"
+    (script := tmp_path / "example.py").write_text(blocks(readme, "python")[-1], "utf-8")
+    with pytest.raises(lw.HazardError) as raised:
+        runpy.run_path(str(script))
+    assert blocks(readme, "text")[0].strip() in str(raised.value).replace(f"{tmp_path}{os.sep}", "")

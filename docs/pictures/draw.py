@@ -60,15 +60,23 @@ def _attention(row):
     return f"{row['batch'] * row['heads']}, {row['queries']}{keys}, {row['head_size']}{remarks}"
 
 
+def _backward(row):
+    remarks = ", causal" * row["causal"] + ", det." * row["deterministic"]
+    return f"{row['batch'] * row['heads']}, {row['tokens']}, {row['head_size']}{remarks}"
+
+
 # For each column of the chart, its benchmarks: their titles, and how to name a case.
 COLUMNS = (
     {
-        "rms-norm": ("RMSNorm: M × N", "{M} × {N}".format_map),
         "attention": ("INT8 attention: B × H, L, D (peers include fp8)", _attention),
+        "attention-backward": ("Attention's gradients: B × H, L, D (det. is deterministic)", _backward),
+        "int4-linear": ("int4 linear layer: M × N × K", "{M} × {N} × {K}".format_map),
     },
     {
-        "rms-norm-linear": ("RMSNorm and projection: M × N × K", "{case}".format_map),
+        "linear": ("INT8 linear layer: M × N × K", "{M} × {N} × {K}".format_map),
         "matmul": ("GEMM: M × N × K", _product),
+        "rms-norm-linear": ("RMSNorm and projection: M × N × K", "{case}".format_map),
+        "rms-norm": ("RMSNorm: M × N", "{M} × {N}".format_map),
     },
 )
 
