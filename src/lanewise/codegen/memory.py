@@ -27,6 +27,13 @@ def direct(dialect: Dialect, pointer: Node, text: str, value: Node, reading: boo
     return _place(dialect, pointer.dtype.name, text, 0, scalar_type(value.dtype), reading)
 
 
+def _as_whole(dialect: Dialect, pointer: Node, text: str, value: Node, align: int) -> str | None:
+    """A local array's words as one `Vec`. NVRTC takes far longer over the same registers one by one."""
+    if pointer.dtype.name != "local" or max(align, value.dtype.itemsize) < 4 or value.nbytes % 4:
+        return None
+    return _place(dialect, "local", text, 0, f"Vec<u32, {value.nbytes // 4}>")
+
+
 def _pieces(pointer: Node, value: Node, align: int) -> Iterator[tuple[int, int]]:
     """The offset and width of each access."""
     # Local arrays are registers: words are as wide as they need, and let the compiler keep them there.
@@ -59,6 +66,8 @@ def _words(name: str, offset: int, width: int) -> list[str]:
 
 def load(dialect: Dialect, pointer: Node, text: str, value: Node, align: int, into: str) -> str:
     """Statements that fill the `Vec` of words named `into`."""
+    if whole := _as_whole(dialect, pointer, text, value, align):
+        return f"{into} = {whole};"
     space = pointer.dtype.name
     statements = []
     for offset, width in _pieces(pointer, value, align):
@@ -79,6 +88,8 @@ def load(dialect: Dialect, pointer: Node, text: str, value: Node, align: int, in
 
 def store(dialect: Dialect, pointer: Node, text: str, value: Node, align: int, source: str) -> str:
     """Statements that write the `Vec` of words named `source`."""
+    if whole := _as_whole(dialect, pointer, text, value, align):
+        return f"{whole} = {source};"
     space = pointer.dtype.name
     statements = []
     for offset, width in _pieces(pointer, value, align):
@@ -89,6 +100,6 @@ def store(dialect: Dialect, pointer: Node, text: str, value: Node, align: int, s
         if space == "cluster" or (width > 4 and dialect.has_ptx):
             statements.append(_instruction("st", space, text, offset, width, words))
         else:
-            whole = f"{kind}{{{', '.join(words)}}}" if width > 4 else f"({kind})({words[0]})"
-            statements.append(f"{_place(dialect, space, text, offset, kind)} = {whole};")
+            piece = f"{kind}{{{', '.join(words)}}}" if width > 4 else f"({kind})({words[0]})"
+            statements.append(f"{_place(dialect, space, text, offset, kind)} = {piece};")
     return " ".join(statements)
