@@ -21,7 +21,8 @@ from lanewise.ops.rowwise.forward import add_each
 from lanewise.ops.rowwise.prefetch import prefetch_rows
 from lanewise.ops.rowwise.rows import merged_rows, row_tile
 
-_REDUCE_TILE = (288, 16)  # partial sums, and their columns
+_TALL_TILE = (288, 16)  # partial sums, and their columns
+_WIDE_TILE = (32, 64)  # for the few partial sums that long or few rows leave
 _REDUCE_THREADS = 128
 
 # A thread's elements. Those that are loaded one by one stay apart, since packing them would wait for the loads.
@@ -211,18 +212,18 @@ def _store_partials(partials: Sequence[lw.Tensor | None], sums: Sequence[lw.Tile
 
 
 @lw.kernel
-def reduce_weight_grads(pairs: tuple[tuple[lw.Tensor, lw.Tensor], ...]) -> None:
+def reduce_weight_grads(pairs: tuple[tuple[lw.Tensor, lw.Tensor], ...], *, TILE: lw.Const) -> None:
     """Each row of the grid takes one pair, of partial sums and their gradient."""
-    layout = blocked(_REDUCE_TILE, lw.block.size, vector=4)
-    scratch = lw.shared(lw.f32, lw.block.size)
+    layout = blocked(TILE, lw.block.size, vector=4)
+    scratch = lw.shared(lw.f32, lw.warp.count * TILE[1])
     pdl.launch_dependents()  # already, since this kernel is too short to hide the next one's start
     pdl.wait()
     for j, (partials, grad_weight) in enumerate(pairs):
         if lw.block_idx.y == j:
             sums = lw.block.full(0, lw.f32, layout)
-            for i in range(lw.cdiv(partials.shape[0], _REDUCE_TILE[0])):
-                sums += lw.block.load(partials.tile(_REDUCE_TILE, (i, lw.block_idx.x)), layout)
-            sums.sum(axis=0, scratch=scratch).store(grad_weight.tile(_REDUCE_TILE[1], lw.block_idx.x))
+            for i in range(lw.cdiv(partials.shape[0], TILE[0])):
+                sums += lw.block.load(partials.tile(TILE, (i, lw.block_idx.x)), layout)
+            sums.sum(axis=0, scratch=scratch).store(grad_weight.tile(TILE[1], lw.block_idx.x))
 
 
 def _resident_clusters(config: RowConfig, target: lw.Target) -> int:
@@ -259,4 +260,5 @@ def launch(
         launch = pdl.launch(norm_backward, target, grid, config.threads, config.blocks_per_row)
         launch(args, CONFIG=config, FORMULA=formula)
     if pairs := tuple((sums[:, :n], result) for sums, result in zip(partials, weight_grads, strict=True) if sums):
-        pdl.launch(reduce_weight_grads, target, (lw.cdiv(n, _REDUCE_TILE[1]), len(pairs)), _REDUCE_THREADS)(pairs)
+        tile = _WIDE_TILE if clusters <= _WIDE_TILE[0] else _TALL_TILE
+        pdl.launch(reduce_weight_grads, target, (lw.cdiv(n, tile[1]), len(pairs)), _REDUCE_THREADS)(pairs, TILE=tile)
