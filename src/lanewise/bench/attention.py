@@ -137,14 +137,19 @@ def _contenders(case: Case, *qkv: torch.Tensor) -> dict[str, Contender]:
     return ours | harness.runnable(case, attention_peers.makers(case.causal, block_mask, has_8_bits, *qkv), *qkv)
 
 
-def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:
+def require_chip() -> None:
     target = harness.target()
     if not target.matches("sm_80+"):
         raise lw.UnavailableError(f"attention needs sm_80 or later; this GPU is {target.name}")
 
-    def timing(case: Case, sets: int) -> Timing:
-        return Timing.lasting(_ROUND_OPERATIONS / (case.operations * sets), _MOST_ITERATIONS, rounds)
 
+def timing(operations: float, rounds: int) -> Timing:
+    """For a replay of so many operations."""
+    return Timing.lasting(_ROUND_OPERATIONS / operations, _MOST_ITERATIONS, rounds)
+
+
+def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:
+    require_chip()
     return Benchmark(
         name="attention",
         title="Attention on bf16 inputs",
@@ -157,7 +162,7 @@ def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:
         work=lambda case: case.operations,
         rate=harness.TOPS,
         ratios=[Ratio("of_best_bf16", "of bf16", against=attention_peers.BF16)],
-        timing=timing,
+        timing=lambda case, sets: timing(case.operations * sets, rounds),
         settings={"dtype": "bf16", "rounds": rounds},
         skips_large_cases=True,
     )

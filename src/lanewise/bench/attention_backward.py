@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import lanewise as lw
 from lanewise import ops
 from lanewise.bench import attention, harness
-from lanewise.bench.harness import Benchmark, Contender, ErrorMeter, Inputs, Timing
+from lanewise.bench.harness import Benchmark, Contender, ErrorMeter, Inputs
 
 
 class Case(NamedTuple):
@@ -25,9 +24,7 @@ class Case(NamedTuple):
     head_size: int = 128
     causal: bool = False
     group: int = 1  # query heads for each of K and V
-    deterministic: bool = (
-        False  # under `torch.use_deterministic_algorithms`, against the kernel that PyTorch then picks
-    )
+    deterministic: bool = False  # against the kernel that PyTorch picks under that setting
 
     @property
     def forward(self) -> attention.Case:
@@ -51,8 +48,6 @@ STANDARD_CASES = (
     *(Case(16384 // n, 16, n, causal=causal, deterministic=True) for causal in (False, True) for n in (1024, 4096)),
 )
 TOLERANCE = 0.006
-_ROUND_OPERATIONS = 4e13  # so that a round lasts long enough for the power limit to act
-_MOST_ITERATIONS = 200
 _REFERENCE_ROWS = 2048  # queries whose scores are held at once
 
 
@@ -136,13 +131,7 @@ def _contenders(case: Case, *inputs: torch.Tensor) -> dict[str, Contender]:
 
 
 def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:
-    target = harness.target()
-    if not target.matches("sm_80+"):
-        raise lw.UnavailableError(f"attention needs sm_80 or later; this GPU is {target.name}")
-
-    def timing(case: Case, sets: int) -> Timing:
-        return Timing.lasting(_ROUND_OPERATIONS / (case.operations * sets), _MOST_ITERATIONS, rounds)
-
+    attention.require_chip()
     return Benchmark(
         name="attention-backward",
         title="Attention's backward pass on bf16 inputs",
@@ -153,7 +142,7 @@ def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:
         tolerance=TOLERANCE,
         work=lambda case: case.operations,
         rate=harness.TFLOPS,
-        timing=timing,
+        timing=lambda case, sets: attention.timing(case.operations * sets, rounds),
         settings={"dtype": "bf16", "rounds": rounds},
         prepares_sets=True,
         skips_large_cases=True,
