@@ -286,10 +286,15 @@ def test_what_is_not_finite_shows_in_the_result(either, bad):
     np.testing.assert_array_equal(np.isfinite(either(q, k, v)), wanted)
 
 
+class Tracked(np.ndarray):
+    requires_grad = False  # as other libraries' arrays have too
+
+
 @pytest.mark.parametrize(
     ("changes", "kind", "message"),
     [
         ({"dropout_p": 0.1}, TypeError, "dropout draws from PyTorch.s generator"),
+        ({"dropout_p": 0.1, "query": blank(1, 4, 8, 16).view(Tracked)}, TypeError, "must be a tensor; found a Tracked"),
         ({"query": blank(1, 4, 8, 16, dtype=F32)}, TypeError, "query must be f16 or bf16"),
         ({"key": blank(1, 4, 8, 16, dtype=F16)}, TypeError, "key must be bf16"),
         ({"value": blank(1, 4, 8, 512)}, ValueError, "value must have a head size from 1 to 256; found 512"),

@@ -8,13 +8,16 @@ an MMA's accumulator.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard, cast
 
 import numpy as np
 
 import lanewise as lw
 from lanewise.ops.common.results import AnyArray
 from lanewise.ops.common.structs import pack
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _PATCH = 16
 _LEVELS = 2**16
@@ -65,15 +68,23 @@ class Dropout(NamedTuple):
         return lw.where(is_kept, tile * self.factor, 0.0)
 
 
+def _is_tensor(x: object) -> TypeGuard[Tensor]:
+    """It imports PyTorch only for what looks like one."""
+    if not hasattr(x, "requires_grad"):
+        return False
+    import torch
+
+    return isinstance(x, torch.Tensor)
+
+
 def draw_seeds(query: AnyArray, heads: Sequence[int]) -> AnyArray:
     """By an ordinary random operator, so that checkpointing, CUDA graphs and `torch.compile` treat it as one."""
-    if not hasattr(query, "requires_grad"):
+    if not _is_tensor(query):
         raise TypeError(
             f"dropout draws from PyTorch's generator, so query must be a tensor; found a {type(query).__name__}"
         )
     import torch
 
-    assert isinstance(query, torch.Tensor)
     seeds = torch.randint(2**63 - 1, tuple(heads), device=query.device)
     mesh = getattr(query, "device_mesh", None)  # of a DTensor, whose ranks each keep the seeds of their own heads
     return cast(AnyArray, seeds if mesh is None else type(query).from_local(seeds, mesh))
