@@ -145,5 +145,9 @@ def meet(clocks: VectorClocks, lanes: Array, warps: Array, members: Array, stren
     """The lanes of each mask of members, which are all here, tell one another what they know."""
     masks = np.unique(members, return_inverse=True)[1]
     firsts, which = distinct(warps * len(lanes) + masks)
+    had = clocks.row[lanes]
+    if strength < WRITTEN and np.array_equal(had[firsts][which], had):  # one new row for each mask, and not two
+        clocks.row[lanes] = clocks.pooled(had[firsts], which, clocks.source(lanes), strength)[which]
+        return
     rows = clocks.pooled(np.zeros(len(firsts), np.int64), which, clocks.source(lanes), strength)[which]
-    clocks.row[lanes] = rows if strength == WRITTEN else clocks.joined(clocks.row[lanes], rows)
+    clocks.row[lanes] = rows if strength == WRITTEN else clocks.joined(had, rows)

@@ -112,7 +112,7 @@ class VectorClocks:
             for rows in self._held:
                 live[rows] = True
             self._free = (~live).nonzero()[0]
-            self._allowance = max(int(live.sum()), 32)
+            self._allowance = max(int(live.sum()) // 4, 32)
             self._abroad = {row: known for row, known in self._abroad.items() if live[row]}
 
     def add(self, clocks: Array) -> Array:
