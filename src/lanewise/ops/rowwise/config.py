@@ -17,6 +17,7 @@ BACKWARD_THREADS_PER_SM = 512
 _WORD = 4  # bytes
 _SECTOR = 32
 _LONGEST_BY_ELEMENT = 640  # of a row of odd length; tiles move a longer one faster by realigning it
+_MOST_IN_A_WARP = 1536  # bytes of a row; with more, a few thousand rows leave the SMs too few warps
 _FEWEST_BYTES = 2048  # of a block's rows; an H100 cannot start smaller blocks as fast as its memory feeds them
 
 
@@ -122,7 +123,7 @@ def _forward_division(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:
     fewest = 3 if realigns else in_16_bytes  # a thread's vectors share the work of realigning
     preferred = min(4 * in_16_bytes, 24)
     most = min(8 * in_16_bytes, 24)
-    stays_in_a_warp = n * dtype.itemsize < _FEWEST_BYTES and vector * dtype.itemsize >= _WORD
+    stays_in_a_warp = n * dtype.itemsize <= _MOST_IN_A_WARP and vector * dtype.itemsize >= _WORD
     threads = min(_whole_warps(max(lw.cdiv(vectors, fewest), 8), target), target.warp_size if stays_in_a_warp else 256)
     blocks = min(next_power_of_two(lw.cdiv(vectors, threads * preferred)), target.max_cluster)
     needed = lw.cdiv(vectors, threads * blocks)
