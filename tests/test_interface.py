@@ -9,6 +9,7 @@ import typing
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_origin
 
 import pytest
 import typer
@@ -121,7 +122,7 @@ def python_lines():
 
 
 def is_function(thing):
-    return callable(thing) and is_ours(thing) and not isinstance(thing, lw.DType)
+    return callable(thing) and is_ours(thing) and not isinstance(thing, lw.DType) and not get_origin(thing)
 
 
 def choices(hint):

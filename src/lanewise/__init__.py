@@ -72,7 +72,7 @@ from lanewise.frontend.scalars.assumptions import assume
 from lanewise.frontend.scalars.values import Scalar, Value, Vector
 from lanewise.frontend.tensors.allocation import local, shared
 from lanewise.frontend.tensors.tensor import Tensor
-from lanewise.frontend.tracer.annotations import Const
+from lanewise.frontend.tracer.annotations import Const, Unaligned
 from lanewise.frontend.tracer.interpreter import device
 from lanewise.frontend.tracer.ranges import unroll
 from lanewise.frontend.tracer.spans import span
@@ -165,6 +165,7 @@ __all__ = [
     "TensorMap",
     "Tile",
     "TmaPipeline",
+    "Unaligned",
     "UnavailableError",
     "Value",
     "Vector",

@@ -1,13 +1,16 @@
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from machines import aligned
 from numpy.lib.stride_tricks import as_strided
 
 import lanewise as lw
+from lanewise.runtime.kernel import observing_specializations
 
 
 class Exported:
@@ -179,6 +182,27 @@ def test_parameters_may_have_any_name_and_kind():
     assert y[0] == 15
     with pytest.raises(TypeError, match=r"awkward.*missing.*'type'"):
         awkward[1, 1](y)
+
+
+class Scales(NamedTuple):
+    by_row: lw.Unaligned | None
+
+
+def test_an_unaligned_tensors_alignment_selects_no_code(machine):
+    @lw.kernel
+    def scale(x: lw.Unaligned, scales: Scales):
+        x[1].tile(8, 0).store(x[0].tile(8, 0).load() * scales.by_row.tile(8, 0).load())
+
+    launches = []
+    whole = aligned(np.arange(32, dtype=np.float32))
+    for start, length in ((0, 8), (0, 7), (1, 4)):
+        x = aligned(whole)[start : start + 2 * length].reshape(2, length)
+        with observing_specializations(launches.append):
+            machine.run(scale[1, 1], x, Scales(whole[24 : 24 + length]))
+        assert x[1].tolist() == [(start + i) * (24 + i) for i in range(length)]
+    assert len(launches) >= 3 and len({launch.specialization for launch in launches}) == 1
+    with pytest.raises(TypeError, match=r"x is the number 3, but is annotated lw\.Unaligned"):
+        scale[1, 1](3, Scales(whole))
 
 
 def test_none_and_types_are_known_while_compiling(machine):

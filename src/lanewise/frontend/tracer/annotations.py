@@ -33,6 +33,8 @@ from lanewise.ir.types import DType, bool_
 
 Const = Annotated[Any, "known while compiling"]
 """Annotates a kernel's parameter that stays a Python object. Each of its values gets its own code."""
+Unaligned = Annotated[Tensor, "of any alignment"]
+"""Annotates a kernel's tensor, or a struct's, whose alignment the code should not rely on. It then selects no code."""
 
 # These allow a number, and leave its type to the usual rules.
 _ANY_NUMBER = (Any, object, int, float, bool, Value, Vector, numbers.Number, numbers.Real, numbers.Integral)
@@ -43,6 +45,7 @@ class Declared(NamedTuple):
     is_const: bool = False
     dtype: DType | None = None  # of a number
     element: DType | None = None  # of a tensor
+    is_unaligned: bool = False
     allows_number: bool = True
     allows_array: bool = True
     is_readable: bool = True
@@ -67,6 +70,8 @@ def declared(annotation: object, evaluate: Callable[[str], object]) -> Declared:
     parts = typing.get_args(annotation)
     if annotation is Const or (origin is Annotated and annotation == Const):
         return Declared("lw.Const", is_const=True)
+    if origin is Annotated and annotation == Unaligned:
+        return Declared("lw.Unaligned", is_unaligned=True, allows_number=False, classes=())
     if origin is Annotated:
         return declared(parts[0], evaluate)
     if origin in (typing.Union, UnionType):
@@ -106,6 +111,7 @@ def _either(options: list[Declared]) -> Declared:
         is_const=any(x.is_const for x in options),
         dtype=next(iter(for_numbers)) if len(for_numbers) == 1 else None,
         element=next(iter(elements)) if len(elements) == 1 else None,
+        is_unaligned=any(x.is_unaligned for x in options),
         allows_number=len(for_numbers) == 1,
         allows_array=bool(elements),
         is_readable=all(x.is_readable for x in options),

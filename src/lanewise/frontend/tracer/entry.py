@@ -38,6 +38,9 @@ class TensorType(NamedTuple):
     row_align: int
     stride_aligns: tuple[int, ...]
 
+    def unaligned(self) -> TensorType:
+        return TensorType(self.dtype, self.dtype.itemsize, 1, tuple(min(align, 1) for align in self.stride_aligns))
+
 
 class ScalarType(NamedTuple):
     dtype: DType | None  # None for a Python float with no annotation, which the trace gives f32 or f64

@@ -127,7 +127,7 @@ def classify(call: Flattened) -> Arguments:
             sizes += arrays[name].shape
         elif declared.allows_array and (array := describe(name, value)):
             arrays[name] = array
-            kinds[name] = array._tensor_type
+            kinds[name] = array._tensor_type.unaligned() if declared.is_unaligned else array._tensor_type
             sizes += array._traits.sizes
         else:
             kinds[name], values[name] = checked_number(name, value, declared)
