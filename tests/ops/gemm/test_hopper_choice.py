@@ -36,7 +36,7 @@ def test_a_weight_needs_few_kernels_and_loses_little(n, k):
 
 
 def test_many_rows_lose_at_most_two_percent_and_steady_ones_nothing():
-    assert max(loss(x, hopper_choice.choose(x, HOPPER)) for x in map(problem, range(4101, 40000, 1994))) <= 0.02
+    assert max(loss(x, hopper_choice.choose(x, HOPPER)) for x in map(problem, range(4101, 40000, 997))) <= 0.02
     for m in (1, 17, 32, 128, 2048, 8192):
         assert hopper_choice.choose(problem(m), HOPPER) == hopper_choice.fastest(problem(m), HOPPER)
 

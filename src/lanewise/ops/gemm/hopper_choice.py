@@ -1,8 +1,8 @@
 """Picks the Hopper kernel's configuration, so that one weight needs few kernels for all its row counts.
 
 The fastest for each row count would be some thirty kernels, many of them no faster than a neighbour. So a weight has a
-menu: about half as many, which between them come close everywhere. The choice depends on the shapes alone, and never
-on what has been compiled, since it decides the order of the sums.
+menu: about half as many, which between them come close everywhere. Row counts over 4096 have a second, shorter one. The
+choice depends on the shapes alone, and never on what has been compiled, since it decides the order of the sums.
 
 Row counts that tend to stay the same get the very fastest: a decoder's few, and multiples of 128.
 """
@@ -10,25 +10,35 @@ Row counts that tend to stay the same get the very fastest: a decoder's few, and
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 import lanewise as lw
 from lanewise.ops.gemm.config import GemmConfig, Problem
-from lanewise.ops.gemm.hopper_config import WARPGROUP_M, Candidates, Times
+from lanewise.ops.gemm.hopper_config import VARYING_ROWS, WARPGROUP_M, Candidates, Times
 
 _FEW_ROWS = 32
 _ROUND_ROWS = 128
-# Row counts within one step have the same tiles. Each step is judged by its middle, or the first by its upper half's.
-_STEPS = [48, *range(WARPGROUP_M * 3 // 2, 4096, WARPGROUP_M)]
 _COMMON_NANOSECONDS = 3000  # that every configuration takes
 # The time that a menu may lose against the fastest, as a fraction.
 MEAN_LOSS = 0.01
-WORST_LOSS = 0.05  # at one step
 _LOSS_BEYOND_STEPS = 0.01
 # With few rows, an H100 lost about five times what the model foresaw.
 _UNSURE_BELOW = 768
 _UNSURE_FACTOR = 5
+
+
+class Span(NamedTuple):
+    """The row counts of one menu. Those within a step of 64 have the same tiles."""
+
+    first_step: int
+    judged: tuple[int, ...]  # a row count for each step: its middle, or the very first's upper half's
+    worst_loss: float  # at one step
+
+
+_SHORT = Span(0, (48, *range(WARPGROUP_M * 3 // 2, 4096, WARPGROUP_M)), 0.05)
+_LONG = Span(len(_SHORT.judged), tuple(range(4096 + WARPGROUP_M // 2, VARYING_ROWS, WARPGROUP_M)), 0.02)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,21 +52,21 @@ def _losses(candidates: Candidates) -> Times:
     return np.minimum(times / times.min(axis=1, keepdims=True) - 1, 10)
 
 
-def _is_close(losses: Times) -> bool:
-    return bool(losses.max() <= WORST_LOSS and losses.mean() <= MEAN_LOSS)
+def _is_close(losses: Times, worst_loss: float) -> bool:
+    return bool(losses.max() <= worst_loss and losses.mean() <= MEAN_LOSS)
 
 
-def _cover(losses: Times) -> list[int]:
+def _cover(losses: Times, worst_loss: float) -> list[int]:
     """Few columns that are close in every row. It adds the most helpful until they are, and then drops the needless."""
-    penalties = losses + (losses > WORST_LOSS)
+    penalties = losses + (losses > worst_loss)
     chosen: list[int] = []
     lowest = np.full((len(losses), 1), np.inf)
-    while not chosen or not _is_close(lowest):
+    while not chosen or not _is_close(lowest, worst_loss):
         chosen.append(int(np.minimum(penalties, lowest).sum(axis=0).argmin()))
         lowest = np.minimum(lowest, penalties[:, chosen[-1], None])
     for column in chosen.copy():
         others = [other for other in chosen if other != column]
-        if others and _is_close(losses[:, others].min(axis=1)):
+        if others and _is_close(losses[:, others].min(axis=1), worst_loss):
             chosen = others
     return chosen
 
@@ -64,19 +74,21 @@ def _cover(losses: Times) -> list[int]:
 class Menu:
     """For a problem with any M."""
 
-    def __init__(self, problem: Problem, target: lw.Target) -> None:
+    def __init__(self, problem: Problem, target: lw.Target, span: Span) -> None:
         self._problem = problem
         self._target = target
-        candidates = Candidates(problem, target, _STEPS)
-        losses = _losses(candidates) * np.where(np.array(_STEPS) < _UNSURE_BELOW, _UNSURE_FACTOR, 1)[:, None]
-        self._columns = np.array(_cover(losses))
+        self._first_step = span.first_step
+        candidates = Candidates(problem, target, list(span.judged))
+        losses = _losses(candidates) * np.where(np.array(span.judged) < _UNSURE_BELOW, _UNSURE_FACTOR, 1)[:, None]
+        self._columns = np.array(_cover(losses, span.worst_loss))
         best = self._columns[losses[:, self._columns].argmin(axis=1)]
         self.configs = [candidates.config(step, column, serves_more_rows=True) for step, column in enumerate(best)]
         """For each step."""
 
     def config(self, m: int) -> GemmConfig:
-        if (step := (m - 1) // WARPGROUP_M) < len(self.configs):
-            return self.configs[step]
+        step = (m - 1) // WARPGROUP_M
+        if step - self._first_step < len(self.configs):
+            return self.configs[step - self._first_step]
         return self._config_beyond_steps(step * WARPGROUP_M + WARPGROUP_M // 2)
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019, as it is bounded
@@ -88,13 +100,16 @@ class Menu:
         return candidates.config(0, column, serves_more_rows=True)
 
 
-_menus = functools.lru_cache(maxsize=256)(Menu)
+@functools.lru_cache(maxsize=256)
+def _menu(problem: Problem, target: lw.Target, is_long: bool) -> Menu:
+    return Menu(problem, target, _LONG if is_long else _SHORT)
 
 
 def menu_for(problem: Problem, target: lw.Target) -> Menu | None:
     """None if the problem gets the very fastest."""
     is_ragged = problem.m > _FEW_ROWS and problem.m % _ROUND_ROWS and problem.batch == 1 and problem.a_is_k_major
-    return _menus(Problem(1, 0, *problem[2:]), target) if is_ragged else None
+    is_long = problem.m > _LONG.first_step * WARPGROUP_M
+    return _menu(Problem(1, 0, *problem[2:]), target, is_long) if is_ragged else None
 
 
 def choose(problem: Problem, target: lw.Target) -> GemmConfig:

@@ -24,6 +24,7 @@ Times: TypeAlias = NDArray[np.float64]
 
 WARPGROUP_M = 64  # rows of one wgmma
 A_STRIP = 16  # rows of a ragged A that are loaded or left out together
+VARYING_ROWS = 16384  # below which a server sees every row count, so they should share few kernels
 _BARRIER_BYTES = 256
 _MOST_STAGES = 16
 _ENOUGH_STAGES = 5

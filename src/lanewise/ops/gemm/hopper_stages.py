@@ -14,10 +14,9 @@ from lanewise import nv
 from lanewise.layout import blocked
 from lanewise.ops.gemm.arguments import GemmArgs, Operand
 from lanewise.ops.gemm.config import TileConfig
-from lanewise.ops.gemm.hopper_config import A_STRIP, WARPGROUP_M
+from lanewise.ops.gemm.hopper_config import A_STRIP, VARYING_ROWS, WARPGROUP_M
 
 _B_STRIP = 32
-_VARYING_BELOW = 4096  # row counts, whose kernels should not depend on how much of the last tile they fill
 
 
 def strip_rows(args: GemmArgs, tile: TileConfig) -> tuple[int, int]:
@@ -25,7 +24,7 @@ def strip_rows(args: GemmArgs, tile: TileConfig) -> tuple[int, int]:
     m, n = args.a.data.shape[1], args.b.data.shape[1]
     past_m = -m % (tile.block_m * tile.cluster_m)
     past_n = -n % (tile.block_n * tile.cluster_n)
-    is_ragged = past_m >= 2 * A_STRIP or (m % 128 != 0 and m < _VARYING_BELOW)
+    is_ragged = past_m >= 2 * A_STRIP or (m % 128 != 0 and m < VARYING_ROWS)
     cuts_a = args.a.is_k_major and tile.block_m > WARPGROUP_M and is_ragged
     cuts_b = args.b.is_k_major and min(tile.shape) >= 128 and tile.block_n % _B_STRIP == 0 and past_n >= 2 * _B_STRIP
     return tile.a_rows or (A_STRIP if cuts_a else tile.block_m), _B_STRIP if cuts_b else tile.block_n
