@@ -53,7 +53,7 @@ class AttentionArgs(NamedTuple):
     mask: BlockMask
     dropout: Dropout | None
     out: lw.Tensor  # [batch * splits + split, head, row, channel]
-    lse: lw.Tensor | None  # that, less the channels
+    lse: lw.Unaligned | None  # that, less the channels
     is_independent: lw.Const  # of the launch before, whose idle SMs it may then take
     schedule: Schedule
 

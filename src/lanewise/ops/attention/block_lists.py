@@ -14,7 +14,7 @@ from lanewise.ops.common.reduce import warp_any
 from lanewise.ops.common.structs import on_host, pack
 
 USUAL_BIAS = -100.0  # beside a key with more, one with `hiding_bias` has no weight
-_MOST_WARPS = 32
+_WARPS = (4, 16, 32)  # that survey the blocks of one list. Each is a kernel.
 _AT_ONCE = 8  # rows of `attn_mask` whose loads are in flight together
 _KEYS_PER_LANE = MASK_BLOCK // 32
 # What is found in a block of `attn_mask`, among the pairs that the band shows.
@@ -85,7 +85,7 @@ def _write_list(
 
 @lw.kernel
 def list_blocks(
-    mask: BlockMask, block_mask: lw.Tensor | None, findings: lw.Tensor | None, visits: lw.Tensor | None
+    mask: BlockMask, block_mask: lw.Unaligned | None, findings: lw.Unaligned | None, visits: lw.Unaligned | None
 ) -> None:
     """A block of threads fills in one of `mask.lists`, and in its row of `visits` the blocks that it lists."""
     assert mask.lists is not None
@@ -135,7 +135,7 @@ def list_blocks(
 
 
 @lw.kernel
-def list_query_blocks(visits: lw.Tensor, entries: lw.Tensor) -> None:
+def list_query_blocks(visits: lw.Unaligned, entries: lw.Unaligned) -> None:
     """A warp fills in a block of keys' list. It is in order, as if all were full, and marks those that need a mask."""
     rest, key_block = divmod(lw.block_idx.x, entries.shape[2])
     batch, head = divmod(rest, entries.shape[1])
@@ -167,8 +167,8 @@ def _listed(mask: BlockMask, block_mask: lw.Array | None, keeps_visits: bool) ->
     findings = attn_mask and lw.empty((*shape, blocks), lw.i32, like=like)
     unseen = attn_mask and lw.empty((*shape, blocks * MASK_BLOCK), lw.bool_, like=like)
     visits = lw.zeros((*shape, blocks), lw.i32, like=like) if keeps_visits else None
-    warps = min(blocks, _MOST_WARPS) if attn_mask else 1
-    launch = pdl.launch(list_blocks, lw.target_of(like), math.prod(shape), 32 << (warps - 1).bit_length())
+    warps = next((n for n in _WARPS if n >= blocks), _WARPS[-1]) if attn_mask else 1
+    launch = pdl.launch(list_blocks, lw.target_of(like), math.prod(shape), 32 * warps)
     launch(mask._replace(lists=pack(BlockLists, entries=entries, unseen=unseen)), block_mask, findings, visits)
     every_list = *like.shape[:2], q_blocks
     entries = entries.broadcast_to((*every_list, entries.shape[-1]))

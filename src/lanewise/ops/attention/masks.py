@@ -50,7 +50,7 @@ class BlockLists(NamedTuple):
     After the two counts come the entries that need no mask. Those that do are stored from the end backwards.
     """
 
-    entries: lw.Tensor
+    entries: lw.Unaligned
     unseen: lw.Tensor | None  # [..., key], where an entry says so: whether none of these queries sees it
 
 
@@ -89,8 +89,8 @@ class BlockMask(NamedTuple):
     lists: BlockLists | None = None
     packed: Divisor | None = None  # the queries of several heads follow one another
     sample: Sample | None = None
-    block_mask: lw.Tensor | None = None  # for a sample, which has no lists
-    ranges: lw.Tensor | None = None  # in place of a band, [2, query]: its first key and their end. Neither ever falls.
+    block_mask: lw.Unaligned | None = None  # for a sample, which has no lists
+    ranges: lw.Unaligned | None = None  # in place of a band, [2, query]: its first key and their end, which never fall
 
     @property
     def is_additive(self) -> bool:

@@ -92,7 +92,9 @@ def _keep_largest(masses: lw.Tensor, count: int, kept: lw.Tensor) -> None:
 
 
 @lw.kernel
-def keep_heaviest(scores: lw.Tensor, scale: float, keys: int, count: int, masses: lw.Tensor, kept: lw.Tensor) -> None:
+def keep_heaviest(
+    scores: lw.Unaligned, scale: float, keys: int, count: int, masses: lw.Tensor, kept: lw.Unaligned
+) -> None:
     """A warp takes a row of `kept`, and keeps the `count` blocks that get most of its pools' attention."""
     rest, q_block = divmod(lw.block_idx.x * _WARPS + lw.warp_idx, kept.shape[2])
     batch, head = divmod(rest, kept.shape[1])

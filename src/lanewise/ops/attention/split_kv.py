@@ -17,7 +17,7 @@ _AT_ONCE = 8  # splits whose loads are in flight together
 
 class Partials(NamedTuple):
     out: lw.Tensor  # f32 [batch, split, head, row, channel]
-    lse: lw.Tensor  # that, less the channels
+    lse: lw.Unaligned  # that, less the channels
     v_dim: lw.Const  # a multiple of 32 that holds the channels
 
     @lw.device
@@ -49,7 +49,7 @@ def new_partials(shape: tuple[int, ...], splits: int, like: lw.Array) -> Partial
 
 
 @lw.kernel
-def merge_splits(partials: Partials, out: lw.Tensor, lse: lw.Tensor | None) -> None:
+def merge_splits(partials: Partials, out: lw.Tensor, lse: lw.Unaligned | None) -> None:
     """A warp takes a row."""
     rest, row = divmod(lw.block_idx.x * _WARPS + lw.warp_idx, out.shape[2])
     batch, head = divmod(rest, out.shape[1])

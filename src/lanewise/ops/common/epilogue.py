@@ -69,7 +69,7 @@ class Epilogue(NamedTuple):
     bias: lw.Tensor | None = None  # [N]
     activation: lw.Const = None
     residual: lw.Tensor | None = None  # [layer, M, N]
-    scale_a: lw.Tensor | None = None  # [layer, M]
+    scale_a: lw.Unaligned | None = None  # [layer, M]
     scale_b: lw.Tensor | None = None  # [layer, N]
     gate: lw.Tensor | None = None  # [layer, N] or [layer, M, N]
     rounds_head: lw.Const = False

@@ -64,15 +64,15 @@ class BackwardArgs(NamedTuple):
     v: lw.Tensor | lw.TensorMap
     grad_out: lw.Tensor | lw.TensorMap
     out: lw.Tensor
-    lse: lw.Tensor  # [batch, head, query]
-    shifts: lw.Tensor | None  # likewise, if the mask is additive: what `masked_logits` subtracts
-    grad_lse: lw.Tensor | None
+    lse: lw.Unaligned  # [batch, head, query]
+    shifts: lw.Unaligned | None  # likewise, if the mask is additive: what `masked_logits` subtracts
+    grad_lse: lw.Unaligned | None
     rows: lw.Tensor  # f32 [batch, head, plane, query], from `prepare`. Whole blocks of 128 queries, and one more.
     group: Divisor  # heads of Q for each of K and V
     scaling: Scale
     query_mask: BlockMask  # the forward kernel's
     key_mask: BlockMask  # that, transposed
-    visits: lw.Tensor | None  # if the masks have lists: see `block_lists.KINDS`
+    visits: lw.Unaligned | None  # if the masks have lists: see `block_lists.KINDS`
     dropout: Dropout | None
     grad_q: lw.Tensor | lw.TensorMap
     grad_k: lw.Tensor | lw.TensorMap

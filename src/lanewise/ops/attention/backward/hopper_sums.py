@@ -23,7 +23,7 @@ class Sums(NamedTuple):
     """By [batch, head, block of queries]."""
 
     partial: lw.Tensor  # f32 [..., piece, element], in the order of the accumulator's registers
-    turns: lw.Tensor  # zeros at first: how many visitors have added theirs
+    turns: lw.Unaligned  # zeros at first: how many visitors have added theirs
 
     def piece(self, work: Work, step: Step, index: lw.Scalar) -> lw.Tensor:
         return self.partial[work.batch, step.head, step.query_block, index, : PIECE * PIECE]

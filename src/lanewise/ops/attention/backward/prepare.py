@@ -24,8 +24,8 @@ def new_rows(q: lw.Array) -> lw.Array:
 def prepare_rows(
     out: lw.Tensor,
     grad_out: lw.Tensor,
-    lse: lw.Tensor,
-    grad_lse: lw.Tensor | None,
+    lse: lw.Unaligned,
+    grad_lse: lw.Unaligned | None,
     rows: lw.Tensor,
     zeroed: lw.Tensor | None,
     *,

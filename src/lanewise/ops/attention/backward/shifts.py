@@ -25,7 +25,7 @@ def shifted(logits: lw.Tile, shifts: lw.Tile) -> lw.Tile:
 
 @lw.device
 def _highest_bias(
-    mask: BlockMask, block_mask: lw.Tensor | None, head: tuple[lw.Value, lw.Value], query: lw.Value
+    mask: BlockMask, block_mask: lw.Unaligned | None, head: tuple[lw.Value, lw.Value], query: lw.Value
 ) -> tuple[lw.Value, lw.Value]:
     """By a warp: that of the keys that the query sees, and how many have it."""
     assert mask.attn_mask is not None
@@ -44,7 +44,7 @@ def _highest_bias(
 
 @lw.kernel
 def find_shifts(
-    mask: BlockMask, block_mask: lw.Tensor | None, lse: lw.Tensor, shifted_lse: lw.Tensor, shifts: lw.Tensor
+    mask: BlockMask, block_mask: lw.Unaligned | None, lse: lw.Unaligned, shifted_lse: lw.Unaligned, shifts: lw.Unaligned
 ) -> None:
     """A thread takes a query, and its warp helps if that may need a shift."""
     rest, block = divmod(lw.block_idx.x, lw.cdiv(lse.shape[2], lw.block.size))

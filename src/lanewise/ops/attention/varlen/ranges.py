@@ -18,11 +18,11 @@ _THREADS = 128
 class Side(NamedTuple):
     """The queries, or the keys."""
 
-    offsets: lw.Tensor  # of each sequence, and of the end of the last
+    offsets: lw.Unaligned  # of each sequence, and of the end of the last
     tokens: int
     before: int  # a token sees so many of the other side's before its own place there, counted from the end
     after: int
-    ranges: lw.Tensor | None  # [2, token], if they are wanted: the first that it sees, and their end
+    ranges: lw.Unaligned | None  # [2, token], if they are wanted: the first that it sees, and their end
 
     @lw.device
     def sequence_of(self, token: lw.Value) -> lw.Value:
@@ -58,7 +58,7 @@ def _write_range(own: Side, other: Side, used: lw.Tensor | None, token: lw.Value
 
 
 @lw.kernel
-def find_ranges(queries: Side, keys: Side, used_keys: lw.Tensor | None) -> None:
+def find_ranges(queries: Side, keys: Side, used_keys: lw.Unaligned | None) -> None:
     """A thread checks a sequence, and takes a query and a key."""
     i = lw.i32(lw.grid.rank)
     pdl.wait_and_launch_dependents()

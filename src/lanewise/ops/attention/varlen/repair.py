@@ -31,12 +31,12 @@ class Pairs(NamedTuple):
     k: lw.Tensor
     v: lw.Tensor
     out: lw.Tensor
-    lse: lw.Tensor
+    lse: lw.Unaligned
     group: Divisor
     scale: float
     width: lw.Const  # a multiple of 32 that holds the channels
     grad_out: lw.Tensor | None = None
-    grad_lse: lw.Tensor | None = None
+    grad_lse: lw.Unaligned | None = None
 
     def row(self, x: lw.Tensor, head: lw.Scalar, token: lw.Scalar) -> lw.Tile:
         return lw.f32(lw.warp.load(x[head, token].tile(self.width, 0), blocked(self.width, lw.warp.size)))
@@ -104,7 +104,7 @@ def _repair(
 
 
 @lw.kernel
-def repair_result(pairs: Pairs, query_ranges: lw.Tensor) -> None:
+def repair_result(pairs: Pairs, query_ranges: lw.Unaligned) -> None:
     pdl.wait_and_launch_dependents()
     _repair(pairs, pairs.out, query_ranges, pairs.of_out)
 
@@ -112,8 +112,8 @@ def repair_result(pairs: Pairs, query_ranges: lw.Tensor) -> None:
 @lw.kernel
 def repair_gradients(
     pairs: Pairs,
-    query_ranges: lw.Tensor,
-    key_ranges: lw.Tensor,
+    query_ranges: lw.Unaligned,
+    key_ranges: lw.Unaligned,
     grad_q: lw.Tensor,
     grad_k: lw.Tensor,
     grad_v: lw.Tensor,
