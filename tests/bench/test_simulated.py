@@ -310,7 +310,7 @@ def test_the_overheads_of_first_calls_and_within_pytorch(with_triton, monkeypatc
     for name, value in {**sizes, "new_processes": lambda count: nullcontext([here] * count)}.items():
         monkeypatch.setattr(first_calls, name, value)
     rows = document_of("overheads --pytorch-only")["results"]
-    assert len({row["measure"] for row in rows}) == 18 and all(row["lanewise"] > 0 < row["theirs"] for row in rows)
+    assert len({row["measure"] for row in rows}) == 19 and all(row["lanewise"] > 0 < row["theirs"] for row in rows)
     monkeypatch.setattr(ops, "matmul", lambda a, b: 0 * a @ b)
     with pytest.raises(harness.AccuracyError, match="matmul of"):
         first_calls.new_row_counts()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 WIDTH = 3584
 ROW_COUNTS = range(1, 4096, 37)
-LINEAR_ROW_COUNTS = range(4100, 4345, 7)
+LINEAR_ROW_COUNTS = range(4100, 8192, 37)
 HEADS = 16
 HEAD_SIZE = 128
 EXACT_LENGTHS = range(300, 1077, 7)  # as many as the row counts
