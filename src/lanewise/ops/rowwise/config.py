@@ -17,7 +17,7 @@ BACKWARD_THREADS_PER_SM = 512
 _WORD = 4  # bytes
 _SECTOR = 32
 _LONGEST_BY_ELEMENT = 640  # of a row of odd length; tiles move a longer one faster by realigning it
-_MOST_IN_A_WARP = 1536  # bytes of a row; with more, a few thousand rows leave the SMs too few warps
+_MOST_IN_A_WARP = 1536  # bytes of a short row; with more, a few thousand rows took an H100 a sixth longer
 _FEWEST_BYTES = 2048  # of a block's rows; an H100 cannot start smaller blocks as fast as its memory feeds them
 
 
@@ -113,7 +113,7 @@ def _can_stage(weight: lw.Array, vector: int) -> bool:
 def _forward_division(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:
     """A thread takes 16 bytes while threads last, then up to 64 while blocks last, and at most 128.
 
-    A short row stays within a warp, which then needs no barrier.
+    A short row stays within a warp, which then needs no barrier, or within two.
     """
     vector = _dividing_vector(n, dtype)
     realigns = vector * dtype.itemsize < _WORD and n > _LONGEST_BY_ELEMENT and not target.is_amd
@@ -123,8 +123,9 @@ def _forward_division(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:
     fewest = 3 if realigns else in_16_bytes  # a thread's vectors share the work of realigning
     preferred = min(4 * in_16_bytes, 24)
     most = min(8 * in_16_bytes, 24)
-    stays_in_a_warp = n * dtype.itemsize <= _MOST_IN_A_WARP and vector * dtype.itemsize >= _WORD
-    threads = min(_whole_warps(max(lw.cdiv(vectors, fewest), 8), target), target.warp_size if stays_in_a_warp else 256)
+    is_short = n * dtype.itemsize < _FEWEST_BYTES and vector * dtype.itemsize >= _WORD
+    most_threads = target.warp_size * lw.cdiv(n * dtype.itemsize, _MOST_IN_A_WARP) if is_short else 256
+    threads = min(_whole_warps(max(lw.cdiv(vectors, fewest), 8), target), most_threads)
     blocks = min(next_power_of_two(lw.cdiv(vectors, threads * preferred)), target.max_cluster)
     needed = lw.cdiv(vectors, threads * blocks)
     if blocks == 1:
