@@ -17,7 +17,7 @@ BACKWARD_THREADS_PER_SM = 512
 _WORD = 4  # bytes
 _SECTOR = 32
 _LONGEST_BY_ELEMENT = 640  # of a row of odd length; tiles move a longer one faster by realigning it
-_MOST_IN_A_WARP = 1536  # bytes of a short row; with more, a few thousand rows took an H100 a sixth longer
+_TWO_WARPS_FROM = 1792  # bytes of a short row; with one, a few thousand such rows took an H100 a fifth longer
 _FEWEST_BYTES = 2048  # of a block's rows; an H100 cannot start smaller blocks as fast as its memory feeds them
 
 
@@ -124,7 +124,8 @@ def _forward_division(n: int, dtype: lw.DType, target: lw.Target) -> RowConfig:
     preferred = min(4 * in_16_bytes, 24)
     most = min(8 * in_16_bytes, 24)
     is_short = n * dtype.itemsize < _FEWEST_BYTES and vector * dtype.itemsize >= _WORD
-    most_threads = target.warp_size * lw.cdiv(n * dtype.itemsize, _MOST_IN_A_WARP) if is_short else 256
+    warps = 2 if n * dtype.itemsize >= _TWO_WARPS_FROM and in_16_bytes == 1 else 1
+    most_threads = warps * target.warp_size if is_short else 256
     threads = min(_whole_warps(max(lw.cdiv(vectors, fewest), 8), target), most_threads)
     blocks = min(next_power_of_two(lw.cdiv(vectors, threads * preferred)), target.max_cluster)
     needed = lw.cdiv(vectors, threads * blocks)
