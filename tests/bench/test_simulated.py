@@ -259,7 +259,9 @@ def test_a_right_result_gets_a_table_and_a_wrong_one_is_not_timed(timed, monkeyp
     assert not done.stdout and len(timed) == 1
 
 
-@pytest.mark.parametrize(("command", "status"), [("rms-norm", 2), ("matmul", 2), ("attention", 1)])
+@pytest.mark.parametrize(
+    ("command", "status"), [("rms-norm", 2), ("matmul", 2), ("attention", 1), ("sweep int8_attention", 2)]
+)
 def test_running_out_of_memory(monkeypatch, command, status):
     def randn(*shape, dtype=None):
         raise torch.OutOfMemoryError

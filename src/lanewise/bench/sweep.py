@@ -95,7 +95,7 @@ def shortened(name: str, seed: int, shapes: int) -> Benchmark[Any]:
         return Timing(math.ceil(full.warmup / 2), math.ceil(full.iterations / 2), _ROUNDS)
 
     baseline = whole.baseline if whole.baseline and whole.baseline.name in swept.peers else None
-    return dataclasses.replace(whole, contenders=contenders, timing=timing, baseline=baseline)
+    return dataclasses.replace(whole, contenders=contenders, timing=timing, baseline=baseline, skips_large_cases=False)
 
 
 def _rows(name: str, benchmark: Benchmark[Any]) -> list[Row]:
