@@ -29,7 +29,7 @@ _UNSURE_BELOW = 768
 _UNSURE_FACTOR = 5
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """The row counts of one menu. Those within a step of 64 have the same tiles."""
 
     first_step: int
@@ -37,8 +37,8 @@ class Span(NamedTuple):
     worst_loss: float  # at one step
 
 
-_SHORT = Span(0, (48, *range(WARPGROUP_M * 3 // 2, 4096, WARPGROUP_M)), 0.05)
-_LONG = Span(len(_SHORT.judged), tuple(range(4096 + WARPGROUP_M // 2, VARYING_ROWS, WARPGROUP_M)), 0.02)
+_SHORT = RowRange(0, (48, *range(WARPGROUP_M * 3 // 2, 4096, WARPGROUP_M)), 0.05)
+_LONG = RowRange(len(_SHORT.judged), tuple(range(4096 + WARPGROUP_M // 2, VARYING_ROWS, WARPGROUP_M)), 0.02)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,13 +74,13 @@ def _cover(losses: Times, worst_loss: float) -> list[int]:
 class Menu:
     """For a problem with any M."""
 
-    def __init__(self, problem: Problem, target: lw.Target, span: Span) -> None:
+    def __init__(self, problem: Problem, target: lw.Target, rows: RowRange) -> None:
         self._problem = problem
         self._target = target
-        self._first_step = span.first_step
-        candidates = Candidates(problem, target, list(span.judged))
-        losses = _losses(candidates) * np.where(np.array(span.judged) < _UNSURE_BELOW, _UNSURE_FACTOR, 1)[:, None]
-        self._columns = np.array(_cover(losses, span.worst_loss))
+        self._first_step = rows.first_step
+        candidates = Candidates(problem, target, list(rows.judged))
+        losses = _losses(candidates) * np.where(np.array(rows.judged) < _UNSURE_BELOW, _UNSURE_FACTOR, 1)[:, None]
+        self._columns = np.array(_cover(losses, rows.worst_loss))
         best = self._columns[losses[:, self._columns].argmin(axis=1)]
         self.configs = [candidates.config(step, column, serves_more_rows=True) for step, column in enumerate(best)]
         """For each step."""

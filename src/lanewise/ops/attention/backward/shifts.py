@@ -25,7 +25,7 @@ def shifted(logits: lw.Tile, shifts: lw.Tile) -> lw.Tile:
 
 @lw.device
 def _highest_bias(
-    mask: BlockMask, block_mask: lw.Unaligned | None, head: tuple[lw.Value, lw.Value], query: lw.Value
+    mask: BlockMask, block_mask: lw.Tensor | None, head: tuple[lw.Value, lw.Value], query: lw.Value
 ) -> tuple[lw.Value, lw.Value]:
     """By a warp: that of the keys that the query sees, and how many have it."""
     assert mask.attn_mask is not None
