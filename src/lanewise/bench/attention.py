@@ -145,7 +145,8 @@ def require_chip() -> None:
 
 def timing(operations: float, rounds: int) -> Timing:
     """For a replay of so many operations."""
-    return Timing.lasting(_ROUND_OPERATIONS / operations, _MOST_ITERATIONS, rounds)
+    iterations = min(math.ceil(_ROUND_OPERATIONS / operations), _MOST_ITERATIONS)
+    return Timing(warmup=iterations // 3, iterations=iterations, rounds=rounds)
 
 
 def benchmark(cases: Sequence[Case], rounds: int) -> Benchmark[Case]:

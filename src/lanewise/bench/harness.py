@@ -29,7 +29,6 @@ import importlib.metadata
 import importlib.util
 import itertools
 import json
-import math
 import sys
 import time
 import warnings
@@ -139,12 +138,6 @@ class Timing(NamedTuple):
     warmup: int = 3
     iterations: int = 20
     rounds: int = ROUNDS
-
-    @classmethod
-    def lasting(cls, replays: float, most: int, rounds: int) -> Timing:
-        """Rounds of so many replays, up to `most`, after a third as many."""
-        iterations = min(math.ceil(replays), most)
-        return cls(iterations // 3, iterations, rounds)
 
 
 def host_microseconds(
